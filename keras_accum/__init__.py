@@ -1,0 +1,19 @@
+"""Exact gradient accumulation for Keras 3 on TensorFlow.
+
+The names below are the public interface. Every other module is private.
+"""
+
+from keras_accum import callbacks
+from keras_accum.convert import with_accumulation, without_accumulation
+from keras_accum.mixin import AccumulationMixin
+from keras_accum.optimizer import AccumulatingOptimizer
+from keras_accum.statistics.recalibration import recalibrate_statistics
+
+__all__ = [
+    "AccumulatingOptimizer",
+    "AccumulationMixin",
+    "callbacks",
+    "recalibrate_statistics",
+    "with_accumulation",
+    "without_accumulation",
+]

@@ -1,0 +1,50 @@
+"""The arithmetic of moments. It knows nothing of layers.
+
+Moments are one float64 tensor of shape `(3, channels)`: count, mean and biased variance.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from keras import ops
+
+
+def pack(count: Any, mean: Any, variance: Any) -> Any:
+    mean, variance = (ops.reshape(ops.cast(v, "float64"), (-1,)) for v in (mean, variance))
+    count = ops.broadcast_to(ops.cast(count, "float64"), ops.shape(mean))
+    return ops.stack([count, mean, variance])
+
+
+def pool(parts: Any) -> Any:
+    """The moments of a whole, from those of its parts along the first axis.
+
+    Deviations are taken from the pooled mean, so a large mean costs no precision. An empty part
+    counts for nothing, even if its mean is NaN.
+    """
+    counts, means, variances = ops.unstack(ops.where(parts[:, :1] > 0, parts, 0), axis=1)
+    count = ops.sum(counts, axis=0)
+    shares = ops.divide_no_nan(counts, count)
+    mean = ops.sum(shares * means, axis=0)
+    variance = ops.sum(shares * (variances + ops.square(means - mean)), axis=0)
+    return ops.stack([count, mean, variance])
+
+
+def merge(*parts: Any) -> Any:
+    return pool(ops.stack(parts))
+
+
+def of(values: Any, axes: Sequence[int], mask: Any = None) -> Any:
+    """The moments of `values` over `axes`, in float64 throughout."""
+    values = ops.cast(values, "float64")
+    valid = ops.broadcast_to(True if mask is None else mask, ops.shape(values))
+    count = ops.sum(ops.cast(valid, "float64"), axes, keepdims=True)
+    mean = ops.divide_no_nan(ops.sum(ops.where(valid, values, 0), axes, keepdims=True), count)
+    squares = ops.sum(ops.where(valid, ops.square(values - mean), 0), axes, keepdims=True)
+    return pack(ops.reshape(count, (-1,)), mean, ops.divide_no_nan(squares, count))
+
+
+def pool_gradient(part: Any, whole: Any, gradient: Any) -> Any:
+    """Turns a gradient with respect to the pooled moments into one for a part's."""
+    share = ops.divide_no_nan(part[0], whole[0])
+    mean = gradient[1] + 2 * (part[1] - whole[1]) * gradient[2]
+    return ops.where(part[0] > 0, share * ops.stack([ops.zeros_like(mean), mean, gradient[2]]), 0)

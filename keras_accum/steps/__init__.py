@@ -1,0 +1,1 @@
+"""The ways of running a step, and the parts that they share."""

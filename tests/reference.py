@@ -1,0 +1,197 @@
+"""The reference: stock Keras on one device, with each window as one batch."""
+
+import contextlib
+import itertools
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+import keras_accum
+
+FLOAT64, FLOAT32, MIXED = 1e-9, 1e-4, 5e-3
+
+# Two windows of three uneven micro-batches. On two replicas, a batch of 1 leaves one without rows.
+WINDOWS = ((5, 1, 4), (3, 6, 2))
+ROWS = sum(map(sum, WINDOWS))
+MODES = ("across", "split")
+
+
+def scope(strategy):
+    return strategy.scope() if strategy else contextlib.nullcontext()
+
+
+def rng(seed=0):
+    return np.random.default_rng(seed)
+
+
+def regression(rows=ROWS, features=4, outputs=2):
+    floatx, random = keras.config.floatx(), rng()
+    return tuple(random.normal(size=(rows, n)).astype(floatx) for n in (features, outputs))
+
+
+def tokens(rows=ROWS, length=6, vocabulary=9):
+    """Ids that are padded with 0 to uneven lengths, and labels that are -1 at the padding."""
+    random = rng()
+    ids, labels = (random.integers(1, vocabulary, (rows, length)).astype("int32") for _ in "xy")
+    padding = np.arange(length) >= random.integers(1, length + 1, (rows, 1))
+    return np.where(padding, 0, ids), np.where(padding, -1, labels)
+
+
+def mlp(**kwargs):
+    return keras.Sequential(
+        [keras.Input((4,)), layers.Dense(5, "tanh", **kwargs), layers.Dense(2)], name="mlp"
+    )
+
+
+def batch_norm_first(**kwargs):
+    """Normalises the inputs themselves, so its statistics do not depend on the weights."""
+    return keras.Sequential(
+        [keras.Input((4,)), layers.BatchNormalization(**kwargs), layers.Dense(2)]
+    )
+
+
+def tagger(mask_zero=True, **kwargs):
+    embedding = layers.Embedding(9, 4, mask_zero=mask_zero)
+    return keras.Sequential(
+        [keras.Input((6,), dtype="int32"), embedding, layers.Dense(9, **kwargs)]
+    )
+
+
+def take(data, start, stop):
+    return tf.nest.map_structure(lambda a: None if a is None else a[start:stop], data)
+
+
+def cut(data, sizes):
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [take(data, start, stop) for start, stop in edges]
+
+
+def dataset(data, sizes):
+    """Batches of these sizes."""
+    edges = np.cumsum([0, *sizes])
+    tensors = tf.nest.map_structure(
+        lambda a: tf.constant(a) if isinstance(a, np.ndarray) else a, data
+    )
+    bounds = tf.data.Dataset.from_tensor_slices((edges[:-1], edges[1:]))
+    return bounds.map(lambda start, stop: take(tensors, start, stop))
+
+
+def flat(windows):
+    return [size for window in windows for size in window]
+
+
+def dense_gradients(optimizer):
+    """Keras's optimizers square an embedding's repeated rows one by one."""
+    apply = optimizer.apply
+
+    def densified(grads, variables=None):
+        return apply([g if g is None else tf.convert_to_tensor(g) for g in grads], variables)
+
+    optimizer.apply = densified
+    return optimizer
+
+
+def train_reference(make, data, windows=WINDOWS, optimizer=None, fit=None, **compile_args):
+    """Returns the trained model, with its first weights as `start`."""
+    keras.utils.set_random_seed(0)
+    model = make()
+    if not model.built:
+        model(take(data, 0, 1)[0])
+    start = model.get_weights()
+    optimizer = optimizer() if optimizer else keras.optimizers.SGD(0.1, momentum=0.5)
+    # Eagerly, because the reference has few steps and tracing takes longer than they do.
+    model.compile(dense_gradients(optimizer), run_eagerly=True, **fresh(compile_args))
+    model.fit(dataset(data, map(sum, windows)), verbose=0, shuffle=False, **(fit or {}))
+    vars(model)["start"] = start
+    return model
+
+
+def fresh(compile_args):
+    """Metrics hold state, so tests give a function that makes them."""
+    return {k: v() if "metrics" in k else v for k, v in compile_args.items()}
+
+
+def train_ours(
+    make, data, mode, windows=WINDOWS, optimizer=None, strategy=None, fit=None, **compile_args
+):
+    """`mode` is "wrapper", "across", "split", or the options of a split mode."""
+    sizes, steps = flat(windows), len(windows[0])
+    with scope(strategy):
+        keras.utils.set_random_seed(0)
+        model = make()
+        optimizer = optimizer() if optimizer else keras.optimizers.SGD(0.1, momentum=0.5)
+        if mode == "wrapper":
+            optimizer, options = keras_accum.AccumulatingOptimizer(optimizer, steps), {}
+        else:
+            model, options = keras_accum.with_accumulation(model), {"accumulation_steps": steps}
+        if mode not in ("wrapper", "across"):
+            sizes = list(map(sum, windows))
+            options = {"micro_batch_size": 4, **({} if mode == "split" else mode)}
+        model.compile(optimizer, **options, **fresh(compile_args))
+    model.fit(dataset(data, sizes), verbose=0, shuffle=False, **(fit or {}))
+    return model
+
+
+def vector(values):
+    return np.concatenate([np.asarray(value).astype("float64").ravel() for value in values])
+
+
+def error(ours, reference, start):
+    ours, reference, start = map(vector, (ours, reference, start))
+    return np.linalg.norm(ours - reference) / np.linalg.norm(reference - start)
+
+
+def inner(optimizer):
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def assert_matches(ours, reference, tolerance=FLOAT32, logs=True):
+    """Weights, moving statistics, optimizer state and logs."""
+    assert error(ours.get_weights(), reference.get_weights(), reference.start) <= tolerance
+    assert_replicas_agree(ours.weights)
+    pairs = zip(inner(ours.optimizer).variables, inner(reference.optimizer).variables, strict=True)
+    ours_state, reference_state = zip(*((a.numpy(), b.numpy()) for a, b in pairs), strict=True)
+    assert ours.optimizer.iterations.numpy() == reference.optimizer.iterations.numpy()
+    slots = [i for i, value in enumerate(reference_state) if np.ndim(value)]
+    if slots:
+        theirs = [reference_state[i] for i in slots]
+        assert error([ours_state[i] for i in slots], theirs, [0 * v for v in theirs]) <= tolerance
+    if logs:
+        assert ours.history.history.keys() == reference.history.history.keys()
+        for name, values in reference.history.history.items():
+            np.testing.assert_allclose(
+                ours.history.history[name], values, rtol=max(tolerance, 1e-6), err_msg=name
+            )
+
+
+def assert_replicas_agree(variables):
+    for variable in variables:
+        first, *others = getattr(variable.value, "values", [variable.value])
+        for other in others:
+            np.testing.assert_array_equal(first.numpy(), other.numpy(), err_msg=variable.path)
+
+
+def check(make, data, mode, strategy=None, tolerance=FLOAT32, logs=True, ours=None, **kwargs):
+    """Trains both ways and compares. `ours` holds `compile` arguments for our side alone."""
+    reference = train_reference(make, data, **kwargs)
+    model = train_ours(make, data, mode, strategy=strategy, **kwargs, **(ours or {}))
+    assert_matches(model, reference, tolerance, logs)
+    return model
+
+
+def assert_same(first, second):
+    for a, b in zip(first, second, strict=True):
+        np.testing.assert_array_equal(np.asarray(a), np.asarray(b))
+
+
+def assert_close(first, second, tolerance=1e-5):
+    for a, b in zip(first, second, strict=True):
+        np.testing.assert_allclose(
+            np.asarray(a), np.asarray(b), rtol=tolerance, atol=tolerance / 10
+        )
+
+
+def values(variables):
+    return [variable.numpy() for variable in variables]
