@@ -8,12 +8,14 @@ from keras_accum.convert import with_accumulation, without_accumulation
 from keras_accum.mixin import AccumulationMixin
 from keras_accum.optimizer import AccumulatingOptimizer
 from keras_accum.statistics.recalibration import recalibrate_statistics
+from keras_accum.verification.report import verify
 
 __all__ = [
     "AccumulatingOptimizer",
     "AccumulationMixin",
     "callbacks",
     "recalibrate_statistics",
+    "verify",
     "with_accumulation",
     "without_accumulation",
 ]

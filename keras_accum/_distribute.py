@@ -5,6 +5,7 @@ across replicas, and goes back to `each` replica from there. Without a strategy 
 calls.
 """
 
+import concurrent.futures
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -68,6 +69,14 @@ def creating(strategy: Strategy) -> Iterator[None]:
         yield
 
 
+def outside_scope(function: Callable[[], Any]) -> Any:
+    """Calls `function` as if no strategy's scope were open. Scopes belong to a thread."""
+    if not active():
+        return function()
+    with concurrent.futures.ThreadPoolExecutor(1) as executor:
+        return executor.submit(function).result()
+
+
 def replicas() -> int:
     return current().num_replicas_in_sync
 
@@ -100,7 +109,7 @@ def each(function: Callable[..., Any], *args: Any) -> Any:
 
 def local(value: Any) -> tuple[Any, ...]:
     """The parts of a per-replica value that are in this process."""
-    return current().experimental_local_results(value) if active() else (value,)
+    return current().experimental_local_results(value)
 
 
 def exchange(gradients: list[tf.Tensor]) -> list[tf.Tensor]:

@@ -244,6 +244,21 @@ def copy_as(model: keras.Model, cls: type) -> keras.Model:
     return twin
 
 
+def eager_copy(model: keras.Model, optimizer: keras.Optimizer) -> keras.Model:
+    """A copy with the same losses and no compiled metrics, for one device."""
+    twin, losses = copy_as(model, type(model)), model._compile_loss
+    twin._distribute_strategy = twin._compile_metrics = None
+    keras.Model.compile(
+        twin,
+        optimizer,
+        loss=losses and losses._user_loss,
+        loss_weights=losses and losses._user_loss_weights,
+        run_eagerly=True,
+        auto_scale_loss=False,
+    )
+    return twin
+
+
 def set_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
     """Changes a compiled model's optimizer, in what it saves too."""
     model.optimizer = optimizer

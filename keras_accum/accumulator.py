@@ -51,10 +51,6 @@ class Accumulator(tf.Module):
     def build(self, variables: Sequence[Any]) -> None:
         if self.built:
             return
-        for variable in variables:
-            made_under = _internals.strategy_of_variable(variable)
-            if made_under is not None or self.strategy.num_replicas_in_sync > 1:
-                _distribute.check_same(made_under, self.strategy)
         with _distribute.creating(self.strategy):
             # A model that is built during this very trace has no values yet.
             ready = all(_internals.tf_variable(v).is_initialized() for v in variables)
@@ -187,7 +183,7 @@ class Accumulator(tf.Module):
             self.loss_scale.update(finite)
         else:
             apply()
-        self.window.clear()
+        _distribute.each(self.window.clear)
 
     def guarded(self) -> bool:
         return self.skip_nonfinite or self.loss_scale.enabled

@@ -33,7 +33,7 @@ def without_accumulation(model: keras.Model) -> keras.Model:
     with `model`.
     """
     _check_model(model)
-    plain = _plain_copy(model)
+    plain = plain_copy(model)
     if isinstance(getattr(model, "optimizer", None), AccumulatingOptimizer):
         _internals.set_optimizer(plain, _plain_optimizer(model.optimizer))
     return plain
@@ -44,7 +44,7 @@ def _check_model(model: Any) -> None:
         raise TypeError(f"Expected an instance of `keras.Model`. Received: {model!r}.")
 
 
-def _plain_copy(model: keras.Model) -> keras.Model:
+def plain_copy(model: keras.Model) -> keras.Model:
     plain = _internals.copy_as(model, _without_mixin(type(model)))
     for name in ("_accumulation_settings", "_accumulation_step"):
         vars(plain).pop(name, None)
@@ -70,7 +70,7 @@ class _Saved:
     """What the classes from `with_accumulation` share. They all save under this one's name."""
 
     def get_config(self) -> dict[str, Any]:
-        plain = _plain_copy(self)
+        plain = plain_copy(self)
         cls = type(plain)
         is_public = getattr(keras, cls.__name__, None) is cls
         origin = {

@@ -87,15 +87,7 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
             elif isinstance(kwargs.get("optimizer"), keras.Optimizer):
                 kwargs["optimizer"] = compiling.wrap(kwargs["optimizer"], settings)
             super().compile(*args, **kwargs)  # type: ignore[misc]
-            self._start_accumulating(settings, auto_scale_loss)
-
-    def _start_accumulating(self: Any, settings: Settings, auto_scale_loss: bool = True) -> None:
-        optimizer = compiling.wrap(self.optimizer, settings)
-        self._accumulation_settings, self._accumulation_step = settings, None
-        if isinstance(optimizer, AccumulatingOptimizer):
-            check_stock_train_step(type(self))
-            _internals.set_optimizer(self, optimizer)
-            self._accumulation_step = compiling.make_step(self, settings, auto_scale_loss)
+            start_accumulating(self, settings, auto_scale_loss)
 
     def _current_step(self: Any) -> Step | None:
         """Follows an optimizer that was assigned without `compile`."""
@@ -105,7 +97,7 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
             if step
             else isinstance(optimizer, AccumulatingOptimizer)
         ):
-            self._start_accumulating(self._accumulation_settings)
+            start_accumulating(self, self._accumulation_settings)
         return self._accumulation_step
 
     @property
@@ -211,7 +203,21 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
             if self.built and self.optimizer is not None:
                 self.optimizer.build(self.trainable_variables)
         if saved:
-            self._start_accumulating(settings)
+            start_accumulating(self, settings)
+
+
+def start_accumulating(model: Any, settings: Settings, auto_scale_loss: bool = True) -> None:
+    """The mixin's part of `compile`, on a model that Keras has compiled."""
+    optimizer = compiling.wrap(model.optimizer, settings)
+    model._accumulation_settings, model._accumulation_step = settings, None
+    if isinstance(optimizer, AccumulatingOptimizer):
+        check_stock_train_step(type(model))
+        _internals.set_optimizer(model, optimizer)
+        model._accumulation_step = compiling.make_step(model, settings, auto_scale_loss)
+
+
+def settings_of(model: AccumulationMixin) -> Settings:
+    return model._accumulation_settings
 
 
 def check_stock_train_step(cls: type) -> None:

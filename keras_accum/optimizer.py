@@ -121,6 +121,12 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         pass
 
     def build(self, var_list: Sequence[Any]) -> None:
+        strategy = self._accumulator.strategy
+        for variable in var_list:
+            made_under = _internals.strategy_of_variable(variable)
+            # A strategy with one device leaves no mark on its variables.
+            if made_under is not None or strategy.num_replicas_in_sync > 1:
+                _distribute.check_same(made_under, strategy)
         self._accumulator.build(var_list)
         self._accumulation.deliver()
 

@@ -86,8 +86,8 @@ def dense_gradients(optimizer):
     """Keras's optimizers square an embedding's repeated rows one by one."""
     apply = optimizer.apply
 
-    def densified(grads, variables=None):
-        return apply([g if g is None else tf.convert_to_tensor(g) for g in grads], variables)
+    def densified(grads, trainable_variables=None):
+        return apply([g if g is None else tf.convert_to_tensor(g) for g in grads], trainable_variables)
 
     optimizer.apply = densified
     return optimizer
@@ -102,7 +102,7 @@ def train_reference(make, data, windows=WINDOWS, optimizer=None, fit=None, **com
     start = model.get_weights()
     optimizer = optimizer() if optimizer else keras.optimizers.SGD(0.1, momentum=0.5)
     # Eagerly, because the reference has few steps and tracing takes longer than they do.
-    model.compile(dense_gradients(optimizer), run_eagerly=True, **fresh(compile_args))
+    model.compile(dense_gradients(optimizer), **{"run_eagerly": True, **fresh(compile_args)})
     model.fit(dataset(data, map(sum, windows)), verbose=0, shuffle=False, **(fit or {}))
     vars(model)["start"] = start
     return model

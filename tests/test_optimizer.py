@@ -184,7 +184,7 @@ def test_steps_that_reach_different_variables():
     optimizer, plain = AccumulatingOptimizer(with_exclusion(), 2), with_exclusion()
     optimizer.build(ours)
     plain.build(theirs)
-    steps = [tf.function(lambda v=v: optimizer.apply([tf.constant([2.0])], [v])) for v in ours]
+    steps = [tf.function(lambda i=i: optimizer.apply([tf.constant([2.0])], [ours[i]])) for i in range(3)]
     for window in ((0, 1), (1, 1), (2, 0)):
         for i in window:
             steps[i]()

@@ -105,12 +105,17 @@ def test_a_lazily_built_model(mode, how):
     check_statistics(Lazy, normal(4), mode, **how)
 
 
-def test_rematerialisation_counts_once():
-    def make():
-        with keras.RematScope("full"):
-            return keras.Sequential([keras.Input((4,)), Norm(momentum=0.0)])
+class Rematerialized(Lazy):
+    def call(self, x, training=None):
+        return keras.remat(lambda x: self.norm(x, training=training))(x)
 
-    check_statistics(make, normal(4), "across")
+
+def test_rematerialisation_counts_once():
+    model, x = with_accumulation(Rematerialized()), normal(4)
+    model(x)
+    model.compile("sgd", "mse", accumulation_steps=3)
+    model.fit(x, x, batch_size=7, verbose=0)
+    assert_close(values(statistics(model)), [x.mean(0) / 2, (1 + x.var(0)) / 2])
 
 
 def test_two_clusters_pool_to_the_variance_between_them():

@@ -102,7 +102,7 @@ def capture(
 
 
 def _count(inputs: tf.Tensor, axes: list[int], valid: tf.Tensor | None) -> tf.Tensor:
-    shape = tf.shape(inputs, out_type="int64")
+    shape = tf.shape(inputs, out_type=tf.int64)
     if valid is None:
         return tf.reduce_prod(tf.gather(shape, axes))
     return tf.math.count_nonzero(tf.broadcast_to(valid, shape), axes)

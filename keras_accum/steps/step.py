@@ -120,18 +120,19 @@ class Step:
             restore_added_losses(self.model, added)
             loss = Loss(self.model, data, y_pred, rows, training=True)
             share = weigh(loss)
-            # With room enough, the weight rides on the loss and costs nothing per gradient.
-            backward.factor = share.expected_weight if self._has_narrow_range() else None
+            # In 32 bits the weight rides on the loss, and costs nothing per gradient. In fewer,
+            # gradients must be as large as the large batch's, to round and overflow like them.
+            backward.factor = share.expected_weight if self._is_low_precision() else None
             backward.start([share.objective], [self.seed(share.objective, backward.factor)])
         self.window.add_weight(share.weight)
         self.log.add(loss, share)
         return y_pred, backward.input_gradients
 
-    def _has_narrow_range(self) -> bool:
+    def _is_low_precision(self) -> bool:
         layers = _internals.all_layers(self.model)
         return (
             self.accumulator.loss_scale.enabled
-            or any(layer.compute_dtype == "float16" for layer in layers)
+            or any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers)
             or any(map(is_overwritten, self.model.trainable_variables))
         )
 

@@ -197,7 +197,7 @@ class Loss:
             return ("masked", *map(id, masks)), tf.math.count_nonzero(mask)
         row_shape = values.shape[1:]
         basis = ROWS if row_shape.is_fully_defined() else ("elements", *row_shape)
-        return basis, tf.size(values, out_type="int64")
+        return basis, tf.size(values, out_type=tf.int64)
 
 
 def _items(value: Any) -> Sequence[Any]:

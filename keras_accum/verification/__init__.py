@@ -1,0 +1,1 @@
+"""`verify`: trial runs of one batch, and the report on them."""

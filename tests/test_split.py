@@ -1,0 +1,289 @@
+"""What only split mode does. What it shares is tested beside the across-steps step."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+from reference import (
+    MIXED,
+    ROWS,
+    assert_close,
+    assert_matches,
+    assert_same,
+    check,
+    dataset,
+    mlp,
+    regression,
+    rng,
+    scope,
+    tagger,
+    tokens,
+    train_ours,
+    train_reference,
+    values,
+)
+
+from keras_accum import with_accumulation
+
+WHOLE = {"whole_batch_loss": True}
+
+
+class Mixed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.dense = layers.Embedding(9, 2), layers.Dense(2)
+
+    def call(self, inputs):
+        assert inputs["absent"] is None
+        words = inputs["words"]
+        bag = tf.reduce_sum(words.with_flat_values(self.embedding(words.flat_values)), axis=1)
+        return bag + self.dense(inputs["nested"][0] + tf.sparse.to_dense(inputs["nested"][1]))
+
+
+def test_nested_ragged_sparse_and_absent_inputs():
+    x, y = regression()
+    words = tf.RaggedTensor.from_tensor(tokens()[0], padding=0)
+    inputs = {"absent": None, "nested": (tf.constant(x), tf.sparse.from_dense(x * (x > 0))), "words": words}
+    results = []
+    for options in ({}, {"micro_batch_size": 4}):
+        keras.utils.set_random_seed(0)
+        model = with_accumulation(Mixed())
+        model(inputs)
+        model.compile("sgd", "mse", **options)
+        step = tf.function(model.train_step) if options else model.train_step
+        if options:
+            step((inputs, tf.constant(y)))
+        else:
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(model(inputs) - y))
+            model.optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+        results.append([*model.get_weights(), model.predict_on_batch(inputs)])
+    assert_close(*results)
+
+
+def graph_size(function):
+    graph = function.graph.as_graph_def()
+    return len(graph.node) + sum(len(f.node_def) for f in graph.library.function)
+
+
+def test_the_graph_does_not_grow_with_the_number_of_micro_batches():
+    model = with_accumulation(mlp())
+    model.compile("sgd", "mse", micro_batch_size=2)
+    sizes = [
+        graph_size(tf.function(model.train_step).get_concrete_function(regression(rows)))
+        for rows in (8, 8, 800)
+    ]
+    assert sizes[1] == sizes[2]
+
+
+class Counting(layers.Layer):
+    """Notes its traces, and the most rows that it has ever been run on."""
+
+    def __init__(self):
+        super().__init__()
+        self.traces = 0
+        self.most = tf.Variable(0, trainable=False)
+
+    def call(self, x):
+        self.traces += 1
+        self.most.assign(tf.maximum(self.most, tf.shape(x)[0]))
+        return x
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def test_a_short_last_batch_does_not_retrace_each_epoch():
+    model = with_accumulation(keras.Sequential([keras.Input((4,)), Counting(), layers.Dense(2)]))
+    model.compile("sgd", "mse", micro_batch_size=3)
+    model.fit(*regression(), batch_size=8, verbose=0)
+    traces = model.layers[0].traces
+    model.fit(*regression(), batch_size=8, epochs=3, verbose=0)
+    assert (model.layers[0].traces, int(model.optimizer.iterations)) == (traces, 12)
+
+
+@pytest.mark.parametrize("how", [{}, {"run_eagerly": True}, {"jit_compile": True}], ids=str)
+def test_evaluate_and_predict_are_split(how):
+    plain = keras.Sequential([keras.Input((4,)), Counting(), layers.Dense(2)])
+    model, (x, y) = with_accumulation(plain), regression()
+    model.compile("sgd", "mse", metrics=["mae"], micro_batch_size=4, **how)
+    ours = model.evaluate(x, y, verbose=0), model.predict(x, verbose=0)
+    assert plain.layers[0].most.numpy() == 4
+    plain.compile("sgd", "mse", metrics=["mae"])
+    assert_close(ours, (plain.evaluate(x, y, verbose=0), plain.predict(x, verbose=0)))
+
+
+def test_predict_on_two_replicas(mirrored):
+    x, _ = regression()
+    with mirrored.scope():
+        model = with_accumulation(mlp())
+        model.compile("sgd", "mse", micro_batch_size=2)
+    assert_close([model.predict(x, batch_size=10, verbose=0)], [model(x)])
+
+
+def binary():
+    x, y = regression()
+    return x, (y > 0).astype("float32")
+
+
+def sigmoid_mlp():
+    return keras.Sequential([*mlp(kernel_regularizer="l2").layers, layers.Activation("sigmoid")])
+
+
+@pytest.mark.parametrize("loss", ["dice", "tversky"])
+def test_whole_batch_loss_makes_dice_exact(loss, strategy):
+    fit = {"validation_data": binary(), "validation_batch_size": 12}
+    check(sigmoid_mlp, binary(), WHOLE, strategy, loss=loss, metrics=lambda: ["mae"], fit=fit)
+
+
+@pytest.mark.parametrize("how", [{"run_eagerly": True}, {"jit_compile": True}], ids=str)
+def test_whole_batch_loss_eager_and_xla(how):
+    check(sigmoid_mlp, binary(), WHOLE, loss="dice", ours=how)
+
+
+def test_whole_batch_loss_in_mixed_precision():
+    keras.config.set_dtype_policy("mixed_float16")
+    check(sigmoid_mlp, binary(), WHOLE, None, MIXED, loss="dice")
+
+
+def test_whole_batch_loss_keeps_masks(strategy):
+    ids, labels = tokens()
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    check(tagger, (ids, np.abs(labels)), WHOLE, strategy, loss=loss)
+
+
+class TwoTowers(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = layers.Dense(3, activity_regularizer="l2"), layers.Dense(3)
+        self.temperature = self.add_weight((), "ones")
+
+    def call(self, x):
+        right = self.right(x[:, 2:])
+        self.add_loss(0.1 * ops.mean(ops.abs(right)))
+        return {"left": self.left(x[:, :2]), "right": right}
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        logits = ops.matmul(y_pred["left"], ops.transpose(y_pred["right"])) / self.temperature
+        matches = ops.arange(ops.shape(x)[0])
+        return ops.mean(ops.sparse_categorical_crossentropy(matches, logits, True)) + sum(self.losses)
+
+
+def test_a_contrastive_loss_with_a_temperature_and_added_losses(strategy):
+    check(TwoTowers, regression()[:1], WHOLE, strategy)
+
+
+@pytest.mark.parametrize("seeded", [True, False], ids=["own seed", "global seed"])
+def test_both_passes_draw_the_same_masks_and_state_counts_once(seeded):
+    """With a loss that does not couple rows, the cached gradient is the ordinary one."""
+
+    def make():
+        dropout = layers.Dropout(0.5) if seeded else layers.Lambda(lambda x: keras.random.dropout(x, 0.5), lambda s: s)
+        body = [layers.Dense(8), layers.BatchNormalization(), dropout, layers.Dense(2)]
+        return keras.Sequential([keras.Input((4,)), *body])
+
+    def train(mode):
+        model = train_ours(make, regression(16), mode, ((8,), (8,)), loss="mse", metrics=lambda: ["mae"])
+        return [*values(model.variables), *model.history.history.values()]
+
+    keras.random.dropout(np.ones(2), 0.5)
+    assert_close(train(WHOLE), train("split"))
+
+
+def test_randomness_that_cannot_be_replayed_is_refused():
+    noise = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), lambda shape: shape)
+    model = with_accumulation(keras.Sequential([keras.Input((4,)), noise, layers.Dense(2)]))
+    model.compile("sgd", "mse", micro_batch_size=4, **WHOLE)
+    with pytest.raises(ValueError, match="SeedGenerator"):
+        model.train_on_batch(*regression())
+
+
+class Hungry(layers.Layer):
+    """Asks for petabytes when a micro-batch holds more than `limit` positive inputs."""
+
+    def __init__(self, limit):
+        super().__init__()
+        self.limit = limit
+
+    def call(self, x):
+        load = tf.math.count_nonzero(x[:, 0])
+        size = tf.where(load > self.limit, tf.constant(2**50, "int64"), 1)
+        return x + 0 * tf.reduce_max(tf.fill([size], x[0:1, 0:1].dtype.as_numpy_dtype(1)))
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def hungry(limit):
+    body = [layers.Dropout(0.2), layers.Dense(4), layers.BatchNormalization(), layers.Dense(2)]
+    x = keras.Input((4,))
+    return keras.Model(x, keras.Sequential(body)(Hungry(limit)(x)))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_auto_leaves_no_trace_of_failed_tries(lazy, capsys, strategy):
+    """The first micro-batches of a try succeed, because their rows are light."""
+    x, y = regression(32)
+    x[:8, 0] = x[16:24, 0] = 0
+
+    def make():
+        return keras.Sequential([Hungry(2), *hungry(2).layers[-1].layers]) if lazy else hungry(2)
+
+    arguments = {"windows": ((16,), (16,)), "strategy": strategy, "loss": "mse", "metrics": lambda: ["mae"]}
+    fixed = train_ours(make, (x, y), {"micro_batch_size": 2}, **arguments)
+    auto = train_ours(make, (x, y), {"micro_batch_size": "auto"}, **arguments)
+    assert auto.micro_batch_size == 2
+    assert "micro_batch_size=2" in capsys.readouterr().out
+    assert_close(values(auto.variables), values(fixed.variables))
+    assert_close(auto.history.history.values(), fixed.history.history.values())
+
+
+def test_auto_loses_no_batch_when_a_longer_one_fails_later():
+    def make():
+        return keras.Sequential([keras.Input((4,)), Hungry(5), layers.Dense(2)])
+
+    data, windows = regression(), ((4,), (12,), (5,))
+    model = train_ours(make, data, {"micro_batch_size": "auto"}, windows, loss="mse")
+    assert model.micro_batch_size == 3
+    reference = train_reference(lambda: keras.Sequential([keras.Input((4,)), Hungry(ROWS), layers.Dense(2)]), data, windows, loss="mse")
+    assert_matches(model, reference)
+
+
+def test_auto_also_serves_evaluate_and_predict():
+    (x, y), plain = regression(), hungry(ROWS)
+    plain.compile(loss="mse")
+    for call in (lambda m: m.predict(x, verbose=0), lambda m: m.evaluate(x, y, verbose=0)):
+        model = with_accumulation(hungry(6))
+        model.set_weights(plain.get_weights())
+        model.compile("sgd", "mse", micro_batch_size="auto")
+        assert_close([call(model)], [call(plain)])
+        assert model.micro_batch_size == 6
+
+
+def test_auto_says_when_one_row_does_not_fit():
+    model = with_accumulation(hungry(0))
+    model.compile("sgd", "mse", micro_batch_size="auto")
+    before = values(model.variables)
+    with pytest.raises(tf.errors.ResourceExhaustedError, match="Even one row"):
+        model.train_on_batch(*regression(3))
+    assert_same(values(model.variables), before)
+
+
+def test_a_step_that_fails_halfway_adds_nothing_to_the_next(strategy):
+    def make():
+        return keras.Sequential([keras.Input((4,)), Hungry(1), layers.Dense(2)])
+
+    x, y = regression(8)
+    light = x * [0, 1, 1, 1]
+    x[:6, 0] = 0
+    data = light.astype("float32"), y
+    reference = train_reference(make, data, ((8,),), loss="mse")
+    with scope(strategy):
+        keras.utils.set_random_seed(0)
+        model = with_accumulation(make())
+        model.compile(keras.optimizers.SGD(0.1, momentum=0.5), "mse", micro_batch_size=2)
+    with pytest.raises(tf.errors.ResourceExhaustedError):
+        model.fit(x, rng(1).normal(size=(8, 2)), verbose=0, shuffle=False)
+    model.fit(dataset(data, (8,)), verbose=0, shuffle=False)
+    assert_matches(model, reference)
