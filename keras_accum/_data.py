@@ -1,5 +1,7 @@
 """Users' data, as a model's `fit` would pass it on."""
 
+import itertools
+import types
 from typing import Any
 
 import keras
@@ -24,9 +26,14 @@ def without_optionals(data: Any) -> Any:
 
 def as_dataset(model: keras.Model, data: Any, batch_size: int | None) -> tuple[Any, int | None]:
     """The batches in order, and their number if it is known."""
-    # A tuple of arrays is `(x, y)`, unless the model takes just that many inputs.
-    if isinstance(data, tuple) and len(data) != len(getattr(model, "inputs", None) or [None]):
-        data = data[0]
+    if isinstance(data, types.GeneratorType):
+        # Raises `StopIteration` if it is empty. Keras wants tuples from it.
+        items = itertools.chain([next(data)], data)
+        data = (item if isinstance(item, tuple) else (item,) for item in items)
+    elif isinstance(data, tuple):
+        # `(x, y)`, unless the model takes just that many inputs.
+        inputs = len(getattr(model, "inputs", None) or ())
+        data = data if 1 < len(data) == len(tf.nest.flatten(data)) == inputs else data[0]
     dataset, batches = _internals.as_dataset(data, batch_size)
     if hasattr(model, "preprocess_samples"):
         dataset = dataset.map(lambda *batch: preprocess(model, batch))

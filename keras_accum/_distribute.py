@@ -15,7 +15,6 @@ import tensorflow as tf
 from keras_accum._intercept import intercept
 
 Strategy: TypeAlias = tf.distribute.Strategy
-DistributedIterator: TypeAlias = tf.distribute.DistributedIterator
 
 current = tf.distribute.get_strategy
 active = tf.distribute.has_strategy

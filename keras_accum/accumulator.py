@@ -62,7 +62,7 @@ class Accumulator(tf.Module):
         keys = {_internals.variable_key(self.inner, v): i for i, v in enumerate(targets)}
         self._index = lambda variable: keys.get(_internals.variable_key(self.inner, variable))
         # Past the checkpoint's tracking: these belong to the model.
-        vars(self)["targets"] = tuple(targets)
+        object.__setattr__(self, "targets", tuple(targets))
         with _distribute.creating(self.strategy):
             self.window.build(targets)
         self._averages_await_weights = not ready
@@ -102,8 +102,9 @@ class Accumulator(tf.Module):
         indices = [self._index(variable) for variable in variables]
         if None in indices:
             unknown = variables[indices.index(None)]
+            name = getattr(unknown, "path", unknown.name)
             raise ValueError(
-                f"The optimizer was built without variable '{getattr(unknown, 'path', unknown.name)}'. "
+                f"The optimizer was built without variable '{name}'. "
                 "After unfreezing layers, compile with a new optimizer. In a custom loop, call "
                 "`optimizer.build(variables)` with all variables first."
             )

@@ -23,7 +23,7 @@ def with_accumulation(model: keras.Model) -> Any:
     if isinstance(model, AccumulationMixin):
         return model
     check_stock_train_step(type(model))
-    return _internals.copy_as(model, _with_mixin(type(model)))
+    return _internals.copy_as(model, _with_mixin(model.__class__))
 
 
 def without_accumulation(model: keras.Model) -> keras.Model:
@@ -45,7 +45,7 @@ def _check_model(model: Any) -> None:
 
 
 def plain_copy(model: keras.Model) -> keras.Model:
-    plain = _internals.copy_as(model, _without_mixin(type(model)))
+    plain = _internals.copy_as(model, _without_mixin(model.__class__))
     for name in ("_accumulation_settings", "_accumulation_step"):
         vars(plain).pop(name, None)
     return plain
@@ -82,10 +82,10 @@ class _Saved:
         return {**plain.get_config(), _CONFIG_KEY: origin}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+    def from_config(cls: Any, config: dict[str, Any], custom_objects: Any = None) -> Any:
         config = dict(config)
         if _CONFIG_KEY not in config:
-            return with_accumulation(_without_mixin(cls).from_config(config))  # type: ignore[attr-defined]
+            return with_accumulation(_without_mixin(cls).from_config(config))
         origin = dict(config.pop(_CONFIG_KEY))
         _checks.readable_format(origin.pop("format_version", None))
         plain = keras.saving.deserialize_keras_object({**origin, "config": config}, custom_objects)
@@ -112,7 +112,7 @@ class _SkipsMixin(type):
 
 
 @functools.cache
-def _without_mixin(cls: type) -> type:
+def _without_mixin(cls: type) -> Any:
     if not issubclass(cls, AccumulationMixin):
         return cls
     others = [base for base in cls.__bases__ if base not in (_Saved, AccumulationMixin)]

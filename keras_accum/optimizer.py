@@ -149,13 +149,13 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         accumulator, grads = self._accumulator, list(grads)
         if not grads:
             return
-        _distribute.check_in_replica(accumulator.strategy)
         weight = _check_weight(weight)
         variables = list(
             accumulator.targets if trainable_variables is None else trainable_variables
         )
         _check_gradients(grads, variables)
         ensure_built(self, variables)
+        _distribute.check_in_replica(accumulator.strategy)
         accumulator.indices(variables)
         grads, variables = _internals.drop_missing(self, grads, variables)
 
@@ -313,8 +313,8 @@ def _check_adaptive_clip(value: Any) -> float | None:
         or not 0 < float(value) < math.inf
     ):
         raise ValueError(
-            f"`adaptive_clip` must be a positive number or None. Received: adaptive_clip={value!r}. "
-            "0.01 is usual."
+            "`adaptive_clip` must be a positive number or None. Received: "
+            f"adaptive_clip={value!r}. 0.01 is usual."
         )
     return float(value)
 

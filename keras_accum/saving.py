@@ -129,9 +129,10 @@ def _is_loss_scale_state(arrays: Arrays) -> bool:
 def _check(variables: Sequence[keras.Variable], arrays: Arrays, owner: str) -> None:
     ours, theirs = ([tuple(v.shape) for v in values] for values in (variables, arrays))
     if ours != theirs:
+        difference = "other shapes" if len(ours) == len(theirs) else len(ours)
         raise ValueError(
             f"The saved state of {owner} does not fit: the file has {len(theirs)} variables and "
-            f"this optimizer has {len(ours)}{', of other shapes' if len(ours) == len(theirs) else ''}. "
+            f"this optimizer has {difference}. "
             "To resume, use the same optimizer and the same trainable layers. To take the model's "
             "weights alone, call `load_weights` before `compile`, or `load_model(compile=False)`."
         )

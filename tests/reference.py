@@ -2,6 +2,10 @@
 
 import contextlib
 import itertools
+import os
+import pathlib
+import subprocess
+import sys
 
 import keras
 import numpy as np
@@ -10,6 +14,7 @@ from keras import layers
 
 import keras_accum
 
+TESTS = pathlib.Path(__file__).parent
 FLOAT64, FLOAT32, MIXED = 1e-9, 1e-4, 5e-3
 
 # Two windows of three uneven micro-batches. On two replicas, a batch of 1 leaves one without rows.
@@ -20,6 +25,35 @@ MODES = ("across", "split")
 
 def scope(strategy):
     return strategy.scope() if strategy else contextlib.nullcontext()
+
+
+def start_python(*arguments, cwd=None, **environment):
+    """A fresh process, which can import the tests' modules."""
+    path = os.pathsep.join([str(TESTS), os.environ.get("PYTHONPATH", "")])
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": path, **environment},
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(*processes, code=0, timeout=900):
+    """Waits for the processes, checks how they ended, and returns the first one's output."""
+    try:
+        outputs = [process.communicate(timeout=timeout)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    for process, output in zip(processes, outputs, strict=True):
+        assert process.returncode == code, output[-6000:]
+    return outputs[0]
+
+
+def run_python(*arguments, code=0, **kwargs):
+    return finish(start_python(*arguments, **kwargs), code=code)
 
 
 def rng(seed=0):
@@ -50,6 +84,21 @@ def batch_norm_first(**kwargs):
     return keras.Sequential(
         [keras.Input((4,)), layers.BatchNormalization(**kwargs), layers.Dense(2)]
     )
+
+
+def beside(x, hidden, norm, head):
+    """The normalised branch adds 0, so that statistics and gradients both have a reference."""
+    return head(hidden(x)) + 0.0 * norm(x)[:, :2]
+
+
+def parts():
+    norm = layers.BatchNormalization(momentum=0.5, center=False, scale=False)
+    return layers.Dense(5, "tanh"), norm, layers.Dense(2)
+
+
+def with_statistics():
+    x = keras.Input((4,))
+    return keras.Model(x, beside(x, *parts()))
 
 
 def tagger(mask_zero=True, **kwargs):
@@ -87,7 +136,9 @@ def dense_gradients(optimizer):
     apply = optimizer.apply
 
     def densified(grads, trainable_variables=None):
-        return apply([g if g is None else tf.convert_to_tensor(g) for g in grads], trainable_variables)
+        return apply(
+            [g if g is None else tf.convert_to_tensor(g) for g in grads], trainable_variables
+        )
 
     optimizer.apply = densified
     return optimizer

@@ -49,7 +49,8 @@ class Sequential(AccumulationMixin, keras.Sequential):
 
 def functional():
     x = keras.Input((4,))
-    return Functional(x, layers.Dense(2)(layers.Dense(5, "tanh")(x)))
+    hidden = layers.Dense(5, "tanh")(x)
+    return Functional(x, layers.Dense(2)(hidden))
 
 
 def sequential():
@@ -66,7 +67,9 @@ def test_each_kind_of_model(make, mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_lazily_built_model_on_two_replicas(mode, mirrored):
     reference = train_reference(mlp, regression(), loss="mse")
-    assert_matches(train_ours(Subclassed, regression(), mode, strategy=mirrored, loss="mse"), reference)
+    assert_matches(
+        train_ours(Subclassed, regression(), mode, strategy=mirrored, loss="mse"), reference
+    )
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -148,7 +151,9 @@ class Spy(keras.callbacks.Callback):
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out")
-@pytest.mark.parametrize(("partial_window", "seen", "total"), [("flush", [3, 3, 6, 6], 6), ("carry", [2, 2, 5, 5], 5)])
+@pytest.mark.parametrize(
+    ("partial_window", "seen", "total"), [("flush", [3, 3, 6, 6], 6), ("carry", [2, 2, 5, 5], 5)]
+)
 def test_the_end_of_an_epoch_of_unknown_length(partial_window, seen, total):
     data, spy = regression(20), Spy()
     batches = dataset(data, [2] * 10).filter(lambda *_: True)

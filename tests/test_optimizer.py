@@ -37,7 +37,9 @@ BUILT_IN = [
 
 
 def check_wrapper(make=mlp, data=None, strategy=None, windows=EVEN, loss="mse", **kwargs):
-    return check(make, data or regression(), "wrapper", strategy, windows=windows, loss=loss, **kwargs)
+    return check(
+        make, data or regression(), "wrapper", strategy, windows=windows, loss=loss, **kwargs
+    )
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -112,7 +114,12 @@ def test_a_none_gradient_skips_decay_and_constraints(strategy):
 
 @pytest.mark.parametrize(
     "how",
-    [{"run_eagerly": True}, {"jit_compile": True}, {"steps_per_execution": 2}, {"steps_per_execution": 3}],
+    [
+        {"run_eagerly": True},
+        {"jit_compile": True},
+        {"steps_per_execution": 2},
+        {"steps_per_execution": 3},
+    ],
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore:Your input ran out")
@@ -146,7 +153,12 @@ def variable_and_optimizer(steps, inner=None, value=0.0, dtype="float32", **kwar
 
 @pytest.mark.parametrize(
     ("reduction", "weights", "expected"),
-    [("mean", (None, None), 3), ("mean", (1, 3), 3.5), ("sum", (None, None), 6), ("sum", (1, 3), 14)],
+    [
+        ("mean", (None, None), 3),
+        ("mean", (1, 3), 3.5),
+        ("sum", (None, None), 6),
+        ("sum", (1, 3), 14),
+    ],
 )
 def test_reductions_and_weights(reduction, weights, expected):
     variable, optimizer = variable_and_optimizer(2, reduction=reduction)
@@ -184,12 +196,18 @@ def test_steps_that_reach_different_variables():
     optimizer, plain = AccumulatingOptimizer(with_exclusion(), 2), with_exclusion()
     optimizer.build(ours)
     plain.build(theirs)
-    steps = [tf.function(lambda i=i: optimizer.apply([tf.constant([2.0])], [ours[i]])) for i in range(3)]
+    steps = [
+        tf.function(lambda i=i: optimizer.apply([tf.constant([2.0])], [ours[i]])) for i in range(3)
+    ]
     for window in ((0, 1), (1, 1), (2, 0)):
         for i in window:
             steps[i]()
-        plain.apply([tf.constant([1.0 * window.count(i)]) if i in window else None for i in range(3)])
-    assert_close(values(ours + optimizer.inner_optimizer.variables), values(theirs + plain.variables))
+        plain.apply(
+            [tf.constant([1.0 * window.count(i)]) if i in window else None for i in range(3)]
+        )
+    assert_close(
+        values(ours + optimizer.inner_optimizer.variables), values(theirs + plain.variables)
+    )
 
 
 def test_float8_scales_combine_by_maximum(strategy):
@@ -322,7 +340,9 @@ def test_adaptive_clip_acts_on_the_window_unit_by_unit(strategy):
     for start, end in zip(plain.start, plain.get_weights(), strict=True):
         gradient = start - end
         allowed = limit * np.maximum(np.linalg.norm(start, axis=0), 1e-3)
-        expected.append(start - gradient * np.minimum(1, allowed / np.linalg.norm(gradient, axis=0)))
+        expected.append(
+            start - gradient * np.minimum(1, allowed / np.linalg.norm(gradient, axis=0))
+        )
     assert error(model.get_weights(), expected, plain.start) <= FLOAT32
     assert error(model.get_weights(), plain.get_weights(), plain.start) > 0.1
 

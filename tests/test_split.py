@@ -44,7 +44,11 @@ class Mixed(keras.Model):
 def test_nested_ragged_sparse_and_absent_inputs():
     x, y = regression()
     words = tf.RaggedTensor.from_tensor(tokens()[0], padding=0)
-    inputs = {"absent": None, "nested": (tf.constant(x), tf.sparse.from_dense(x * (x > 0))), "words": words}
+    inputs = {
+        "absent": None,
+        "nested": (tf.constant(x), tf.sparse.from_dense(x * (x > 0))),
+        "words": words,
+    }
     results = []
     for options in ({}, {"micro_batch_size": 4}):
         keras.utils.set_random_seed(0)
@@ -167,7 +171,9 @@ class TwoTowers(keras.Model):
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
         logits = ops.matmul(y_pred["left"], ops.transpose(y_pred["right"])) / self.temperature
         matches = ops.arange(ops.shape(x)[0])
-        return ops.mean(ops.sparse_categorical_crossentropy(matches, logits, True)) + sum(self.losses)
+        return ops.mean(ops.sparse_categorical_crossentropy(matches, logits, True)) + sum(
+            self.losses
+        )
 
 
 def test_a_contrastive_loss_with_a_temperature_and_added_losses(strategy):
@@ -179,12 +185,18 @@ def test_both_passes_draw_the_same_masks_and_state_counts_once(seeded):
     """With a loss that does not couple rows, the cached gradient is the ordinary one."""
 
     def make():
-        dropout = layers.Dropout(0.5) if seeded else layers.Lambda(lambda x: keras.random.dropout(x, 0.5), lambda s: s)
+        dropout = (
+            layers.Dropout(0.5)
+            if seeded
+            else layers.Lambda(lambda x: keras.random.dropout(x, 0.5), lambda s: s)
+        )
         body = [layers.Dense(8), layers.BatchNormalization(), dropout, layers.Dense(2)]
         return keras.Sequential([keras.Input((4,)), *body])
 
     def train(mode):
-        model = train_ours(make, regression(16), mode, ((8,), (8,)), loss="mse", metrics=lambda: ["mae"])
+        model = train_ours(
+            make, regression(16), mode, ((8,), (8,)), loss="mse", metrics=lambda: ["mae"]
+        )
         return [*values(model.variables), *model.history.history.values()]
 
     keras.random.dropout(np.ones(2), 0.5)
@@ -230,7 +242,12 @@ def test_auto_leaves_no_trace_of_failed_tries(lazy, capsys, strategy):
     def make():
         return keras.Sequential([Hungry(2), *hungry(2).layers[-1].layers]) if lazy else hungry(2)
 
-    arguments = {"windows": ((16,), (16,)), "strategy": strategy, "loss": "mse", "metrics": lambda: ["mae"]}
+    arguments = {
+        "windows": ((16,), (16,)),
+        "strategy": strategy,
+        "loss": "mse",
+        "metrics": lambda: ["mae"],
+    }
     fixed = train_ours(make, (x, y), {"micro_batch_size": 2}, **arguments)
     auto = train_ours(make, (x, y), {"micro_batch_size": "auto"}, **arguments)
     assert auto.micro_batch_size == 2
@@ -246,7 +263,12 @@ def test_auto_loses_no_batch_when_a_longer_one_fails_later():
     data, windows = regression(), ((4,), (12,), (5,))
     model = train_ours(make, data, {"micro_batch_size": "auto"}, windows, loss="mse")
     assert model.micro_batch_size == 3
-    reference = train_reference(lambda: keras.Sequential([keras.Input((4,)), Hungry(ROWS), layers.Dense(2)]), data, windows, loss="mse")
+    reference = train_reference(
+        lambda: keras.Sequential([keras.Input((4,)), Hungry(ROWS), layers.Dense(2)]),
+        data,
+        windows,
+        loss="mse",
+    )
     assert_matches(model, reference)
 
 

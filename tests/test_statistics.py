@@ -87,7 +87,9 @@ def test_masked_positions_do_not_count(mode, strategy):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_synchronized(mode, mirrored):
-    check_statistics(lambda: batch_norm_first(momentum=0.5, synchronized=True), normal(4), mode, mirrored)
+    check_statistics(
+        lambda: batch_norm_first(momentum=0.5, synchronized=True), normal(4), mode, mirrored
+    )
 
 
 class Lazy(keras.Model):

@@ -149,9 +149,10 @@ def _rounds(model: keras.Model, batch: Any) -> list[list[keras.Layer]]:
 
         _distribute.each(on_replica)
 
-    look(batch) if model.run_eagerly else tf.function(look, autograph=False).get_concrete_function(
-        batch
-    )
+    if model.run_eagerly:
+        look(batch)
+    else:
+        tf.function(look, autograph=False).get_concrete_function(batch)
     rounds = [[k for k in levels if levels[k] == level] for level in sorted(set(levels.values()))]
     if not rounds and not norms:
         raise ValueError(
@@ -211,7 +212,8 @@ def _assign(layer: keras.Layer, pooled: np.ndarray) -> None:
         if not tf.reduce_all(tf.math.is_finite(values)):
             raise ValueError(
                 f"The inputs of layer '{layer.name}' are not all finite, or their variance "
-                f"overflows {variable.dtype}. Remove NaN and infinity from the data. Nothing changed."
+                f"overflows {variable.dtype}. Remove NaN and infinity from the data. "
+                "Nothing changed."
             )
         variable.assign(values)
 

@@ -6,8 +6,8 @@ import keras
 import tensorflow as tf
 
 from keras_accum import _distribute
-from keras_accum.steps import tensors, weighting
 from keras_accum.settings import Settings
+from keras_accum.steps import tensors, weighting
 from keras_accum.steps.split import Split
 from keras_accum.steps.step import Step
 from keras_accum.steps.terms import Loss
@@ -24,7 +24,8 @@ class AcrossSteps(Step):
 
     def train(self, data: Any) -> dict[str, Any]:
         data = tensors.convert(data)
-        self.added = added = set()
+        added: set[int] = set()
+        self.added = added
         y_pred, _ = self.learn(data, self._weigh, self.forward)
         self.check_gradients()
         samples = self.settings.samples_per_update

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,10 +30,11 @@ def train_function(model: keras.Model, step: Step | None) -> Run:
 
     function = _function(model, step, train_step, _update_apart(step))
     calls = itertools.count(1)
+    started: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def train(iterator: Any) -> Any:
-        call = next(calls)
-        if isinstance(step, Split) and call == 1:
+        if isinstance(step, Split) and iterator not in started:
+            started.add(iterator)
             step.optimizer.flush()  # A window that was loaded from another mode.
         try:
             logs = function(iterator)
@@ -41,7 +43,7 @@ def train_function(model: keras.Model, step: Step | None) -> Run:
                 with _distribute.scope(model.distribute_strategy):
                     step.abandon()
             raise
-        if model.jit_compile and call % 100 == 0:
+        if model.jit_compile and next(calls) % 100 == 0:
             step.accumulator.warn_if_stuck()
         return logs
 

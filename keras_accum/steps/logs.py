@@ -41,7 +41,7 @@ class LossLog:
             per_row = bool(term.value.shape.rank)
             count = rows if per_row else None if term.basis == SUM else term.count
             entries.append((tf.reduce_mean(term.value), count))
-        table = []
+        table: list[list[tf.Tensor]] = []
         trackers = _internals.loss_trackers(self.model)
         for tracker, (value, count) in zip(trackers, entries, strict=False):
             value = tf.cast(value, "float64")

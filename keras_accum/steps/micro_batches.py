@@ -60,7 +60,8 @@ class MicroBatches:
     def __init__(self, data: Any, size: int | None, jit_compile: bool) -> None:
         self.data = tensors.convert(data)
         self._jit_compile = jit_compile
-        self._last_loop: list[tf.Tensor] = []
+        # Ready when the latest loop has run to its end.
+        self.last_loop: list[tf.Tensor] = []
         self.rows = self.total_rows = most = tensors.count_rows(self.data)
         if _distribute.replicas() > 1:
             by_replica = _distribute.gather(tf.reshape(self.rows, [1]))
@@ -99,9 +100,9 @@ class MicroBatches:
 
         job = _Job(run)
         # Loops that ran side by side would hold all their tensors at once.
-        with tf.control_dependencies(self._last_loop):
+        with tf.control_dependencies(self.last_loop):
             count = tf.identity(self.count)
-        self._last_loop = [_distribute.once(_loop, job, count)]
+        self.last_loop = [_distribute.once(_loop, job, count)]
         return job.result
 
     def dry_run(self, body: Callable[[Any], None]) -> None:

@@ -43,16 +43,18 @@ def on_iterator(run: Run, steps: int, in_graph: bool) -> Run:
                 batch.has_value(), lambda: (done + 1, run(batch.get_value())), lambda: (steps, logs)
             )
 
-        return tf.while_loop(lambda done, _: done < steps, body, (1, logs), parallel_iterations=1)[
-            1
-        ]
+        _, logs = tf.while_loop(
+            lambda done, _: done < steps, body, (1, logs), parallel_iterations=1
+        )
+        return logs
 
     def function(iterator: Any) -> Any:
         # The first batch runs alone, which gives the loop its logs and builds what is unbuilt.
         logs = run(next(iterator))
         if steps == 1:
             return logs
-        if in_graph and isinstance(iterator, tf.data.Iterator | _distribute.DistributedIterator):
+        # A distributed iterator with uneven batches cannot be read inside a graph's loop.
+        if in_graph and isinstance(iterator, tf.data.Iterator):
             return run_more(iterator, logs)
         for data in itertools.islice(iterator, steps - 1):
             logs = run(data)

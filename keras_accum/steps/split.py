@@ -35,12 +35,19 @@ class Split(Step):
 
     def train(self, data: Any) -> dict[str, Any]:
         self.added = set()
-        logs = self.accumulate(self.cut(data))
+        batches = self.cut(data)
+        logs = self.accumulate(batches)
         self.check_gradients()
-        _distribute.once(self.log.close)
-        # "auto" may try this step again, so the weights must not move before it has succeeded.
-        if not self.is_auto:
-            _distribute.once(self.update)
+
+        def finish(loops: list[tf.Tensor]) -> None:
+            # If a loop fails, not even a counter may move.
+            with tf.control_dependencies(loops):
+                self.log.close()
+                # "auto" may try the step again, so the weights wait until it has succeeded.
+                if not self.is_auto:
+                    self.update()
+
+        _distribute.once(finish, batches.last_loop)
         return self._final(logs)
 
     def update(self) -> None:

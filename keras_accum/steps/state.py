@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from keras_accum import _distribute, _internals
 from keras_accum._intercept import intercept

@@ -29,7 +29,7 @@ def by_main_term(loss: Loss, once: tf.Tensor, parts: tf.Tensor, summed: bool = F
         summed: Whether the window adds up means, with `parts` counting one step's replicas.
     """
     if loss.main.basis == SUM or summed:
-        by_basis = {SUM: tf.ones_like(parts), ONCE: once}
+        by_basis: dict[Any, Any] = {SUM: tf.ones_like(parts), ONCE: once}
         base = by_basis.get(loss.main.basis, 1 / parts)
         coefficients = [
             None if term.basis == loss.main.basis else by_basis.get(term.basis, 1 / parts)

@@ -40,7 +40,10 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"{'':<19}{'error':>9}{'allowed':>9}"]
-        for name, error in (("gradient", self.gradient_error), ("moving statistics", self.statistics_error)):
+        for name, error in (
+            ("gradient", self.gradient_error),
+            ("moving statistics", self.statistics_error),
+        ):
             verdict = "ok" if error <= self.tolerance else "differs"
             lines.append(f"{name:<19}{error:>9.1e}{self.tolerance:>9.0e}  {verdict}")
         lines.append(f"Accumulation is {'exact' if self else 'not exact'} on this batch.")
@@ -61,15 +64,21 @@ def verify(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None)
     if not isinstance(getattr(model, "optimizer", None), AccumulatingOptimizer):
         raise ValueError(
             "`verify` needs a model that is compiled to accumulate. Compile it with an "
-            "`AccumulatingOptimizer`, or with the mixin's `accumulation_steps` or `micro_batch_size`."
+            "`AccumulatingOptimizer`, or with the mixin's `accumulation_steps` or "
+            "`micro_batch_size`."
         )
     if type(plain_copy(model)).train_step is not keras.Model.train_step:
         raise ValueError(
             f"`{type(model).__name__}` has its own `train_step`, so `verify` cannot know its "
             "unsplit update. Move the custom part into `compute_loss`."
         )
-    data = tensors.convert(_data.preprocess(model, keras.utils.pack_x_y_sample_weight(x, y, sample_weight)))
-    if not any(hasattr(leaf, "shape") for leaf in tf.nest.flatten(data)) or tensors.count_rows(data) < 2:
+    data = tensors.convert(
+        _data.preprocess(model, keras.utils.pack_x_y_sample_weight(x, y, sample_weight))
+    )
+    if (
+        not any(hasattr(leaf, "shape") for leaf in tf.nest.flatten(data))
+        or tensors.count_rows(data) < 2
+    ):
         raise ValueError("`verify` needs one batch of arrays with at least 2 rows, to cut it up.")
     return _distribute.outside_scope(lambda: _examine(model, data))
 

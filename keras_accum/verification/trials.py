@@ -128,7 +128,9 @@ class Trials:
 
         def make(recorder: _Recorder) -> keras.Model:
             steps = math.ceil(self._rows / size)
-            optimizer = AccumulatingOptimizer(recorder, steps, reduction=way.reduction, name="trial")
+            optimizer = AccumulatingOptimizer(
+                recorder, steps, reduction=way.reduction, name="trial"
+            )
             accumulator = accumulator_of(optimizer)
             accumulator.loss_scale.follow_model(False)
             # Not through the optimizer, which would refuse a strategy's variables here.
@@ -152,7 +154,9 @@ class Trials:
 
             return tensors.unpack(tensors.map_tensors(cut, tensors.pack(values)))
 
-        def call(layer: keras.Layer, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def call(
+            layer: keras.Layer, original: Callable[..., Any], *args: Any, **kwargs: Any
+        ) -> Any:
             nonlocal is_checking
             known = len(found)
             outputs = original(*args, **kwargs)
@@ -160,7 +164,8 @@ class Trials:
                 is_checking = True
                 args, kwargs = first_half((args, kwargs))
                 ours, whole = (
-                    _vector(tensors.floats(v)) for v in (original(*args, **kwargs), first_half(outputs))
+                    _vector(tensors.floats(v))
+                    for v in (original(*args, **kwargs), first_half(outputs))
                 )
                 is_checking = False
                 if ours.shape == whole.shape and _distance(ours, whole) > tolerance:
@@ -185,7 +190,9 @@ class Trials:
             # A wrapper unscales by itself, and takes the factor off while it calls.
             for value, variable in zip(values, variables, strict=True):
                 if not getattr(variable, "overwrite_with_gradient", False):
-                    value = tf.zeros(variable.shape) if value is None else tf.convert_to_tensor(value)
+                    value = (
+                        tf.zeros(variable.shape) if value is None else tf.convert_to_tensor(value)
+                    )
                     gradients.append(tf.cast(value, "float64") / (recorder.loss_scale_factor or 1))
 
         recorder = _Recorder(keep, self._scale)
@@ -194,7 +201,9 @@ class Trials:
         with self._restoring():
             before = _vector(moving)
             for start in range(0, self._rows, size):
-                model.train_step(tensors.slice_rows(self._data, start, min(start + size, self._rows)))
+                model.train_step(
+                    tensors.slice_rows(self._data, start, min(start + size, self._rows))
+                )
             moved = _vector(moving) - before
         if not gradients:  # The window overflowed.
             return Outcome(np.array(math.inf), moved)

@@ -1,0 +1,175 @@
+"""Each mistake gets an error that names the fix, and loses nothing."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import optimizers
+from reference import assert_same, mlp, regression, values
+
+from keras_accum import AccumulatingOptimizer, AccumulationMixin, with_accumulation
+
+BAD_COUNTS = [0, -1, 2.5, True, "4"]
+
+
+@pytest.mark.parametrize("value", [*BAD_COUNTS, None])
+def test_bad_steps(value):
+    with pytest.raises(ValueError, match="Received: steps="):
+        AccumulatingOptimizer("sgd", value)
+    optimizer = AccumulatingOptimizer("sgd", np.int64(3))
+    with pytest.raises(ValueError, match="Received: steps="):
+        optimizer.steps = value
+    assert optimizer.steps == 3
+
+
+@pytest.mark.parametrize("value", BAD_COUNTS)
+@pytest.mark.parametrize("option", ["accumulation_steps", "samples_per_update", "micro_batch_size"])
+def test_bad_sizes(option, value):
+    with pytest.raises(ValueError, match=f"Received: {option}="):
+        with_accumulation(mlp()).compile("sgd", "mse", **{option: value})
+
+
+@pytest.mark.parametrize(
+    "options", [{"reduction": "max"}, {"skip_nonfinite": 1}, {"adaptive_clip": 0}], ids=str
+)
+def test_bad_optimizer_options(options):
+    with pytest.raises(ValueError, match=f"Received: {next(iter(options))}="):
+        AccumulatingOptimizer("sgd", 2, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"accumulation_steps": 2, "micro_batch_size": 2}, "Keep one"),
+        ({"accumulation_steps": 2, "samples_per_update": 2}, "Keep one"),
+        ({"accumulation_steps": 2, "whole_batch_loss": True}, "Compile with `micro_batch_size`"),
+        ({"batch_norm": "exact"}, "Compile with `micro_batch_size`"),
+        ({"batch_norm": "sync"}, "'pooled' or 'exact'"),
+        ({"partial_window": "drop"}, "'flush' or 'carry'"),
+        ({"micro_batch_size": 2, "partial_window": "carry"}, "nothing to carry"),
+        ({"micro_batch_size": 2, "keep_every": 2}, "tunes"),
+        ({"accumulation_steps": 2, "optimizer": None}, "must be an optimizer"),
+    ],
+    ids=str,
+)
+def test_a_refused_compile_leaves_the_model_as_it_was(options, message):
+    model = with_accumulation(mlp())
+    model.compile("sgd", "mse", accumulation_steps=3)
+    optimizer = model.optimizer
+    with pytest.raises(ValueError, match=message):
+        model.compile(**{"optimizer": "adam", "loss": "mae", **options})
+    assert (model.optimizer, model.loss) == (optimizer, "mse")
+
+
+def test_two_window_sizes():
+    with pytest.raises(ValueError, match="two sizes"):
+        with_accumulation(mlp()).compile(AccumulatingOptimizer("sgd", 2), accumulation_steps=3)
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        lambda: optimizers.SGD(gradient_accumulation_steps=2),
+        lambda: optimizers.LossScaleOptimizer(optimizers.SGD(gradient_accumulation_steps=2)),
+        lambda: AccumulatingOptimizer("sgd", 2),
+    ],
+)
+def test_an_inner_optimizer_that_accumulates(inner):
+    with pytest.raises(ValueError, match="accumulates gradients already"):
+        AccumulatingOptimizer(inner(), 2)
+
+
+def test_the_wrapper_inside_a_loss_scale_optimizer():
+    with pytest.raises(ValueError, match=r"right: AccumulatingOptimizer\(LossScaleOptimizer"):
+        optimizers.LossScaleOptimizer(AccumulatingOptimizer("sgd", 2))
+
+
+def test_the_mixin_after_the_model():
+    class Net(keras.Model, AccumulationMixin):
+        pass
+
+    x = keras.Input((4,))
+    for arguments in ((), (x, x * 2)):
+        with pytest.raises(TypeError, match=r"right: class Net\(AccumulationMixin, keras.Model\)"):
+            Net(*arguments)
+
+
+class OwnStep(keras.Sequential):
+    def train_step(self, data):
+        return {"loss": tf.constant(0.0)}
+
+
+def test_a_train_step_is_never_bypassed():
+    class Mixed(AccumulationMixin, OwnStep):
+        pass
+
+    with pytest.raises(TypeError, match="`OwnStep` has its own `train_step`"):
+        with_accumulation(OwnStep(mlp().layers))
+    with pytest.raises(TypeError, match="`OwnStep` has its own `train_step`"):
+        Mixed(mlp().layers).compile("sgd", "mse", accumulation_steps=2)
+
+
+def test_a_train_step_that_bypasses_the_mixin():
+    class Net(AccumulationMixin, keras.Sequential):
+        train_step = OwnStep.train_step
+
+    model = Net(mlp().layers)
+    model.compile("sgd", "mse", micro_batch_size=2)
+    with pytest.raises(ValueError, match="would do nothing"):
+        model.train_on_batch(*regression())
+    model.compile("sgd", "mse", accumulation_steps=2)
+    with pytest.warns(UserWarning, match="not weighted"):
+        model.train_on_batch(*regression())
+
+
+@pytest.mark.parametrize(
+    "convert", [with_accumulation, lambda model: model], ids=["mixin", "plain"]
+)
+@pytest.mark.parametrize("inside", ["model", "optimizer"])
+def test_different_strategy_scopes(inside, convert, mirrored):
+    makers = {"model": lambda: convert(mlp()), "optimizer": lambda: AccumulatingOptimizer("sgd", 2)}
+    with mirrored.scope():
+        made = {inside: makers.pop(inside)()}
+    made.update({name: make() for name, make in makers.items()})
+    with pytest.raises(ValueError, match="same strategy scope"):
+        made["model"].compile(made["optimizer"], "mse")
+        assert convert is not with_accumulation  # A plain `compile` tells the optimizer nothing.
+        made["model"].fit(*regression(8), verbose=0)
+
+
+def test_a_strategy_that_cannot_work():
+    strategy = tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope(), pytest.raises(ValueError, match="Received: CentralStorageStrategy"):
+        AccumulatingOptimizer("sgd", 2)
+
+
+def test_apply_outside_the_replicas(mirrored):
+    with mirrored.scope():
+        variable, optimizer = keras.Variable([0.0]), AccumulatingOptimizer("sgd", 2)
+    with pytest.raises(RuntimeError, match=r"strategy\.run"):
+        optimizer.apply([tf.ones(1)], [variable])
+
+
+def test_another_backend(monkeypatch):
+    model = mlp()
+    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    for make in (lambda: AccumulatingOptimizer("sgd", 2), lambda: with_accumulation(model)):
+        with pytest.raises(RuntimeError, match="KERAS_BACKEND=tensorflow"):
+            make()
+
+
+def test_a_bad_call_leaves_the_window_as_it_was():
+    a, b, stranger = (keras.Variable([0.0, 0.0]) for _ in range(3))
+    optimizer, good = AccumulatingOptimizer("sgd", 4), tf.ones(2)
+    optimizer.apply([good, good], [a, b])
+    before = values(optimizer.variables)
+    for arguments, message in [
+        (([good, tf.ones(3)], [a, b]), "same order"),
+        (([good], [a, b]), "one gradient"),
+        (([good, good], [a, stranger]), "built without"),
+        (([good, good], [a, b], -1), "`weight` must"),
+        (([good, good], [a, b], [1, 2]), "`weight` must"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            optimizer.apply(*arguments)
+    assert_same(values(optimizer.variables), before)

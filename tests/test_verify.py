@@ -1,0 +1,128 @@
+"""`verify`, on models that are exact and on models that are wrong in each known way."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+from reference import (
+    assert_same,
+    batch_norm_first,
+    mlp,
+    regression,
+    scope,
+    tagger,
+    tokens,
+    values,
+    with_statistics,
+)
+
+from keras_accum import AccumulatingOptimizer, verify, with_accumulation
+
+ACROSS, SPLIT = {"accumulation_steps": 4}, {"micro_batch_size": 4}
+CROSSENTROPY = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)
+
+
+def compiled(model, loss="mse", **options):
+    model = with_accumulation(model)
+    model.compile("adam", loss, metrics=options.pop("metrics", None), **options)
+    return model
+
+
+def assert_blames(report, *causes):
+    assert not report and "not exact" in str(report)
+    assert len(report.causes) == len(causes), report
+    for found, words in zip(report.causes, causes, strict=True):
+        assert words in found and found in str(report)
+
+
+def with_dropout():
+    body = [layers.Dropout(0.5), layers.Reshape((2, 2)), layers.GRU(3, dropout=0.5)]
+    return keras.Sequential([keras.Input((4,)), *body, layers.GaussianNoise(1), layers.Dense(2)])
+
+
+@pytest.mark.parametrize("options", [ACROSS, SPLIT, {"samples_per_update": 8}], ids=str)
+def test_dropout_is_no_false_alarm(options):
+    report = verify(compiled(with_dropout(), **options), *regression())
+    assert report and not report.causes and report.tolerance == 1e-4
+    assert "Accumulation is exact" in str(report)
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_rounding_is_no_false_alarm(policy):
+    keras.config.set_dtype_policy(policy)
+    assert verify(compiled(mlp(), **ACROSS), *regression())
+
+
+def test_all_state_stays_as_it_was(strategy):
+    with scope(strategy):
+        model = keras.Sequential([keras.Input((4,)), layers.Dropout(0.5), with_statistics()])
+        model = compiled(model, metrics=["mae"], **ACROSS)
+    model.train_on_batch(*regression(8))
+    variables = [*model.variables, *model.metrics_variables, *model.optimizer.variables]
+    before = values(variables)
+    assert verify(model, *regression())
+    assert_same(values(variables), before)
+    model.fit(*regression(8), verbose=0)
+    assert int(model.optimizer.iterations.numpy()) == 1
+
+
+def test_batch_normalization():
+    report = verify(compiled(batch_norm_first(name="norm"), **ACROSS), *regression())
+    assert_blames(report, "BatchNormalization in training mode ('norm')")
+    assert report.gradient_error > 0.01 and report.statistics_error < 1e-4
+    assert verify(compiled(batch_norm_first(), **SPLIT, batch_norm="exact"), *regression())
+    assert verify(compiled(batch_norm_first(trainable=False), **ACROSS), *regression())
+
+
+def test_a_loss_that_couples_rows():
+    x, y = regression()
+    model, y = keras.Sequential([mlp(), layers.Activation("sigmoid")]), (y > 0).astype("float32")
+    assert_blames(verify(compiled(model, "dice", **ACROSS), x, y), "whole_batch_loss=True")
+    assert verify(compiled(model, "dice", **SPLIT, whole_batch_loss=True), x, y)
+
+
+def test_outputs_with_different_masks():
+    ids, labels = tokens()
+    inputs = keras.Input((6,), dtype="int32")
+    model = keras.Model(inputs, [tagger(False)(inputs) for _ in range(2)])
+    data, loss = (ids, [labels, labels[::-1]]), [CROSSENTROPY] * 2
+    assert_blames(verify(compiled(model, loss, **ACROSS), *data), "different masks")
+    assert verify(compiled(model, loss, **SPLIT), *data)
+
+
+class Center(layers.Layer):
+    def call(self, x):
+        return x - ops.mean(x, axis=0)
+
+
+def test_a_layer_that_mixes_rows():
+    model = keras.Sequential([mlp(), Center(name="center"), layers.Dense(2)])
+    assert_blames(verify(compiled(model, **ACROSS), *regression()), "mixes rows ('center')")
+
+
+def test_a_wrapper_that_needs_the_mixin():
+    model = tagger(False)
+    model.compile(AccumulatingOptimizer("adam", 3), CROSSENTROPY)
+    assert_blames(verify(model, *tokens()), "needs the mixin")
+    assert verify(with_accumulation(model), *tokens())
+    model = mlp()
+    model.compile(AccumulatingOptimizer("adam", 3), "mse")
+    assert verify(model, *regression())
+
+
+def test_several_causes_at_once():
+    x, y = regression()
+    model = keras.Sequential([batch_norm_first(), layers.Activation("sigmoid")])
+    report = verify(compiled(model, "dice", **ACROSS), x, (y > 0).astype("float32"))
+    assert_blames(report, "BatchNormalization", "couples rows")
+
+
+def test_what_cannot_be_verified():
+    x, y = regression()
+    with pytest.raises(ValueError, match="compiled to accumulate"):
+        verify(mlp(), x, y)
+    model = compiled(mlp(), **ACROSS)
+    with pytest.raises(ValueError, match="at least 2 rows"):
+        verify(model, x[:1], y[:1])
+    with pytest.raises(ValueError, match="not finite"):
+        verify(model, x, y * np.nan)

@@ -1,0 +1,60 @@
+"""Two real worker processes on loopback, against the reference on one device."""
+
+import json
+import pickle
+import socket
+
+import pytest
+import tensorflow as tf
+import worker
+from reference import (
+    FLOAT32,
+    assert_close,
+    assert_same,
+    error,
+    finish,
+    mlp,
+    regression,
+    start_python,
+    take,
+    train_reference,
+    with_statistics,
+)
+
+
+def addresses():
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        return [f"127.0.0.1:{server.getsockname()[1]}" for server in (a, b)]
+
+
+def assert_reaches(weights, reference):
+    assert error(weights, reference.get_weights(), reference.start) <= FLOAT32
+
+
+# One test, because starting the workers takes longer than all the comparisons.
+@pytest.mark.filterwarnings("ignore:Your input ran out")
+def test_two_workers(tmp_path):
+    cluster = {"worker": addresses()}
+    configs = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
+    workers = [start_python(worker.__file__, tmp_path, TF_CONFIG=json.dumps(c)) for c in configs]
+    finish(*workers, timeout=400)
+    results, second = (pickle.loads((tmp_path / f"{i}.pickle").read_bytes()) for i in range(2))
+    assert_same(tf.nest.flatten(results), tf.nest.flatten(second))
+
+    for name, (make, data, _, arguments) in worker.runs().items():
+        reference = train_reference(make, data, **arguments)
+        weights, history, logs = results[name]
+        assert_reaches(weights, reference)
+        expected = reference.history.history, reference.evaluate(*data, verbose=0, return_dict=True)
+        assert_close(tf.nest.flatten((history, logs)), tf.nest.flatten(expected), FLOAT32)
+
+    reference = train_reference(mlp, regression(), ((10,), (11,)), worker.scaled, loss="mse")
+    assert_reaches(results["custom loop"], reference)
+
+    weights, *skips_and_scale = results["overflow"]
+    after = take(regression(16), 8, 16)
+    assert_reaches(weights, train_reference(mlp, after, ((8,),), worker.scaled, loss="mse"))
+    assert skips_and_scale == [1, 2**14]
+
+    reference = train_reference(with_statistics, regression(), ((21,),), loss="mse")
+    assert_reaches(results["resume"], reference)

@@ -1,0 +1,113 @@
+"""One of two workers. `worker.py FOLDER` saves what each of its runs ends with."""
+
+import pickle
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from reference import (
+    cut,
+    dataset,
+    mlp,
+    regression,
+    take,
+    train_ours,
+    values,
+    with_statistics,
+)
+
+import keras_accum
+
+EVEN = ((4, 4), (4, 4))
+
+
+def normalized():
+    body = [keras.layers.Dense(3, "tanh"), keras.layers.BatchNormalization(momentum=0.5)]
+    return keras.Sequential([keras.Input((4,)), *body, keras.layers.Dense(2, "sigmoid")])
+
+
+def scaled():
+    return keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(0.1, global_clipnorm=0.1))
+
+
+def runs():
+    """For each run: the model, the data, the mode, and arguments that the reference shares."""
+    x, y = data = regression()
+    common = {"loss": "mse", "metrics": lambda: ["mae"]}
+    common["fit"] = {"validation_data": dataset(data, (9, 12)), "epochs": 2}
+    exact = {"batch_norm": "exact", "whole_batch_loss": True}
+    return {
+        "across": (with_statistics, data, "across", {**common, "windows": ((5, 1, 4), (5, 6))}),
+        "split": (with_statistics, data, "split", common),
+        "exact": (normalized, (x, (y > 0).astype("float32")), exact, {"loss": "dice"}),
+    }
+
+
+def custom_loop(strategy):
+    with strategy.scope():
+        keras.utils.set_random_seed(0)
+        model, optimizer = mlp(), keras_accum.AccumulatingOptimizer(scaled(), 2)
+
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = optimizer.scale_loss(keras.losses.MeanSquaredError()(y, model(x)))
+        optimizer.apply(tape.gradient(loss, model.weights), model.weights, tf.shape(x)[0])
+
+    run = tf.function(lambda batch: strategy.run(step, batch))
+    for batch in cut(regression(), (7, 3, 11)):
+        half = len(batch[0]) // 2
+        own = take(batch, 0, half) if strategy.cluster_resolver.task_id else take(batch, half, None)
+        run(own)
+    optimizer.flush()
+    return model.get_weights()
+
+
+def overflow(strategy):
+    x, y = regression(16)
+    y[3] = np.inf  # In the second worker's share.
+    model = train_ours(mlp, (x, y), "across", EVEN, scaled, strategy, loss="mse")
+    return (
+        model.get_weights(),
+        int(model.optimizer.skipped_updates),
+        float(model.optimizer.loss_scale),
+    )
+
+
+def resume(strategy, path):
+    def make():
+        with strategy.scope():
+            keras.utils.set_random_seed(0)
+            model = keras_accum.with_accumulation(with_statistics())
+            model.compile(keras.optimizers.SGD(0.1, momentum=0.5), "mse", accumulation_steps=2)
+        return model
+
+    first, second, batches = make(), make(), dataset(regression(), (8, 13))
+    save = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda batch, logs: batch == 1 and first.save_weights(path)
+    )
+    first.fit(batches, callbacks=[save], shuffle=False, verbose=0)
+    second.load_weights(path)
+    second.fit(batches.skip(1), shuffle=False, verbose=0)
+    return second.get_weights()
+
+
+def main(folder):
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    index, results = strategy.cluster_resolver.task_id, {}
+    for name, (make, data, mode, arguments) in runs().items():
+        model = train_ours(make, data, mode, strategy=strategy, **arguments)
+        logs = model.evaluate(*data, batch_size=32, verbose=0, return_dict=True)
+        results[name] = values(model.weights), model.history.history, logs
+    results["custom loop"] = custom_loop(strategy)
+    results["overflow"] = overflow(strategy)
+    results["resume"] = resume(strategy, f"{folder}/{index}.weights.h5")
+    with pytest.raises(ValueError, match="not safe on several workers"):
+        model.compile("sgd", "mse", micro_batch_size="auto")
+    with open(f"{folder}/{index}.pickle", "wb") as file:
+        pickle.dump(results, file)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
