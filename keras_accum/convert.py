@@ -98,6 +98,8 @@ class _Saved:
 
 @functools.cache
 def _with_mixin(base: type) -> type:
+    if isinstance(base, _SkipsMixin):  # It would skip the mixin again.
+        return base.__bases__[0]
     # Weights files name a nested model after its class.
     cls = _register(
         type(base.__name__, (_Saved, AccumulationMixin, base), {"__module__": __name__})

@@ -1,6 +1,7 @@
 """One call of the inner optimizer, on a gradient that all replicas share."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -53,9 +54,14 @@ def run_inner(
         for i, gate in gates.items()
     }
 
-    def update_step(original: Callable[..., Any], gradient: Any, variable: Any, rate: Any) -> None:
+    def update_step(
+        leaf: keras.Optimizer, original: Callable[..., Any], gradient: Any, variable: Any, rate: Any
+    ) -> None:
         def step() -> None:
-            original(gradient, variable, rate)
+            if _is_stock_adam(leaf, original) and variable.dtype in ("float32", "float64"):
+                _fused_adam(leaf, gradient, variable, rate)
+            else:
+                original(gradient, variable, rate)
 
         def undo_decay() -> None:
             variable.assign(before)
@@ -73,7 +79,9 @@ def run_inner(
     with contextlib.ExitStack() as stack:
         stack.enter_context(_unscaled(optimizer))
         for leaf in leaves(optimizer):
-            stack.enter_context(intercept(leaf, "update_step", update_step))
+            stack.enter_context(
+                intercept(leaf, "update_step", functools.partial(update_step, leaf))
+            )
         _distribute.each(apply, gradients)
 
     for i, (gate, before) in zip(gates, held.values(), strict=True):
@@ -81,6 +89,33 @@ def run_inner(
             variables[i], "overwrite_with_gradient", False
         ):
             variables[i].assign(tf.where(gate, variables[i], before))
+
+
+def _is_stock_adam(optimizer: keras.Optimizer, update_step: Any) -> bool:
+    """AdamW counts too: its decay comes before the step."""
+    return update_step.func is keras.optimizers.Adam.update_step and not optimizer.amsgrad
+
+
+def _fused_adam(adam: keras.Optimizer, gradient: Any, variable: Any, rate: Any) -> None:
+    """Keras's formula in one kernel, which passes over the variable once and needs no XLA."""
+    numbers = (adam.iterations + 1, rate, adam.beta_1, adam.beta_2, adam.epsilon)
+    step, rate, beta_1, beta_2, epsilon = (
+        tf.cast(tf.convert_to_tensor(number, dtype_hint=variable.dtype), variable.dtype)
+        for number in numbers
+    )
+    momentum, velocity = _internals.adam_slots(adam, variable)
+    tf.raw_ops.ResourceApplyAdam(
+        var=_internals.tf_variable(variable).handle,
+        m=momentum.handle,
+        v=velocity.handle,
+        beta1_power=beta_1**step,
+        beta2_power=beta_2**step,
+        lr=tf.reshape(rate, ()),
+        beta1=beta_1,
+        beta2=beta_2,
+        epsilon=epsilon,
+        grad=tf.cast(gradient, variable.dtype),
+    )
 
 
 @contextlib.contextmanager

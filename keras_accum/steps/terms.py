@@ -77,6 +77,8 @@ class Loss:
         self.terms: list[Term] = []
         self.outputs: list[Term] = []
         self._depth = 0
+        # What the bases name by `id`. Once freed, its `id` could pass to another object.
+        self._named: list[Any] = []
         self._tape = tf.GradientTape(watch_accessed_variables=False)
         self._regularizers: list[Term] = []
         added = [
@@ -186,6 +188,7 @@ class Loss:
         if values.shape.rank == 0:
             return ROWS, self.rows
         masks = [mask for mask in masks if mask is not None]
+        self._named += [*masks, sample_weight]
         mask = (
             functools.reduce(tf.logical_and, [tf.cast(m, "bool") for m in masks]) if masks else None
         )
