@@ -11,6 +11,7 @@ from keras import ops
 
 from keras_accum import _distribute, _internals
 from keras_accum._intercept import intercept
+from keras_accum.window import is_overwritten
 
 
 def leaves(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
@@ -85,9 +86,7 @@ def run_inner(
         _distribute.each(apply, gradients)
 
     for i, (gate, before) in zip(gates, held.values(), strict=True):
-        if variables[i].constraint is not None or getattr(
-            variables[i], "overwrite_with_gradient", False
-        ):
+        if variables[i].constraint is not None or is_overwritten(variables[i]):
             variables[i].assign(tf.where(gate, variables[i], before))
 
 

@@ -15,6 +15,7 @@ from keras import layers
 import keras_accum
 
 TESTS = pathlib.Path(__file__).parent
+OLDEST_KERAS = keras.__version__.startswith("3.10.")
 FLOAT64, FLOAT32, MIXED = 1e-9, 1e-4, 5e-3
 
 # Two windows of three uneven micro-batches. On two replicas, a batch of 1 leaves one without rows.

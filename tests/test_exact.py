@@ -40,7 +40,10 @@ def residual(blocks=1):
     return keras.Model(inputs, layers.Dense(2)(x))
 
 
-@pytest.mark.parametrize(("size", "keep_every"), [(1, "auto"), (3, 1), (4, 5)])
+@pytest.mark.parametrize(
+    ("size", "keep_every"),
+    [(1, "auto"), *(pytest.param(*case, marks=pytest.mark.slow) for case in ((3, 1), (4, 5)))],
+)
 def test_a_deep_net_in_float64(size, keep_every, float64):
     options = {**EXACT, "micro_batch_size": size, "keep_every": keep_every}
     check(lambda: residual(5), regression(), options, None, FLOAT64, windows=SAME_SIZE, loss="mse")
@@ -79,6 +82,7 @@ def tangled():
 
 
 @pytest.mark.parametrize("whole_batch_loss", [False, True])
+@pytest.mark.slow_on_two
 def test_a_tangled_graph(whole_batch_loss, strategy):
     x, y = regression()
     options = {**EXACT, "whole_batch_loss": whole_batch_loss}

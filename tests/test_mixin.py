@@ -116,6 +116,7 @@ def test_without_accumulation_keeps_a_subclasss_own_code():
     plain = without_accumulation(model)
     assert not isinstance(plain, AccumulationMixin)
     assert_same([plain(x)], [expected])
+    assert type(with_accumulation(plain)) is Subclassed
 
 
 def test_a_model_that_was_compiled_with_the_wrapper_gains_the_weighting():

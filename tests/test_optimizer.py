@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers, optimizers
 from reference import (
     FLOAT32,
+    OLDEST_KERAS,
     assert_close,
     assert_matches,
     assert_replicas_agree,
@@ -43,9 +44,10 @@ def check_wrapper(make=mlp, data=None, strategy=None, windows=EVEN, loss="mse", 
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.slow_on_two
 def test_every_built_in_optimizer(name, strategy):
-    if name == "Muon" and strategy and not hasattr(optimizers.Muon, "_rmsmatching"):
-        pytest.skip("This version's Muon does not run under a strategy.")
+    if name == "Muon" and OLDEST_KERAS:
+        pytest.skip("This version's Muon does not run on TensorFlow.")
     check_wrapper(strategy=strategy, optimizer=lambda: getattr(optimizers, name)(0.05))
 
 

@@ -129,6 +129,15 @@ def test_an_optimizer_alone_pickles_with_its_window():
     assert variable.numpy() == -3
 
 
+def test_a_checkpoint_is_used_up(tmp_path):
+    path = tf.train.Checkpoint(model=half_way(make("functional"))).write(tmp_path / "checkpoint")
+    model = make("functional")
+    status = tf.train.Checkpoint(model=model).read(path)
+    model.optimizer.build(model.trainable_variables)
+    status.assert_consumed()
+    assert int(model.optimizer.pending_steps) == 2
+
+
 def test_nothing_is_stored_twice(tmp_path):
     model = half_way(make("functional"))
     model.save_weights(tmp_path / "model.weights.h5")
@@ -159,6 +168,9 @@ def test_weights_files_move_between_plain_models_and_ours(policy, tmp_path):
     other = with_statistics()
     other.load_weights(path)
     assert_same(values(other.weights), values(model.weights))
+    if policy == "float32":
+        plain.load_weights(path)
+        assert_same(values(inner.variables), values(model.optimizer.inner_optimizer.variables))
 
 
 WITHOUT_US = """

@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 from reference import (
     MIXED,
+    OLDEST_KERAS,
     ROWS,
     assert_close,
     assert_matches,
@@ -24,7 +25,7 @@ from reference import (
     values,
 )
 
-from keras_accum import with_accumulation
+from keras_accum import _internals, with_accumulation
 
 WHOLE = {"whole_batch_loss": True}
 
@@ -35,7 +36,7 @@ class Mixed(keras.Model):
         self.embedding, self.dense = layers.Embedding(9, 2), layers.Dense(2)
 
     def call(self, inputs):
-        assert inputs["absent"] is None
+        assert inputs.get("absent") is None
         words = inputs["words"]
         bag = tf.reduce_sum(words.with_flat_values(self.embedding(words.flat_values)), axis=1)
         return bag + self.dense(inputs["nested"][0] + tf.sparse.to_dense(inputs["nested"][1]))
@@ -49,6 +50,8 @@ def test_nested_ragged_sparse_and_absent_inputs():
         "nested": (tf.constant(x), tf.sparse.from_dense(x * (x > 0))),
         "words": words,
     }
+    if OLDEST_KERAS:  # Its layers take no None inside a dictionary.
+        del inputs["absent"]
     results = []
     for options in ({}, {"micro_batch_size": 4}):
         keras.utils.set_random_seed(0)
@@ -64,6 +67,21 @@ def test_nested_ragged_sparse_and_absent_inputs():
             model.optimizer.apply(tape.gradient(loss, model.weights), model.weights)
         results.append([*model.get_weights(), model.predict_on_batch(inputs)])
     assert_close(*results)
+
+
+@pytest.mark.parametrize("known_rows", [True, False])
+def test_an_input_that_does_not_belong_to_the_rows_is_refused(known_rows):
+    class Shared(keras.Model):
+        def call(self, inputs):
+            return inputs[0] + ops.sum(inputs[1])
+
+    x, _ = regression()
+    model, data = with_accumulation(Shared()), ((x[:8], x), x[:8])
+    model.compile("sgd", "mse", micro_batch_size=4)
+    spec = tf.nest.map_structure(lambda _: tf.TensorSpec((None, 4)), data)
+    step = tf.function(model.test_step, input_signature=None if known_rows else [spec])
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match="same number of rows"):
+        step(data)
 
 
 def graph_size(function):
@@ -136,6 +154,7 @@ def sigmoid_mlp():
 
 
 @pytest.mark.parametrize("loss", ["dice", "tversky"])
+@pytest.mark.slow_on_two
 def test_whole_batch_loss_makes_dice_exact(loss, strategy):
     fit = {"validation_data": binary(), "validation_batch_size": 12}
     check(sigmoid_mlp, binary(), WHOLE, strategy, loss=loss, metrics=lambda: ["mae"], fit=fit)
@@ -151,6 +170,7 @@ def test_whole_batch_loss_in_mixed_precision():
     check(sigmoid_mlp, binary(), WHOLE, None, MIXED, loss="dice")
 
 
+@pytest.mark.slow_on_two
 def test_whole_batch_loss_keeps_masks(strategy):
     ids, labels = tokens()
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -194,12 +214,13 @@ def test_both_passes_draw_the_same_masks_and_state_counts_once(seeded):
         return keras.Sequential([keras.Input((4,)), *body])
 
     def train(mode):
+        keras.random.dropout(np.ones(2), 0.5)
+        _internals.global_seeds()[0].assign([1, 0])
         model = train_ours(
             make, regression(16), mode, ((8,), (8,)), loss="mse", metrics=lambda: ["mae"]
         )
         return [*values(model.variables), *model.history.history.values()]
 
-    keras.random.dropout(np.ones(2), 0.5)
     assert_close(train(WHOLE), train("split"))
 
 
@@ -233,7 +254,8 @@ def hungry(limit):
     return keras.Model(x, keras.Sequential(body)(Hungry(limit)(x)))
 
 
-@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("lazy", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow_on_two
 def test_auto_leaves_no_trace_of_failed_tries(lazy, capsys, strategy):
     """The first micro-batches of a try succeed, because their rows are light."""
     x, y = regression(32)
@@ -272,6 +294,7 @@ def test_auto_loses_no_batch_when_a_longer_one_fails_later():
     assert_matches(model, reference)
 
 
+@pytest.mark.slow
 def test_auto_also_serves_evaluate_and_predict():
     (x, y), plain = regression(), hungry(ROWS)
     plain.compile(loss="mse")
@@ -292,6 +315,7 @@ def test_auto_says_when_one_row_does_not_fit():
     assert_same(values(model.variables), before)
 
 
+@pytest.mark.slow_on_two
 def test_a_step_that_fails_halfway_adds_nothing_to_the_next(strategy):
     def make():
         return keras.Sequential([keras.Input((4,)), Hungry(1), layers.Dense(2)])

@@ -74,6 +74,7 @@ def test_many_kinds_of_layer(mode, strategy):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow_on_two
 def test_masked_positions_do_not_count(mode, strategy):
     x = normal(6, 1)
     x[np.arange(6) >= rng(1).integers(1, 6, (ROWS, 1))] = 0

@@ -16,7 +16,7 @@ from reference import (
     with_statistics,
 )
 
-from keras_accum import AccumulatingOptimizer, verify, with_accumulation
+from keras_accum import AccumulatingOptimizer, AccumulationMixin, verify, with_accumulation
 
 ACROSS, SPLIT = {"accumulation_steps": 4}, {"micro_batch_size": 4}
 CROSSENTROPY = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)
@@ -86,8 +86,19 @@ def test_outputs_with_different_masks():
     inputs = keras.Input((6,), dtype="int32")
     model = keras.Model(inputs, [tagger(False)(inputs) for _ in range(2)])
     data, loss = (ids, [labels, labels[::-1]]), [CROSSENTROPY] * 2
-    assert_blames(verify(compiled(model, loss, **ACROSS), *data), "different masks")
+    for _ in range(3):  # Eager masks are freed, and their addresses used again.
+        assert_blames(verify(compiled(model, loss, **ACROSS), *data), "different masks")
     assert verify(compiled(model, loss, **SPLIT), *data)
+
+
+def test_a_subclass_with_its_own_loss():
+    class Spread(AccumulationMixin, keras.Sequential):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+            return ops.var(y_pred)
+
+    model, (x, _) = Spread(mlp().layers), regression()
+    assert_blames(verify(compiled(model, None, **SPLIT), x), "couples rows")
+    assert verify(compiled(model, None, **SPLIT, whole_batch_loss=True), x)
 
 
 class Center(layers.Layer):

@@ -39,6 +39,7 @@ def test_keras_masks(mode, strategy):
     check(lambda: tagger(kernel_regularizer=L2), data, mode, strategy, loss=crossentropy(), fit=fit)
 
 
+@pytest.mark.slow_on_two
 def test_ignore_class(mode, strategy):
     check(
         lambda: tagger(mask_zero=False),
@@ -50,6 +51,7 @@ def test_ignore_class(mode, strategy):
 
 
 @pytest.mark.parametrize("reduction", ["sum_over_batch_size", "mean_with_sample_weight", "sum"])
+@pytest.mark.slow_on_two
 def test_reductions_with_masks_and_weights(mode, strategy, reduction):
     ids, labels = tokens()
     check(
@@ -80,6 +82,7 @@ def two_heads(mask_zero=True):
     return keras.Model(ids, [layers.Dense(9, name=name)(hidden) for name in ("a", "b")])
 
 
+@pytest.mark.slow_on_two
 def test_several_outputs_that_share_a_mask(mode, strategy):
     ids, labels = tokens()
     data = ids, (np.abs(labels), ids)
@@ -89,6 +92,7 @@ def test_several_outputs_that_share_a_mask(mode, strategy):
 
 
 @pytest.mark.parametrize("second", [{}, {"reduction": "sum"}], ids=["other mask", "sum"])
+@pytest.mark.slow_on_two
 def test_outputs_that_need_a_weight_each(mode, strategy, second):
     ids, labels = tokens()
     arguments = (lambda: two_heads(mask_zero=False), (ids, (labels, ids)), mode, strategy)
@@ -111,6 +115,7 @@ class Penalty(layers.Layer):
         return inputs
 
 
+@pytest.mark.slow_on_two
 def test_add_loss(mode, strategy):
     def make():
         return keras.Sequential([keras.Input((4,)), layers.Dense(3), Penalty(), layers.Dense(2)])
@@ -142,6 +147,7 @@ class OwnLoss(keras.Model):
         return super().compute_metrics(x, y, y_pred, sample_weight)
 
 
+@pytest.mark.slow_on_two
 def test_own_compute_loss_and_compute_metrics(mode, strategy):
     check(OwnLoss, regression(), mode, strategy)
 

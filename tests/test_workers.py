@@ -58,3 +58,6 @@ def test_two_workers(tmp_path):
 
     reference = train_reference(with_statistics, regression(), ((21,),), loss="mse")
     assert_reaches(results["resume"], reference)
+
+    x, _ = regression()
+    assert_close(results["recalibrated"], [x.mean(0), x.var(0)])

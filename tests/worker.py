@@ -93,6 +93,13 @@ def resume(strategy, path):
     return second.get_weights()
 
 
+def recalibrated(strategy):
+    with strategy.scope():
+        model = with_statistics()
+    keras_accum.recalibrate_statistics(model, regression()[0], batch_size=5, verbose=0)
+    return values(model.non_trainable_weights)
+
+
 def main(folder):
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     index, results = strategy.cluster_resolver.task_id, {}
@@ -103,6 +110,7 @@ def main(folder):
     results["custom loop"] = custom_loop(strategy)
     results["overflow"] = overflow(strategy)
     results["resume"] = resume(strategy, f"{folder}/{index}.weights.h5")
+    results["recalibrated"] = recalibrated(strategy)
     with pytest.raises(ValueError, match="not safe on several workers"):
         model.compile("sgd", "mse", micro_batch_size="auto")
     with open(f"{folder}/{index}.pickle", "wb") as file:

@@ -59,6 +59,8 @@ class MicroBatches:
 
     def __init__(self, data: Any, size: int | None, jit_compile: bool) -> None:
         self.data = tensors.convert(data)
+        if size is not None:
+            tensors.check_rows(self.data)
         self._jit_compile = jit_compile
         # Ready when the latest loop has run to its end.
         self.last_loop: list[tf.Tensor] = []
@@ -104,6 +106,10 @@ class MicroBatches:
             count = tf.identity(self.count)
         self.last_loop = [_distribute.once(_loop, job, count)]
         return job.result
+
+    def last(self, results: Any) -> Any:
+        """Of `map`'s results, those of the last part."""
+        return map_pieces(lambda pieces: pieces.read(self.count - 1), results)
 
     def dry_run(self, body: Callable[[Any], None]) -> None:
         """Shows `body` the first part. In a graph it is traced and never runs."""

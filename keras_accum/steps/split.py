@@ -91,7 +91,7 @@ class Split(Step):
             return self._extra(self.measure(data, y_pred)), gradients
 
         logs, gradients = batches.map(body, inputs)
-        return map_pieces(lambda pieces: pieces.read(batches.count - 1), logs), gradients
+        return batches.last(logs), gradients
 
     def test(self, data: Any) -> dict[str, Any]:
         batches = self.cut(data)
@@ -106,15 +106,14 @@ class Split(Step):
             self.log.add(loss, weigh(loss, once))
             return self._extra(self.measure(data, y_pred))
 
-        logs = map_pieces(lambda pieces: pieces.read(batches.count - 1), batches.map(body))
+        logs = batches.last(batches.map(body))
         _distribute.once(self.log.close)
         return self._final(logs)
 
     def test_with(self, test_step: Callable[[Any], Any], data: Any) -> Any:
         """Runs a class's own `test_step` on each part."""
         batches = self.cut(data)
-        logs = batches.map(lambda data, _: test_step(data))
-        return map_pieces(lambda pieces: pieces.read(batches.count - 1), logs)
+        return batches.last(batches.map(lambda data, _: test_step(data)))
 
     def predict(self, predict_step: Callable[[Any], Any], data: Any) -> Any:
         outputs = self.cut(data).map(lambda data, _: tensors.pack(predict_step(data)))

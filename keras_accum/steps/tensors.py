@@ -28,6 +28,22 @@ def count_rows(data: Any) -> int | tf.Tensor:
     )
 
 
+def check_rows(data: Any) -> None:
+    """Cutting a tensor that does not belong to the rows would train on nonsense."""
+    message = (
+        "`micro_batch_size` cuts all inputs, targets and weights along their first axis, so they "
+        "need the same number of rows. Move what all rows share into the model, or compile with "
+        "`accumulation_steps`."
+    )
+    first, *others = (count_rows(value) for value in tf.nest.flatten(data) if _has_rows(value))
+    for rows in others:
+        if isinstance(rows, int) and isinstance(first, int):
+            if rows != first:
+                raise ValueError(f"{message} Received: {first} rows and {rows} rows.")
+        else:
+            tf.debugging.assert_equal(rows, first, message)
+
+
 def slice_rows(data: Any, start: Any, stop: Any, size: int | None = None) -> Any:
     """Rows `start` to `stop`, which must exist. `size` is their number, if it never changes."""
 
