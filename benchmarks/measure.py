@@ -1,0 +1,90 @@
+"""Times `fit` and reads TensorFlow's peak memory."""
+
+import concurrent.futures
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+Make = Callable[[], tuple[keras.Model, tf.data.Dataset]]
+
+
+def device() -> str:
+    return "GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"
+
+
+class _Clock(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
+        self.start = time.perf_counter()
+
+    def on_epoch_end(self, epoch: int, logs: object = None) -> None:
+        self.seconds = time.perf_counter() - self.start
+
+
+class Subject:
+    """A compiled model and one window of its data, warmed up."""
+
+    def __init__(self, make: Make) -> None:
+        keras.utils.set_random_seed(0)
+        self.model, self.data = make()
+        self.first_fit = self.fit(1)
+        self.times: list[float] = []
+
+    def fit(self, windows: int) -> float:
+        """The seconds of one epoch."""
+        clock = _Clock()
+        self.model.fit(self.data.repeat(windows), shuffle=False, verbose=0, callbacks=[clock])
+        return clock.seconds
+
+
+def costs(make: Make) -> tuple[float, float]:
+    """Seconds of tracing, and megabytes at the peak with weights and optimizer state.
+
+    They come from a fresh process, where no other subject has left tensors or caches.
+    """
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(_costs, make).result()
+
+
+def _costs(make: Make) -> tuple[float, float]:
+    os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # The default one counts large tensors only.
+    subject = Subject(make)
+    tf.config.experimental.reset_memory_stats(device())
+    tracing = subject.first_fit - subject.fit(1)
+    return tracing, tf.config.experimental.get_memory_info(device())["peak"] / 1e6
+
+
+def interleave(subjects: Iterable[Subject], windows: int, rounds: int) -> None:
+    """Each round times every subject once, and starts with another one."""
+    order = list(subjects)
+    for i in range(rounds):
+        for subject in order[i % len(order) :] + order[: i % len(order)]:
+            subject.times.append(subject.fit(windows))
+
+
+def ratio(numerator: Subject, denominator: Subject) -> str:
+    """The median of the rounds' ratios of time, and their quartiles."""
+    ratios = [a / b for a, b in zip(numerator.times, denominator.times, strict=True)]
+    low, median, high = np.percentile(ratios, [25, 50, 75])
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"
+
+
+def milliseconds(subject: Subject, windows: int) -> str:
+    return f"{1000 * statistics.median(subject.times) / windows:.1f}"
+
+
+def heading(title: str, *columns: str) -> None:
+    versions = f"TensorFlow {tf.__version__}, Keras {keras.__version__}"
+    print(f"\n{title} ({versions}, {device()}, {os.cpu_count()} cores)\n")
+    row(columns)
+    row(["---"] * len(columns))
+
+
+def row(cells: Sequence[object]) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
