@@ -21,9 +21,9 @@ import fashion_mnist
 BATCH, MICRO_BATCH = 64, 2
 STYLES = {
     "large batch": {"color": "black", "linewidth": 4, "alpha": 0.35},
-    "built-in": {"color": "tab:red"},
+    "built-in": {"color": "tab:red", "linewidth": 4, "alpha": 0.35},
     "pooled": {"color": "tab:orange"},
-    "pooled, recalibrated": {"color": "tab:green"},
+    "pooled, recalibrated": {"color": "tab:green", "linestyle": "--"},
     "exact": {"color": "tab:blue", "linestyle": "--"},
 }
 Data = tuple[np.ndarray, np.ndarray]
@@ -65,19 +65,21 @@ def train(way: str, seed: int, data: Data, test: Data, epochs: int) -> Iterator[
 
 
 def plot(results: dict[str, np.ndarray], path: str) -> None:
-    figure, axes = plt.subplots(figsize=(6.4, 3.8), layout="constrained")
+    figure, (curves, ends) = plt.subplots(
+        1, 2, figsize=(8.5, 3.6), width_ratios=(3, 2), layout="constrained"
+    )
     for name, runs in results.items():
         epochs = np.arange(1, runs.shape[1] + 1)
-        axes.plot(epochs, runs.mean(0), label=name, marker="o", markersize=3, **STYLES[name])
-        color = STYLES[name]["color"]
-        axes.fill_between(epochs, runs.min(0), runs.max(0), color=color, alpha=0.1, linewidth=0)
-    axes.set(xlabel="epoch", ylabel="test accuracy, %", xticks=epochs)
-    axes.set_title(
-        f"Fashion-MNIST, batch 64 in micro-batches of 2 ({len(runs)} seeds, range shaded)", size=10
-    )
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    figure.savefig(path, dpi=130)
+        curves.plot(epochs, runs.mean(0), label=name, **STYLES[name])
+        ends.scatter(runs[:, -1], [name] * len(runs), color=STYLES[name]["color"], alpha=0.7)
+    curves.set(title="Mean of the seeds", xlabel="epoch", ylabel="test accuracy, %", xticks=epochs)
+    curves.legend(frameon=False)
+    ends.set(title="Each seed, at the end", xlabel="test accuracy, %")
+    ends.invert_yaxis()
+    for axes in (curves, ends):
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle("Fashion-MNIST, a batch of 64 in micro-batches of 2")
+    figure.savefig(path, dpi=120)
 
 
 def main() -> None:

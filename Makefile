@@ -1,0 +1,40 @@
+# Each target installs what it needs into a virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+# Options for the accuracy benchmark, such as DATA="--files /usr/share/datasets/fashion-mnist".
+DATA ?=
+
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+
+.PHONY: demo test test-slow lint benchmark benchmark-accuracy
+.PRECIOUS: $(VENV)/extra-%
+
+demo: $(VENV)/extra-demo
+	$(VENV)/bin/python examples/demo.py
+
+# Three processes on two cores, because some tests wait for an allocation to fail.
+test: $(VENV)/extra-test
+	$(VENV)/bin/python -m pytest -n 3 --dist worksteal
+
+test-slow: $(VENV)/extra-test $(VENV)/extra-examples $(VENV)/extra-benchmark
+	$(VENV)/bin/python -m pytest -n 3 --dist worksteal -m slow
+
+lint: $(VENV)/extra-lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+benchmark: $(VENV)/extra-benchmark
+	set -e; for name in speed step_profile memory scaling distributed idle; do \
+		$(VENV)/bin/python benchmarks/$$name.py; \
+	done
+
+benchmark-accuracy: $(VENV)/extra-benchmark
+	$(VENV)/bin/python benchmarks/accuracy.py --plot docs/accuracy.png $(DATA)
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/extra-%: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet --editable ".[$*]"
+	touch $@

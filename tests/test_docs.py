@@ -1,0 +1,57 @@
+"""Runs the manual's code, and follows its links."""
+
+import inspect
+import re
+
+import pytest
+from reference import TESTS, run_python
+
+import keras_accum
+
+PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").glob("*.md"))]
+
+# In a process of its own, because the pages make strategies and set global policies.
+RUNNER = r"""
+import pathlib, re, sys
+import keras, numpy as np, tensorflow as tf
+import keras_accum
+
+def make_model():
+    body = [keras.layers.Dense(4), keras.layers.BatchNormalization(), keras.layers.Dense(1)]
+    return keras.Sequential([keras.Input((3,)), *body])
+
+x, y = (np.random.default_rng(0).random((48, n), "float32") for n in (3, 1))
+given = dict(globals())
+for page in sys.argv[1:]:
+    keras.config.set_dtype_policy("float32")
+    names = {**given, "model": make_model()}
+    for block in re.findall(r"```python\n(.*?)```", pathlib.Path(page).read_text(), re.S):
+        exec(compile(block, page, "exec"), names)
+        print("Ran a block.")
+"""
+
+
+def test_code_blocks_run(tmp_path):
+    blocks = sum(page.read_text().count("```python") for page in PAGES)
+    assert run_python("-c", RUNNER, *PAGES, cwd=tmp_path).count("Ran a block.") == blocks > 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+def test_the_api_page_names_everything():
+    text = (TESTS.parent / "docs" / "api.md").read_text()
+    options = [
+        name
+        for function in (keras_accum.AccumulationMixin.compile, keras_accum.AccumulatingOptimizer)
+        for name in inspect.signature(function).parameters
+    ]
+    names = {*keras_accum.__all__, *keras_accum.callbacks.__all__, *options}
+    assert {name for name in names if name not in text} <= {"self", "args", "kwargs"}
