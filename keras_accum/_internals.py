@@ -200,9 +200,14 @@ def visiting_compiled_losses(model: keras.Model, visit: Callable[[Any], None]) -
         yield
 
 
-def is_compiled_loss(model: keras.Model, value: object) -> bool:
-    """Whether this is Keras's container of all compiled losses."""
-    return value is model._compile_loss
+def held_losses(model: keras.Model) -> list[keras.Loss]:
+    """The losses among the model's attributes, without Keras's container of the compiled ones."""
+    found: list[Any] = []
+    for name, value in vars(model).items():
+        if name != "_compile_loss" and not name.startswith("_self_"):
+            items = list(value.values()) if isinstance(value, dict) else value
+            found += items if isinstance(items, list | tuple) else [items]
+    return [item for item in found if isinstance(item, keras.Loss)]
 
 
 def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:

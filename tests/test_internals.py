@@ -173,7 +173,8 @@ def test_compiled_losses():
         assert _internals.compute_loss(model, zero, [zero, zero], [two, two], None, True) == 26
     assert [float(loss(zero, two)) for loss in seen] == [4, 2]
     assert [t.name for t in _internals.loss_trackers(model)] == ["loss", "a_loss", "b_loss"]
-    assert sum(_internals.is_compiled_loss(model, value) for value in vars(model).values()) == 1
+    model.extra = {"own": keras.losses.Huber()}
+    assert _internals.held_losses(model) == [model.extra["own"]]
 
 
 def test_fit_builds_through_the_method_that_is_replaced(mirrored):

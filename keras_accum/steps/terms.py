@@ -137,10 +137,8 @@ class Loss:
         enter(_distribute.as_one_replica())
         enter(_internals.visiting_compiled_losses(model, watch_compiled))
         enter(_internals.intercept_regularizers(model, self._note_regularizers))
-        for name, value in vars(model).items():
-            if not _internals.is_compiled_loss(model, value) and not name.startswith("_self_"):
-                for item in _items(value):
-                    watch(item)
+        for loss in _internals.held_losses(model):
+            watch(loss)
 
     def _note_output(self, *_: Any, **__: Any) -> None:
         # Keras logs an output's loss right after computing it. `LossLog` does that instead.
@@ -201,9 +199,3 @@ class Loss:
         row_shape = values.shape[1:]
         basis = ROWS if row_shape.is_fully_defined() else ("elements", *row_shape)
         return basis, tf.size(values, out_type=tf.int64)
-
-
-def _items(value: Any) -> Sequence[Any]:
-    if isinstance(value, dict):
-        return list(value.values())
-    return value if isinstance(value, list | tuple) else [value]
