@@ -125,7 +125,9 @@ def dataset(data, sizes):
         lambda a: tf.constant(a) if isinstance(a, np.ndarray) else a, data
     )
     bounds = tf.data.Dataset.from_tensor_slices((edges[:-1], edges[1:]))
-    return bounds.map(lambda start, stop: take(tensors, start, stop))
+    options = tf.data.Options()
+    options.autotune.enabled = False  # Its thread can hold up the end of `fit` for a minute.
+    return bounds.map(lambda start, stop: take(tensors, start, stop)).with_options(options)
 
 
 def flat(windows):
