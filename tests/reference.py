@@ -134,6 +134,11 @@ def flat(windows):
     return [size for window in windows for size in window]
 
 
+def sgd():
+    """The optimizer of both sides, unless a test names another."""
+    return keras.optimizers.SGD(0.1, momentum=0.5)
+
+
 def dense_gradients(optimizer):
     """Keras's optimizers square an embedding's repeated rows one by one."""
     apply = optimizer.apply
@@ -154,7 +159,7 @@ def train_reference(make, data, windows=WINDOWS, optimizer=None, fit=None, **com
     if not model.built:
         model(take(data, 0, 1)[0])
     start = model.get_weights()
-    optimizer = optimizer() if optimizer else keras.optimizers.SGD(0.1, momentum=0.5)
+    optimizer = (optimizer or sgd)()
     # Eagerly, because the reference has few steps and tracing takes longer than they do.
     model.compile(dense_gradients(optimizer), **{"run_eagerly": True, **fresh(compile_args)})
     model.fit(dataset(data, map(sum, windows)), verbose=0, shuffle=False, **(fit or {}))
@@ -175,7 +180,7 @@ def train_ours(
     with scope(strategy):
         keras.utils.set_random_seed(0)
         model = make()
-        optimizer = optimizer() if optimizer else keras.optimizers.SGD(0.1, momentum=0.5)
+        optimizer = (optimizer or sgd)()
         if mode == "wrapper":
             optimizer, options = keras_accum.AccumulatingOptimizer(optimizer, steps), {}
         else:

@@ -15,6 +15,7 @@ from reference import (
     mlp,
     regression,
     scope,
+    sgd,
     train_ours,
     train_reference,
 )
@@ -87,7 +88,7 @@ def test_without_options_it_trains_as_without_the_mixin():
     plain = train_reference(mlp, regression(), loss="mse", run_eagerly=False)
     keras.utils.set_random_seed(0)
     model = with_accumulation(mlp())
-    model.compile(keras.optimizers.SGD(0.1, momentum=0.5), "mse")
+    model.compile(sgd(), "mse")
     model.fit(dataset(regression(), (10, 11)), verbose=0, shuffle=False)
     assert type(model.optimizer) is keras.optimizers.SGD
     assert_same(model.get_weights(), plain.get_weights())
@@ -123,7 +124,7 @@ def test_a_model_that_was_compiled_with_the_wrapper_gains_the_weighting():
     reference = train_reference(mlp, regression(), loss="mse")
     keras.utils.set_random_seed(0)
     plain = mlp()
-    plain.compile(AccumulatingOptimizer(keras.optimizers.SGD(0.1, momentum=0.5), 3), "mse")
+    plain.compile(AccumulatingOptimizer(sgd(), 3), "mse")
     model = with_accumulation(plain)
     model.fit(dataset(regression(), (5, 1, 4, 3, 6, 2)), verbose=0, shuffle=False)
     assert_matches(model, reference)
@@ -135,7 +136,7 @@ def test_samples_per_update(strategy):
     with scope(strategy):
         keras.utils.set_random_seed(0)
         model = with_accumulation(mlp())
-        model.compile(keras.optimizers.SGD(0.1, momentum=0.5), "mse", samples_per_update=32)
+        model.compile(sgd(), "mse", samples_per_update=32)
     model.fit(*data, batch_size=12, shuffle=False, verbose=0)
     assert_matches(model, reference)
 
@@ -218,7 +219,7 @@ def test_fit_goes_on_after_an_interruption():
     reference = train_reference(mlp, data, loss="mse")
     keras.utils.set_random_seed(0)
     model = with_accumulation(mlp())
-    model.compile(keras.optimizers.SGD(0.1, momentum=0.5), "mse", accumulation_steps=3)
+    model.compile(sgd(), "mse", accumulation_steps=3)
     batches = dataset(data, (5, 1, 4, 3, 6, 2))
     stop = keras.callbacks.LambdaCallback(on_train_batch_begin=interrupt)
     with pytest.raises(KeyboardInterrupt):

@@ -15,6 +15,7 @@ from reference import (
     error,
     regression,
     rng,
+    sgd,
     train_reference,
     with_statistics,
 )
@@ -40,7 +41,7 @@ def reference():
 def ours(**options):
     model = with_accumulation(with_statistics())
     model.set_weights(reference().start)
-    model.compile(keras.optimizers.SGD(0.1, momentum=0.5), run_eagerly=True, **LOSS, **options)
+    model.compile(sgd(), run_eagerly=True, **LOSS, **options)
     return model
 
 

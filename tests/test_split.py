@@ -18,6 +18,7 @@ from reference import (
     regression,
     rng,
     scope,
+    sgd,
     tagger,
     tokens,
     train_ours,
@@ -328,7 +329,7 @@ def test_a_step_that_fails_halfway_adds_nothing_to_the_next(strategy):
     with scope(strategy):
         keras.utils.set_random_seed(0)
         model = with_accumulation(make())
-        model.compile(keras.optimizers.SGD(0.1, momentum=0.5), "mse", micro_batch_size=2)
+        model.compile(sgd(), "mse", micro_batch_size=2)
     with pytest.raises(tf.errors.ResourceExhaustedError):
         model.fit(x, rng(1).normal(size=(8, 2)), verbose=0, shuffle=False)
     model.fit(dataset(data, (8,)), verbose=0, shuffle=False)

@@ -12,6 +12,7 @@ from reference import (
     dataset,
     mlp,
     regression,
+    sgd,
     take,
     train_ours,
     values,
@@ -80,7 +81,7 @@ def resume(strategy, path):
         with strategy.scope():
             keras.utils.set_random_seed(0)
             model = keras_accum.with_accumulation(with_statistics())
-            model.compile(keras.optimizers.SGD(0.1, momentum=0.5), "mse", accumulation_steps=2)
+            model.compile(sgd(), "mse", accumulation_steps=2)
         return model
 
     first, second, batches = make(), make(), dataset(regression(), (8, 13))

@@ -107,10 +107,6 @@ def _observe(model: keras.Model, data: Any, watch: Callable[..., Any]) -> list[C
         data: One batch.
         watch: Stands in for each fitted `Normalization`'s call: `watch(layer, original, inputs)`.
     """
-
-    def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return original(*args, **{**kwargs, "training": True})
-
     x, _, _ = keras.utils.unpack_x_y_sample_weight(_data.without_optionals(data))
     with contextlib.ExitStack() as stack:
         stack.enter_context(state.frozen(state.all_variables(model)))
@@ -118,7 +114,7 @@ def _observe(model: keras.Model, data: Any, watch: Callable[..., Any]) -> list[C
             if isinstance(layer, Normalization) and layer.input_mean is None and not layer.invert:
                 stack.enter_context(intercept(layer, "call", functools.partial(watch, layer)))
             elif isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
-                stack.enter_context(intercept(layer, "call", train))
+                stack.enter_context(state.in_mode(layer, training=True))
         calls = stack.enter_context(capture(batch_norms(model), precise=True))
         _internals.call_model(model, x, training=False)
     return calls
@@ -127,9 +123,7 @@ def _observe(model: keras.Model, data: Any, watch: Callable[..., Any]) -> list[C
 def _rounds(model: keras.Model, batch: Any) -> list[list[keras.Layer]]:
     """The layers that each pass over the data fits. A layer follows those that feed it."""
     x, _, _ = keras.utils.unpack_x_y_sample_weight(_data.without_optionals(batch))
-    if not all(layer.built for layer in _internals.all_layers(model)):
-        with state.frozen(state.all_variables(model)):
-            _internals.call_model(model, tensors.slice_rows(x, 0, 1), training=False)
+    state.build_quietly(model, tensors.slice_rows(x, 0, 1))
     levels: dict[keras.Layer, int] = {}
     outputs: dict[Any, int] = {}  # The level of the layer behind each graph operation.
     norms: dict[keras.Layer, None] = {}

@@ -32,6 +32,22 @@ def frozen(variables: Iterable[keras.Variable]) -> Iterator[list[keras.Variable]
         yield written
 
 
+def build_quietly(model: keras.Model, x: Any) -> None:
+    """Builds what is unbuilt by one call, which changes nothing that exists."""
+    if not all(layer.built for layer in _internals.all_layers(model)):
+        with _distribute.scope(model.distribute_strategy), frozen(all_variables(model)):
+            _internals.call_model(model, x, training=False)
+
+
+def in_mode(layer: keras.Layer, training: bool) -> contextlib.AbstractContextManager[None]:
+    """The layer gets this `training`, whatever its caller passes."""
+
+    def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **{**kwargs, "training": training})
+
+    return intercept(layer, "call", call)
+
+
 class Snapshot:
     """The variables' values now."""
 

@@ -88,9 +88,9 @@ def _examine(model: keras.Model, data: Any) -> Report:
         warnings.simplefilter("ignore")  # The report says it better.
         trials = Trials(model, data)
         with in_inference(trials.random_layers()):
-            reference, noise = trials.unsplit()
+            reference = trials.unsplit()
             rounding = next((t for dtype, t in _TOLERANCES.items() if dtype in trials.dtypes), 1e-8)
-            tolerance = max(rounding, 3 * noise)
+            tolerance = max(rounding, 3 * trials.noise(reference))
             report = Report(*distances(trials.accumulated(trials.own), reference), tolerance)
             causes = [] if report else list(_causes(trials, tolerance))
     if tolerance > rounding:
@@ -146,7 +146,7 @@ def _causes(trials: Trials, tolerance: float) -> Iterator[str]:
                 before, last = last, trials.accumulated(way)
                 if cause and distances(before, last)[0] > tolerance:
                     yield cause
-        if distances(last, trials.unsplit()[0])[0] <= tolerance:
+        if distances(last, trials.unsplit())[0] <= tolerance:
             return
         if mixers := trials.row_mixers(tolerance):
             yield (

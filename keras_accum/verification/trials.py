@@ -20,6 +20,7 @@ from keras_accum.optimizer import AccumulatingOptimizer, accumulator_of
 from keras_accum.settings import Settings
 from keras_accum.statistics.capture import batch_norms, capture
 from keras_accum.steps import state, tensors
+from keras_accum.window import is_overwritten
 
 
 class Way(NamedTuple):
@@ -53,13 +54,10 @@ def _vector(values: Iterable[Any]) -> np.ndarray:
 
 @contextlib.contextmanager
 def in_inference(layers: Iterable[keras.Layer]) -> Iterator[None]:
-    def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return original(*args, **{**kwargs, "training": False})
-
     with contextlib.ExitStack() as stack:
         for layer in layers:
             if "training" in inspect.signature(layer.call).parameters:
-                stack.enter_context(intercept(layer, "call", call))
+                stack.enter_context(state.in_mode(layer, training=False))
         yield
 
 
@@ -78,9 +76,7 @@ class Trials:
     def __init__(self, model: keras.Model, data: Any) -> None:
         self._data, self._rows = data, int(tensors.count_rows(data))
         self._x = keras.utils.unpack_x_y_sample_weight(data)[0]
-        if not all(layer.built for layer in _internals.all_layers(model)):
-            with model.distribute_strategy.scope(), state.frozen(state.all_variables(model)):
-                _internals.call_model(model, self._x, training=False)
+        state.build_quietly(model, self._x)
         self._plain = plain_copy(model)
         self.dtypes = {layer.compute_dtype for layer in _internals.all_layers(model)}
         self.dtypes.add(keras.config.floatx())  # The losses' type.
@@ -106,8 +102,8 @@ class Trials:
             _internals.call_model(self._plain, self._x, training=True)
         return list(dict.fromkeys(call.layer for call in calls))
 
-    def unsplit(self) -> tuple[Outcome, float]:
-        """What Keras does with the whole batch, and how far other random numbers move that."""
+    def unsplit(self) -> Outcome:
+        """What Keras does with the whole batch."""
         outcome = self._run(self._compiled, self._rows)
         while not np.isfinite(outcome.gradient).all():
             if not self._scale or self._scale < 1:
@@ -117,11 +113,15 @@ class Trials:
                 )
             self._scale /= 4
             outcome = self._run(self._compiled, self._rows)
+        return outcome
+
+    def noise(self, unsplit: Outcome) -> float:
+        """How far other random numbers move the unsplit gradient."""
         with self._restoring():
             for seed in [*_internals.seed_states(self._plain), *_internals.global_seeds()]:
                 seed.assign(seed.numpy() + 1)
             again = self._run(self._compiled, self._rows)
-        return outcome, distances(again, outcome)[0]
+        return distances(again, unsplit)[0]
 
     def accumulated(self, way: Way) -> Outcome:
         size = self._rows if way.settings.split else self.size
@@ -189,7 +189,7 @@ class Trials:
         def keep(values: Sequence[Any]) -> None:
             # A wrapper unscales by itself, and takes the factor off while it calls.
             for value, variable in zip(values, variables, strict=True):
-                if not getattr(variable, "overwrite_with_gradient", False):
+                if not is_overwritten(variable):
                     value = (
                         tf.zeros(variable.shape) if value is None else tf.convert_to_tensor(value)
                     )
