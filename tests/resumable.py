@@ -40,11 +40,20 @@ def sequential():
     return keras_accum.with_accumulation(keras.Sequential([keras.Input((4,)), with_statistics()]))
 
 
+def normalized():
+    body = [keras.layers.Dense(3, use_bias=False), keras.layers.BatchNormalization(momentum=0.5)]
+    model = keras.Sequential([keras.Input((4,)), *body, keras.layers.Dense(2, "tanh")])
+    return keras_accum.with_accumulation(model)
+
+
+# A split step never leaves a window open.
+SPLIT = {"split": {"micro_batch_size": 3}, "exact": {"micro_batch_size": 2, "batch_norm": "exact"}}
 KINDS = {
     "wrapper": mlp,
     "functional": lambda: keras_accum.with_accumulation(with_statistics()),
     "sequential": sequential,
     "subclassed": subclassed,
+    **dict.fromkeys(SPLIT, normalized),
 }
 
 
@@ -55,7 +64,7 @@ def make(kind, inner=keras.optimizers.Nadam):
     if kind == "wrapper":
         model.compile(keras_accum.AccumulatingOptimizer(optimizer, 4), "mse")
     else:
-        model.compile(optimizer, "mse", accumulation_steps=4)
+        model.compile(optimizer, "mse", **SPLIT.get(kind, {"accumulation_steps": 4}))
     return model
 
 

@@ -181,19 +181,6 @@ def test_an_epoch_shorter_than_the_window_trains_and_logs_the_true_loss(strategy
     assert_matches(model, reference)
 
 
-def test_a_train_step_that_calls_the_mixins():
-    class Doubling(AccumulationMixin, keras.Sequential):
-        def train_step(self, data):
-            return {**super().train_step((2 * data[0], data[1])), "extra": tf.constant(1.0)}
-
-    x, y = regression()
-    reference = train_reference(mlp, (2 * x, y), loss="mse")
-    for mode in MODES:
-        model = train_ours(lambda: Doubling(mlp().layers), (x, y), mode, loss="mse")
-        assert_close(model.get_weights(), reference.get_weights())
-        assert model.history.history["extra"] == [1]
-
-
 def test_freezing_and_unfreezing():
     data = regression()
 

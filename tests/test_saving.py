@@ -24,7 +24,7 @@ from reference import (
     values,
     with_statistics,
 )
-from resumable import FORMS, KINDS, go_on, load, make, run_and_save, state
+from resumable import FORMS, KINDS, SPLIT, go_on, load, make, run_and_save, state
 
 from keras_accum import (
     AccumulatingOptimizer,
@@ -63,12 +63,20 @@ def test_another_number_of_replicas(direction, kind, mirrored, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("kind", ["wrapper", "functional"])
+@pytest.mark.parametrize("kind", ["wrapper", "functional", *SPLIT])
 def test_files_of_format_1(kind, form):
     folder = TESTS / "saved" / "format_1" / kind
     model = load(kind, folder / form)
-    assert int(model.optimizer.pending_steps) == 2
+    assert int(model.optimizer.pending_steps) == (0 if kind in SPLIT else 2)
     assert_close(go_on(model), arrays(folder / "finished.npz"), 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["wrapper", "functional", *SPLIT])
+def test_checkpoints_of_format_1_are_used_up(kind):
+    model, path = make(kind), TESTS / "saved" / "format_1" / kind / "checkpoint"
+    status = tf.train.Checkpoint(model=model).read(str(path))
+    model.optimizer.build(model.trainable_variables)
+    status.assert_consumed()
 
 
 def half_way(model, steps=6):
