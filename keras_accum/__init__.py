@@ -5,8 +5,10 @@ The names below are the public interface. Every other module is private.
 
 from keras_accum import callbacks
 from keras_accum.convert import with_accumulation, without_accumulation
+from keras_accum.explanation import explain
 from keras_accum.mixin import AccumulationMixin
 from keras_accum.optimizer import AccumulatingOptimizer
+from keras_accum.plan.blocks import row_wise
 from keras_accum.statistics.recalibration import recalibrate_statistics
 from keras_accum.verification.report import verify
 
@@ -14,7 +16,9 @@ __all__ = [
     "AccumulatingOptimizer",
     "AccumulationMixin",
     "callbacks",
+    "explain",
     "recalibrate_statistics",
+    "row_wise",
     "verify",
     "with_accumulation",
     "without_accumulation",

@@ -32,6 +32,18 @@ def tensorflow_backend() -> None:
         )
 
 
+def keras_3(cls: type) -> None:
+    """`tf.keras` is Keras 2 where `TF_USE_LEGACY_KERAS` is set, and so is `tf_keras`."""
+    packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
+    is_inner_copy = any(c.__module__.startswith("tensorflow.python.keras") for c in cls.__mro__)
+    if "tf_keras" in packages or is_inner_copy:
+        raise TypeError(
+            f"keras_accum needs Keras 3. Received: a Keras 2 `{cls.__name__}`. Build it "
+            "with `import keras`, not with `tf_keras`, or with `tf.keras` while "
+            "TF_USE_LEGACY_KERAS is set."
+        )
+
+
 def readable_format(version: Any) -> None:
     if version != FORMAT_VERSION:
         raise ValueError(

@@ -8,41 +8,34 @@ import keras
 
 from keras_accum import _checks
 from keras_accum.optimizer import AccumulatingOptimizer
+from keras_accum.steps.fitting import Epochs
+from keras_accum.steps.step import wrappers
 
 __all__ = ["AccumulationScheduler", "FlushWindow"]
 
 
-def _optimizers(callback: keras.callbacks.Callback) -> list[AccumulatingOptimizer]:
-    """All that the model holds: a GAN has two."""
-    values = vars(callback.model).values()
-    found = {id(value): value for value in values if isinstance(value, AccumulatingOptimizer)}
-    if not found:
+def _optimizers(callback: keras.callbacks.Callback, nested: bool) -> list[AccumulatingOptimizer]:
+    if not (found := wrappers(callback.model, nested)):
         raise ValueError(
             f"`{type(callback).__name__}` needs a model that accumulates. Compile it with an "
             "`AccumulatingOptimizer`, or with the mixin's `accumulation_steps`."
         )
-    return list(found.values())
+    return found
 
 
-class FlushWindow(keras.callbacks.Callback):
+class FlushWindow(Epochs):
     """Applies each epoch's unfinished window, before validation.
 
     It is for an `AccumulatingOptimizer` on a plain model; the mixin does this by itself. Put it
     first in `callbacks`, so that checkpoints see the update.
     """
 
+    def _optimizers(self) -> list[AccumulatingOptimizer]:
+        return _optimizers(self, nested=True)
+
     def on_train_begin(self, logs: Any = None) -> None:
-        _optimizers(self)
-
-    def on_test_begin(self, logs: Any = None) -> None:
-        self._flush()
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._flush()
-
-    def _flush(self) -> None:
-        for optimizer in _optimizers(self):
-            optimizer.flush()
+        super().on_train_begin(logs)
+        self._optimizers()
 
 
 class AccumulationScheduler(keras.callbacks.Callback):
@@ -70,7 +63,7 @@ class AccumulationScheduler(keras.callbacks.Callback):
         self.schedule = schedule
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        optimizers = _optimizers(self)
+        optimizers = _optimizers(self, nested=False)
         if callable(self.schedule):
             steps = self.schedule(epoch)
         else:

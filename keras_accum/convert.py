@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_accum import _checks, _distribute, _internals
-from keras_accum.mixin import AccumulationMixin, check_stock_train_step
+from keras_accum.mixin import AccumulationMixin
 from keras_accum.optimizer import AccumulatingOptimizer, accumulator_of
 
 _CONFIG_KEY = "with_accumulation"
@@ -22,8 +22,7 @@ def with_accumulation(model: keras.Model) -> Any:
     _check_model(model)
     if isinstance(model, AccumulationMixin):
         return model
-    check_stock_train_step(type(model))
-    return _internals.copy_as(model, _with_mixin(model.__class__))
+    return _internals.copy_as(model, class_with_mixin(model.__class__))
 
 
 def without_accumulation(model: keras.Model) -> keras.Model:
@@ -40,6 +39,7 @@ def without_accumulation(model: keras.Model) -> keras.Model:
 
 
 def _check_model(model: Any) -> None:
+    _checks.keras_3(type(model))
     if not isinstance(model, keras.Model):
         raise TypeError(f"Expected an instance of `keras.Model`. Received: {model!r}.")
 
@@ -97,7 +97,7 @@ class _Saved:
 
 
 @functools.cache
-def _with_mixin(base: type) -> type:
+def class_with_mixin(base: type) -> type:
     if isinstance(base, _SkipsMixin):  # It would skip the mixin again.
         return base.__bases__[0]
     # Weights files name a nested model after its class.

@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from keras_accum import _checks, _distribute, _internals, compiling
-from keras_accum.optimizer import AccumulatingOptimizer
-from keras_accum.settings import Settings
-from keras_accum.steps import fitting
+from keras_accum import _checks, _distribute, _internals, _tensors, compiling, entering
+from keras_accum.optimizer import AccumulatingOptimizer, accumulator_of
+from keras_accum.plan import blocks
+from keras_accum.settings import POOLED, Settings
+from keras_accum.statistics import pending
+from keras_accum.steps import fitting, runner
 from keras_accum.steps.split import Split
-from keras_accum.steps.step import Step
+from keras_accum.steps.step import Step, has_own_step, wrappers
 
 
 class AccumulationMixin(_internals.BuildsFromOneReplica):
@@ -21,11 +22,10 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
 
         class Net(keras_accum.AccumulationMixin, keras.Model): ...
 
-        model.compile("adam", loss="mse", accumulation_steps=8)
+        model.compile("adam", loss="mse", micro_batch_size=8)
 
-    On top of what `AccumulatingOptimizer` does, it weighs each micro-batch by what its loss was
-    averaged over, pools BatchNormalization statistics, and applies each epoch's last window.
-    It must come first in the bases.
+    The class may have its own `train_step`, `test_step`, `predict_step` and `compile`. The mixin
+    must come before the Keras class in the bases.
     """
 
     _accumulation_settings = Settings()
@@ -34,6 +34,7 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         _checks.tensorflow_backend()
         order = cls.__mro__
+        _checks.keras_3(cls)
         if keras.Model in order[: order.index(AccumulationMixin)]:
             raise TypeError(
                 "AccumulationMixin must come before the Keras class, or it has no effect.\n"
@@ -41,6 +42,10 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
                 f"  right: class {cls.__name__}(AccumulationMixin, keras.Model)"
             )
         return super().__new__(cls, *args, **kwargs)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        entering.wrap_own_methods(cls, AccumulationMixin, _compile_with)
 
     def compile(
         self: Any,
@@ -50,7 +55,7 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
         micro_batch_size: int | str | None = None,
         partial_window: str = "flush",
         whole_batch_loss: bool = False,
-        batch_norm: str = "pooled",
+        batch_norm: str = POOLED,
         keep_every: int | str = "auto",
         **kwargs: Any,
     ) -> None:
@@ -58,12 +63,13 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
 
         Args:
             accumulation_steps: Update once every this many batches.
-            samples_per_update: Update once the window holds this many rows, over all replicas.
+            samples_per_update: Update once the window holds this many rows over all replicas, or
+                this much of what `count_samples` counts.
             micro_batch_size: Cut each batch into parts of this many rows for each replica, and
                 update once for each batch. `"auto"` halves the batch until it fits.
             partial_window: Whether an epoch's end applies an unfinished window (`"flush"`) or
                 leaves it to the next epoch (`"carry"`).
-            whole_batch_loss: With `micro_batch_size`, show the loss all outputs at once.
+            whole_batch_loss: For a step that has no plan, show the loss all outputs at once.
             batch_norm: `"pooled"` pools the moving statistics. With `micro_batch_size`,
                 `"exact"` also normalises by the whole batch.
             keep_every: With `"exact"`, keep the tensors of every n-th stage and recompute the
@@ -78,25 +84,25 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
             batch_norm,
             keep_every,
         )
-        auto_scale_loss = kwargs.get("auto_scale_loss", True)
-        with _distribute.scope(self.distribute_strategy), _all_or_nothing(self):
-            # An optimizer object is wrapped before Keras can put a loss scale around it. A name
-            # or a default is the model's own to resolve.
-            if args and isinstance(args[0], keras.Optimizer):
-                args = (compiling.wrap(args[0], settings), *args[1:])
-            elif isinstance(kwargs.get("optimizer"), keras.Optimizer):
-                kwargs["optimizer"] = compiling.wrap(kwargs["optimizer"], settings)
-            super().compile(*args, **kwargs)  # type: ignore[misc]
-            start_accumulating(self, settings, auto_scale_loss)
+        _compile_with(self, super().compile, settings, args, kwargs)  # type: ignore[misc]
+
+    def count_samples(self, data: Any) -> Any:
+        """How much a batch holds. Override it to count tokens or graphs in place of rows.
+
+        `samples_per_update` counts this. Across steps it also weighs a loss that your own code has
+        averaged over it, unless your step passes `weight` to the optimizer.
+
+        Args:
+            data: What `train_step` gets. Under a strategy, one replica's share.
+        """
+        return _tensors.count_rows(_tensors.convert(data))
+
+    count_samples.is_default = True  # type: ignore[attr-defined]
 
     def _current_step(self: Any) -> Step | None:
         """Follows an optimizer that was assigned without `compile`."""
         step, optimizer = self._accumulation_step, getattr(self, "optimizer", None)
-        if (
-            step.optimizer is not optimizer
-            if step
-            else isinstance(optimizer, AccumulatingOptimizer)
-        ):
+        if step.optimizer is not optimizer if step else wrappers(self, nested=False):
             start_accumulating(self, self._accumulation_settings)
         return self._accumulation_step
 
@@ -104,7 +110,9 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
     def micro_batch_size(self) -> int | None:
         """The rows in a micro-batch. With `"auto"`, the size that is in use, once there is one."""
         step = self._accumulation_step
-        return step.size or step.chosen_size if isinstance(step, Split) else None
+        if not isinstance(step, Split):
+            return None
+        return step.size or (step.auto.chosen if step.auto else None)
 
     def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
         fit, step = super().fit, self._current_step()  # type: ignore[misc]
@@ -113,80 +121,73 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
         call = inspect.signature(fit).bind(*args, **kwargs)
         is_positional = "callbacks" in call.arguments and "callbacks" not in kwargs
         given = call.arguments["callbacks"] if is_positional else kwargs.get("callbacks")
-        with fitting.with_end_of_epoch(step, given) as callbacks:
+        with fitting.with_epochs(step, given) as callbacks:
             if not is_positional:
                 return fit(*args, **{**kwargs, "callbacks": callbacks})
             call.arguments["callbacks"] = callbacks
             return fit(*call.args, **call.kwargs)
 
-    @tf.autograph.experimental.do_not_convert
-    def train_step(self, data: Any) -> Any:
-        step = self._current_step()
-        if step is None:
-            return super().train_step(data)  # type: ignore[misc]
-        step.has_run = True
-        return step.train(data)
+    @entering.mixins("train")
+    def train_step(self) -> Any:
+        return super().train_step  # type: ignore[misc]
 
-    @tf.autograph.experimental.do_not_convert
-    def test_step(self, data: Any) -> Any:
-        step, inherited = self._current_step(), super().test_step  # type: ignore[misc]
-        is_stock = inherited.__func__ is keras.Model.test_step
-        if isinstance(step, Split):
-            return step.test(data) if is_stock else step.test_with(inherited, data)
-        if step is not None and is_stock and _distribute.replicas() > 1:
-            return step.test(data)
-        return inherited(data)
+    @entering.mixins("test")
+    def test_step(self) -> Any:
+        return super().test_step  # type: ignore[misc]
 
-    @tf.autograph.experimental.do_not_convert
-    def predict_step(self, data: Any) -> Any:
-        step, inherited = self._accumulation_step, super().predict_step  # type: ignore[misc]
-        return step.predict(inherited, data) if isinstance(step, Split) else inherited(data)
+    @entering.mixins("predict")
+    def predict_step(self) -> Any:
+        return super().predict_step  # type: ignore[misc]
 
-    def make_train_function(self: Any, force: bool = False) -> Any:
-        step = self._current_step()
-        if step is None and self.distribute_strategy.num_replicas_in_sync == 1:
-            return super().make_train_function(force)  # type: ignore[misc]
-        if self.train_function is None or force:
-            self.train_function = fitting.train_function(self, step)
-        return self.train_function
+    def make_train_function(self, force: bool = False) -> Any:
+        return _function(self, "train", super().make_train_function, force)  # type: ignore[misc]
 
-    def make_test_function(self: Any, force: bool = False) -> Any:
-        step = self._current_step()
-        if step is None and self.distribute_strategy.num_replicas_in_sync == 1:
-            return super().make_test_function(force)  # type: ignore[misc]
-        if self.test_function is None or force:
-            self.test_function = fitting.test_function(self, step)
-        return self.test_function
+    def make_test_function(self, force: bool = False) -> Any:
+        return _function(self, "test", super().make_test_function, force)  # type: ignore[misc]
 
-    def make_predict_function(self: Any, force: bool = False) -> Any:
-        step, inherited = self._accumulation_step, super().make_predict_function  # type: ignore[misc]
-        if not isinstance(step, Split):
-            return inherited(force)
-
-        def make() -> Any:
-            installed = self.predict_function
-            inherited(force=True)
-            made, self.predict_function = self.predict_function, installed
-            return made
-
-        if self.predict_function is None or force:
-            self.predict_function = fitting.predict_function(step, make)
-        return self.predict_function
+    def make_predict_function(self, force: bool = False) -> Any:
+        return _function(self, "predict", super().make_predict_function, force)  # type: ignore[misc]
 
     def reset_metrics(self) -> None:
         super().reset_metrics()  # type: ignore[misc]
-        if self._accumulation_step is not None:
-            self._accumulation_step.log.reset()
+        for log in self._accumulation_step.logs() if self._accumulation_step else ():
+            log.reset()
 
-    def get_compile_config(self) -> dict[str, Any] | None:
+    def set_state_tree(self: Any, state_tree: Any) -> None:
+        """Keras sets only the variables that exist, so those of an open window are made first."""
+        saved, step = state_tree.get("optimizer_variables"), self._current_step()
+        is_wrapped = saved and step and isinstance(self.optimizer, AccumulatingOptimizer)
+        if is_wrapped and "seen" in saved and not has_own_step(self):
+            with _distribute.scope(self.distribute_strategy):
+                self.optimizer.build(self.trainable_variables)
+        with _distribute.scope(self.distribute_strategy):
+            super().set_state_tree(state_tree)  # type: ignore[misc]
+        if is_wrapped:
+            accumulator_of(self.optimizer).window.moments.from_array(saved.get(pending.NAME))
+
+    def get_compile_config(self: Any) -> dict[str, Any] | None:
         config = super().get_compile_config()  # type: ignore[misc]
         if config and self._accumulation_step is not None:
-            config = {**config, "accumulation": self._accumulation_settings.get_config()}
+            saved = self._accumulation_settings.get_config()
+            layers = _internals.all_layers(self)
+            if marked := [i for i, layer in enumerate(layers) if blocks.is_vouched(layer)]:
+                saved["row_wise"] = marked
+            config = {**config, "accumulation": saved}
+            # `clone_model` makes a plain model, and is about to compile it with this.
+            clone = _internals.clone_in_the_making(self)
+            if clone is not None and not isinstance(clone, AccumulationMixin):
+                from keras_accum.convert import class_with_mixin
+
+                clone.__class__ = class_with_mixin(type(clone))
         return config
 
     def compile_from_config(self: Any, config: dict[str, Any]) -> None:
         config = dict(config)
-        saved = config.pop("accumulation", None)
+        saved = dict(config.pop("accumulation", None) or {})
+        marked = saved.pop("row_wise", ())
+        for i, layer in enumerate(_internals.all_layers(self)):
+            if i in marked:
+                blocks.row_wise(layer)
         settings = Settings.from_config(saved) if saved else Settings()
         inherited = super().compile_from_config  # type: ignore[misc]
         if inherited.__func__ is not keras.Model.compile_from_config:
@@ -206,31 +207,52 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
             start_accumulating(self, settings)
 
 
+def _compile_with(model: Any, compile_: Any, settings: Settings, args: Any, kwargs: Any) -> None:
+    """Calls a `compile` that knows nothing of the settings, and then acts on them."""
+    with _distribute.scope(model.distribute_strategy), _all_or_nothing(model):
+        # An optimizer object is wrapped before Keras can put a loss scale around it. A name or a
+        # default is the model's own to resolve.
+        first = next(iter(inspect.signature(compile_).parameters), None)
+        if args and first in ("optimizer", "args") and _is_optimizer(args[0]):
+            args = (compiling.wrap(model, args[0], settings), *args[1:])
+        elif _is_optimizer(kwargs.get("optimizer")):
+            kwargs = {**kwargs, "optimizer": compiling.wrap(model, kwargs["optimizer"], settings)}
+        compile_(*args, **kwargs)
+        start_accumulating(model, settings, kwargs.get("auto_scale_loss", True))
+
+
+def _is_optimizer(value: Any) -> bool:
+    _checks.keras_3(type(value))
+    return isinstance(value, keras.Optimizer)
+
+
 def start_accumulating(model: Any, settings: Settings, auto_scale_loss: bool = True) -> None:
     """The mixin's part of `compile`, on a model that Keras has compiled."""
-    optimizer = compiling.wrap(model.optimizer, settings)
+    optimizer = compiling.wrap(model, getattr(model, "optimizer", None), settings)
     model._accumulation_settings, model._accumulation_step = settings, None
-    if isinstance(optimizer, AccumulatingOptimizer):
-        check_stock_train_step(type(model))
+    if isinstance(optimizer, AccumulatingOptimizer) and model.compiled:
         _internals.set_optimizer(model, optimizer)
-        model._accumulation_step = compiling.make_step(model, settings, auto_scale_loss)
+    model._accumulation_step = compiling.make_step(model, settings, auto_scale_loss)
+
+
+def _function(model: Any, phase: str, inherited: Any, force: bool) -> Any:
+    name, step = f"{phase}_function", model._current_step()
+    if getattr(model, name) is None or force:
+        function = step and step.function(phase)
+        is_shared = model.distribute_strategy.num_replicas_in_sync > 1 and phase != "predict"
+        if function is None and is_shared:  # Keras's own fails on several workers.
+            run = runner.on_batch(model, getattr(model, f"{phase}_step"), is_eager=model.run_eagerly)
+            function = runner.on_iterator(run, model.steps_per_execution)
+        if function is None:
+            inherited(force)
+        else:
+            is_counted = step and phase == "train"
+            setattr(model, name, fitting.train_function(step, function) if is_counted else function)
+    return getattr(model, name)
 
 
 def settings_of(model: AccumulationMixin) -> Settings:
     return model._accumulation_settings
-
-
-def check_stock_train_step(cls: type) -> None:
-    """The mixin's `train_step` takes the place of the one after it in the bases."""
-    order = cls.__mro__
-    after = order[order.index(AccumulationMixin) + 1 :] if AccumulationMixin in order else order
-    owner = next(base for base in after if "train_step" in vars(base))
-    if vars(owner)["train_step"] is not keras.Model.train_step:
-        raise TypeError(
-            f"`{owner.__name__}` has its own `train_step`, which the mixin would bypass. Either "
-            "move the custom part into `compute_loss`, or keep the class as it is and compile it "
-            "with `keras_accum.AccumulatingOptimizer(optimizer, steps)`."
-        )
 
 
 @contextlib.contextmanager

@@ -8,6 +8,13 @@ from keras_accum import _checks
 SIZES = ("accumulation_steps", "samples_per_update", "micro_batch_size")
 
 
+class _Default(str):
+    """A value that the user did not pass."""
+
+
+POOLED = _Default("pooled")
+
+
 @dataclasses.dataclass
 class Settings:
     accumulation_steps: int | None = None
@@ -15,7 +22,7 @@ class Settings:
     micro_batch_size: int | str | None = None
     partial_window: str = "flush"
     whole_batch_loss: bool = False
-    batch_norm: str = "pooled"
+    batch_norm: str = POOLED
     keep_every: int | str = "auto"
 
     def __post_init__(self) -> None:
@@ -28,7 +35,8 @@ class Settings:
             setattr(self, name, _checks.positive_int(name, value, advice))
         _checks.one_of("partial_window", self.partial_window, "flush", "carry")
         _checks.one_of("whole_batch_loss", self.whole_batch_loss, False, True)
-        _checks.one_of("batch_norm", self.batch_norm, "pooled", "exact")
+        if self.batch_norm is not POOLED:
+            _checks.one_of("batch_norm", self.batch_norm, "pooled", "exact")
 
         given = [f"{name}={getattr(self, name)!r}" for name in SIZES if getattr(self, name)]
         if len(given) > 1:
@@ -66,6 +74,7 @@ class Settings:
     def get_config(self) -> dict[str, Any]:
         # `accumulation_steps` lives on in the optimizer, where it may have changed.
         config = {**dataclasses.asdict(self), "accumulation_steps": None}
+        config["batch_norm"] = "exact" if self.exact else "pooled"
         return {"format_version": _checks.FORMAT_VERSION, **config}
 
     @classmethod

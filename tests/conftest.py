@@ -7,6 +7,10 @@ import keras
 import pytest
 import tensorflow as tf
 
+from keras_accum.plan import classify
+
+# In tests, a rule that trips over its op is a failure.
+classify.SURPRISES = ()
 # Devices can only be set up before TensorFlow starts.
 tf.config.set_visible_devices([], "GPU")
 tf.config.set_logical_device_configuration(
@@ -47,3 +51,13 @@ def _defaults():
 def float64():
     keras.config.set_floatx("float64")
     keras.config.set_dtype_policy("float64")
+
+
+@pytest.fixture(autouse=True)
+def _no_silent_fallback(request, caplog):
+    """A step that loses its plan, or its analysis, could still pass a test that was meant for it."""
+    yield
+    if not request.node.get_closest_marker("untraceable"):
+        notices = [record.getMessage() for record in caplog.get_records("call")]
+        lost = [text for text in notices if "has no plan" in text or "cannot be analysed" in text]
+        assert not [text for text in lost if "runs eagerly" not in text]

@@ -21,7 +21,6 @@ from reference import (
 )
 
 from keras_accum import with_accumulation
-from keras_accum.exact.schedule import segment_starts
 
 EXACT = {"batch_norm": "exact"}
 SAME_SIZE = ((10,), (10,))
@@ -176,7 +175,3 @@ def test_a_hidden_layer_is_refused_unless_frozen():
     assert np.isfinite(model.train_on_batch(*regression()))
 
 
-def test_segments():
-    assert segment_starts(10, 4) == [0, 4, 8]
-    assert segment_starts(10, "auto") == [0, 4, 7, 9]
-    assert segment_starts(1, "auto") == [0]

@@ -15,7 +15,7 @@ from reference import assert_close, assert_same, dataset, mlp, regression
 
 import keras_accum
 from keras_accum import _distribute, _internals
-from keras_accum._intercept import intercept
+from keras_accum._internals import intercept
 
 
 def ids(items):

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from keras_accum import _internals
-from keras_accum._intercept import intercept
+from keras_accum._internals import intercept
 from keras_accum.statistics import moments
 
 
@@ -29,9 +29,9 @@ def check_poolable(layers: Iterable[keras.layers.BatchNormalization]) -> None:
     for layer in layers:
         if layer.trainable and getattr(layer, "renorm", False):
             raise ValueError(
-                f"Layer '{layer.name}' has `renorm=True`, whose statistics keras_accum cannot "
-                'pool. Use `renorm=False` (with `batch_norm="exact"` if micro-batches are small), '
-                "or freeze the layer."
+                f"Layer '{layer.name}' has `renorm=True`, whose statistics cannot be pooled. "
+                "Compile with `micro_batch_size` and a step that can be traced, use "
+                "`renorm=False`, or freeze the layer."
             )
 
 
@@ -39,15 +39,20 @@ def check_poolable(layers: Iterable[keras.layers.BatchNormalization]) -> None:
 def capture(
     layers: Iterable[keras.layers.BatchNormalization],
     *,
-    given: tf.Tensor | None = None,
+    given: Sequence[tf.Tensor] = (),
     precise: bool = False,
+    on_call: Callable[[Sequence[Call]], None] = lambda _: None,
+    out_of_reach: Callable[[str], None] | None = None,
 ) -> Iterator[list[Call]]:
     """Lists the layers' calls in training mode. Their moving statistics stay as they are.
 
     Args:
         layers: The layers to watch. They may be built during the call.
-        given: Moments to normalise by, in place of the batch's own.
+        given: For the first calls, moments to normalise by in place of the batch's own.
         precise: Whether to measure again in float64, and not take the layer's own result.
+        on_call: Gets the list whenever it has grown.
+        out_of_reach: Is told of a layer that cannot be pooled, which then updates itself as it
+            would alone. Without it, that is an error.
     """
     layers = [layer for layer in layers if layer.trainable]
     check_poolable(layers)
@@ -55,40 +60,47 @@ def capture(
     measured: set[int] = set()
     graph = tf.compat.v1.get_default_graph()
 
-    def hold(layer: Any, _: Callable[..., Any], value: Any) -> Any:
-        if id(layer) not in measured:
-            raise ValueError(
+    def refuse(message: str) -> None:
+        if out_of_reach is None:
+            raise ValueError(message)
+        out_of_reach(message)
+
+    def hold(layer: Any, original: Callable[..., Any], value: Any) -> Any:
+        if tf.compat.v1.get_default_graph() is not graph:
+            refuse(
+                f"Layer '{layer.name}' runs inside a `cond`, a loop or a `tf.function` of the "
+                "model's own, from where its moments cannot be pooled. Move it out, freeze it, "
+                "or compile with `micro_batch_size`."
+            )
+        elif id(layer) not in measured:
+            refuse(
                 f"Layer '{layer.name}' changes its moving statistics without going through "
                 "BatchNormalization's own `call`, so they cannot be pooled. Call "
-                "`super().call(...)` in it, or derive it from `keras.layers.Layer`."
+                "`super().call(...)` in it, or compile with `micro_batch_size`."
             )
-        return value
+        else:
+            return value
+        return original(value)
 
     def hold_updates(layer: Any) -> None:
         for variable in (layer.moving_mean, layer.moving_variance):
             stack.enter_context(intercept(variable, "assign", functools.partial(hold, layer)))
 
     def measure(layer: Any, original: Callable[..., Any], inputs: Any, mask: Any) -> Any:
-        if tf.compat.v1.get_default_graph() is not graph:
-            raise ValueError(
-                f"Layer '{layer.name}' runs inside a `cond`, a loop or a `tf.function` of the "
-                "model's own, from where its moments cannot be pooled. Move it out, freeze it, "
-                "or compile with `run_eagerly=True`."
-            )
         if id(layer) in unbuilt:
             unbuilt.remove(id(layer))
             hold_updates(layer)
-        measured.add(id(layer))
-        if given is not None:
-            return tf.cast(given[1], inputs.dtype), tf.cast(given[2], inputs.dtype)
         mean, variance = original(inputs, mask)
-        rank = len(inputs.shape)
-        axes = [axis for axis in range(rank) if axis != layer.axis % rank]
-        valid = None if mask is None else tf.cast(mask, "bool")[..., None]
+        if tf.compat.v1.get_default_graph() is not graph:
+            return mean, variance
+        measured.add(id(layer))
         if precise:
-            calls.append(Call(layer, moments.of(inputs, axes, valid)))
+            calls.append(Call(layer, moments.of(inputs, *_positions(layer, inputs, mask))))
         else:
-            calls.append(Call(layer, moments.pack(_count(inputs, axes, valid), mean, variance)))
+            calls.append(Call(layer, moments.pack(count(layer, inputs, mask), mean, variance)))
+        on_call(calls)
+        if len(calls) <= len(given):
+            return tuple(tf.cast(given[len(calls) - 1][i], inputs.dtype) for i in (1, 2))
         return mean, variance
 
     unbuilt = {id(layer) for layer in layers if layer.moving_mean is None}
@@ -101,7 +113,16 @@ def capture(
         yield calls
 
 
-def _count(inputs: tf.Tensor, axes: list[int], valid: tf.Tensor | None) -> tf.Tensor:
+def _positions(layer: Any, inputs: tf.Tensor, mask: Any) -> tuple[list[int], tf.Tensor | None]:
+    """The axes that the layer takes its moments over, and which entries count."""
+    rank = len(inputs.shape)
+    axes = [axis for axis in range(rank) if axis != layer.axis % rank]
+    return axes, None if mask is None else tf.cast(mask, "bool")[..., None]
+
+
+def count(layer: Any, inputs: tf.Tensor, mask: Any) -> tf.Tensor:
+    """The entries behind the layer's moments: one number, or one for each channel."""
+    axes, valid = _positions(layer, inputs, mask)
     shape = tf.shape(inputs, out_type=tf.int64)
     if valid is None:
         return tf.reduce_prod(tf.gather(shape, axes))

@@ -1,8 +1,10 @@
 """The moments of an open window, and their way into the moving statistics."""
 
 import collections
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -10,7 +12,9 @@ import tensorflow as tf
 
 from keras_accum import _distribute
 from keras_accum.statistics import moments
-from keras_accum.statistics.capture import Call, batch_norms
+from keras_accum.statistics.capture import Call
+
+NAME = "window_moments"
 
 
 class PendingMoments(tf.train.experimental.PythonState):
@@ -22,21 +26,24 @@ class PendingMoments(tf.train.experimental.PythonState):
 
     def __init__(self, strategy: _distribute.Strategy) -> None:
         self.strategy = strategy
-        self.model: keras.Model | None = None
+        # A model with the mixin hands its layers down.
+        self.layers: Callable[[], Sequence[keras.layers.BatchNormalization]] | None = None
+        self._due: int | None = None
         self.rows: list[tf.Variable] = []
 
-    def reserve(self, calls: Sequence[Call]) -> None:
-        """Makes the rows that `calls` need."""
-        needed = max(collections.Counter(id(call.layer) for call in calls).values(), default=0)
-        if len(self.rows) < needed:
-            _distribute.once(lambda: self._grow(needed, sum(self._widths())))
+    def reserve(self, calls: Sequence[Call], first: int = 0) -> int:
+        """Makes the rows that `calls` need from `first` on, and returns where those end."""
+        end = first + max(collections.Counter(id(call.layer) for call in calls).values(), default=0)
+        if len(self.rows) < end:
+            _distribute.once(lambda: self._grow(end, sum(self._widths())))
+        return end
 
-    def add(self, calls: Sequence[Call]) -> None:
-        self.reserve(calls)
+    def add(self, calls: Sequence[Call], first: int = 0) -> None:
+        end = self.reserve(calls, first)
         by_layer = collections.defaultdict(list)
         for call in calls:
             by_layer[id(call.layer)].append(call.moments)
-        for n, row in enumerate(self.rows[: max(map(len, by_layer.values()), default=0)]):
+        for n, row in enumerate(self.rows[first:end]):
             parts = [
                 by_layer[id(layer)][n]
                 if n < len(by_layer[id(layer)])
@@ -45,9 +52,18 @@ class PendingMoments(tf.train.experimental.PythonState):
             ]
             row.assign(moments.merge(row.read_value(), tf.concat(parts, axis=1)))
 
-    def commit(self) -> None:
+    @contextlib.contextmanager
+    def committing(self, rows: int) -> Iterator[None]:
+        """Within it, an update takes only so many rows. The step goes on, and sees to the rest."""
+        self._due = rows
+        try:
+            yield
+        finally:
+            self._due = None
+
+    def commit(self, first: int = 0) -> None:
         """Gives each layer one momentum step per call, the same on every replica."""
-        for row in self.rows:
+        for row in self.rows[first : self._due]:
             parts = tf.split(self._pooled(row), self._widths(), axis=1)
             for layer, part in zip(self._layers(), parts, strict=True):
                 if not layer.trainable:
@@ -60,14 +76,19 @@ class PendingMoments(tf.train.experimental.PythonState):
                     moved = old * layer.momentum + new * (1.0 - layer.momentum)
                     moving.assign(tf.cast(tf.where(count > 0, moved, old), moving.dtype))
 
-    def clear(self) -> None:
-        for row in self.rows:
+    def statistics(self) -> list[keras.Variable]:
+        """What `commit` changes."""
+        layers = self._layers() if self.rows else ()
+        return [v for layer in layers for v in (layer.moving_mean, layer.moving_variance)]
+
+    def clear(self, first: int = 0) -> None:
+        for row in self.rows[first : self._due]:
             row.assign(tf.zeros(row.shape, row.dtype))
 
     def forget(self) -> None:
         """Like `clear`, and also lets go of rows that were loaded for no model."""
         self.clear()
-        if self.model is None:
+        if self.layers is None:
             self.rows = []
 
     def to_array(self) -> np.ndarray:
@@ -79,18 +100,23 @@ class PendingMoments(tf.train.experimental.PythonState):
             stacked = _distribute.each(lambda: tf.stack([self._pooled(row) for row in self.rows]))
             return _distribute.local(stacked)[0]
 
-        with _distribute.scope(self.strategy):
+        # A SavedModel asks while it traces.
+        with tf.init_scope(), _distribute.scope(self.strategy):
             if _distribute.active():
                 pooled = tf.function(pooled, autograph=False).get_concrete_function()
             array = pooled().numpy()
         return array if array[:, 0].any() else np.zeros((0, 3, 0))
 
-    def from_array(self, array: np.ndarray) -> None:
+    def from_array(self, array: Any) -> None:
+        array = np.zeros((0, 3, 0)) if array is None else np.asarray(array)
         with _distribute.scope(self.strategy):
             self.forget()
             self._grow(len(array), array.shape[-1])
             for row, saved in zip(self.rows, array, strict=False):
                 row.assign(saved / [[self.strategy.num_replicas_in_sync], [1], [1]])
+
+    def as_variable(self) -> keras.Variable:
+        return _View(self)
 
     def serialize(self) -> str:
         return json.dumps(self.to_array().tolist())
@@ -99,7 +125,7 @@ class PendingMoments(tf.train.experimental.PythonState):
         self.from_array(np.array(json.loads(string_value)))
 
     def _grow(self, rows: int, width: int) -> None:
-        with _distribute.creating(self.strategy):
+        def create() -> None:
             self.rows += [
                 tf.Variable(
                     tf.zeros((3, width), "float64"),
@@ -110,18 +136,20 @@ class PendingMoments(tf.train.experimental.PythonState):
                 for _ in range(len(self.rows), rows)
             ]
 
+        _distribute.create(self.strategy, create)
+
     @staticmethod
     def _pooled(row: tf.Variable) -> tf.Tensor:
         return moments.pool(_distribute.gather(row.read_value()[None]))
 
     def _layers(self) -> list[keras.layers.BatchNormalization]:
-        if self.model is None:
+        if self.layers is None:
             raise ValueError(
                 "The loaded window holds BatchNormalization moments, which only a model with the "
                 "mixin can apply. Use `keras_accum.with_accumulation(model)`, or drop the window "
                 "with `optimizer.reset()`."
             )
-        return [layer for layer in batch_norms(self.model) if layer.moving_mean is not None]
+        return [layer for layer in self.layers() if layer.moving_mean is not None]
 
     def _widths(self) -> list[int]:
         widths = [layer.moving_mean.shape[0] for layer in self._layers()]
@@ -131,3 +159,22 @@ class PendingMoments(tf.train.experimental.PythonState):
                 f"channels, but the model has {sum(widths)}. Compile it with a new optimizer."
             )
         return widths
+
+
+class _View(keras.Variable):
+    """Reads and sets the moments, for those of Keras's tools that go through variables."""
+
+    def __init__(self, moments: PendingMoments) -> None:
+        self._moments = moments
+        shape = len(moments.rows), *moments.rows[0].shape
+        with tf.init_scope():
+            super().__init__("zeros", shape, "float64", trainable=False, autocast=False, name=NAME)
+
+    @property
+    def value(self) -> tf.Tensor:
+        array = self._moments.to_array()
+        return tf.constant(array if len(array) else np.zeros(self.shape))
+
+    def assign(self, value: Any) -> Any:
+        self._moments.from_array(np.asarray(value))
+        return value

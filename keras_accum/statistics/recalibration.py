@@ -11,11 +11,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_accum import _checks, _data, _distribute, _internals
-from keras_accum._intercept import intercept
+from keras_accum import _checks, _data, _distribute, _internals, _state, _tensors
+from keras_accum._internals import intercept
 from keras_accum.statistics import moments
 from keras_accum.statistics.capture import Call, batch_norms, capture, check_poolable
-from keras_accum.steps import state, tensors
 
 Normalization = keras.layers.Normalization
 
@@ -42,6 +41,7 @@ def recalibrate_statistics(
         verbose: 0 hides the progress bar.
     """
     _checks.tensorflow_backend()
+    _checks.keras_3(type(model))
     _checks.one_of("verbose", verbose, "auto", 0, 1, 2, False, True)
     batch_size = None if batch_size is None else _checks.positive_int("batch_size", batch_size)
     steps = None if steps is None else _checks.positive_int("steps", steps)
@@ -57,7 +57,7 @@ def recalibrate_statistics(
             dataset = dataset.cache(os.path.join(folder, "batches"))
         dataset = model.distribute_strategy.experimental_distribute_dataset(dataset)
         layers = [layer for group in rounds for layer in group]
-        before = state.Snapshot(variable for layer in layers for variable in _statistics(layer))
+        before = _state.Snapshot(variable for layer in layers for variable in _statistics(layer))
         try:
             for group in rounds:
                 bar = keras.utils.Progbar(length, verbose=1 if verbose == "auto" else int(verbose))
@@ -109,12 +109,12 @@ def _observe(model: keras.Model, data: Any, watch: Callable[..., Any]) -> list[C
     """
     x, _, _ = keras.utils.unpack_x_y_sample_weight(_data.without_optionals(data))
     with contextlib.ExitStack() as stack:
-        stack.enter_context(state.frozen(state.all_variables(model)))
+        stack.enter_context(_state.frozen(_state.all_variables(model)))
         for layer in _internals.all_layers(model):
             if isinstance(layer, Normalization) and layer.input_mean is None and not layer.invert:
                 stack.enter_context(intercept(layer, "call", functools.partial(watch, layer)))
             elif isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
-                stack.enter_context(state.in_mode(layer, training=True))
+                stack.enter_context(_state.in_mode(layer, training=True))
         calls = stack.enter_context(capture(batch_norms(model), precise=True))
         _internals.call_model(model, x, training=False)
     return calls
@@ -123,7 +123,7 @@ def _observe(model: keras.Model, data: Any, watch: Callable[..., Any]) -> list[C
 def _rounds(model: keras.Model, batch: Any) -> list[list[keras.Layer]]:
     """The layers that each pass over the data fits. A layer follows those that feed it."""
     x, _, _ = keras.utils.unpack_x_y_sample_weight(_data.without_optionals(batch))
-    state.build_quietly(model, tensors.slice_rows(x, 0, 1))
+    _state.build_quietly(model, _tensors.slice_rows(x, 0, 1))
     levels: dict[keras.Layer, int] = {}
     outputs: dict[Any, int] = {}  # The level of the layer behind each graph operation.
     norms: dict[keras.Layer, None] = {}

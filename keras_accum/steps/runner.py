@@ -1,38 +1,58 @@
-"""The functions that `fit` and `evaluate` call: from an iterator to a step on each replica."""
+"""From an iterator to a step on each replica, for the steps that do not see to that themselves."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_accum import _data, _distribute
+from keras_accum.steps.step import Run
 
-Run = Callable[[Any], Any]
 
-
-def on_batch(model: keras.Model, step: Run, jit_compile: bool) -> Run:
-    """Runs `step` on each replica and returns logs that are the same for all."""
+def on_batch(
+    model: keras.Model,
+    step: Run,
+    *,
+    is_eager: bool,
+    jit_compile: bool = False,
+    joins: bool = False,
+    then: Callable[[Any], None] = lambda _: None,
+) -> Run:
+    """Runs `step` on each replica. Returns logs that are the same for all, or `joins` outputs."""
     strategy = model.distribute_strategy
 
     @tf.autograph.experimental.do_not_convert
     def run(data: Any) -> Any:
         logs = strategy.run(step, args=(_data.without_optionals(data),))
-        if strategy.num_replicas_in_sync == 1:
-            return logs
-        with _distribute.scope(strategy):
-            results = model.get_metrics_result()
-            if isinstance(logs, dict) and logs.keys() == results.keys():
-                return results
-            return tf.nest.map_structure(_distribute.mean, logs)
+        if strategy.num_replicas_in_sync > 1:
+            with _distribute.scope(strategy):
+                logs = joined(_distribute.local(logs)) if joins else _shared(model, logs)
+        then(logs)
+        return logs
 
-    if model.run_eagerly:
-        return run
-    return tf.function(run, reduce_retracing=True, jit_compile=jit_compile)
+    return run if is_eager else tf.function(run, reduce_retracing=True, jit_compile=jit_compile)
 
 
-def on_iterator(run: Run, steps: int, in_graph: bool) -> Run:
+def _shared(model: keras.Model, logs: Any) -> Any:
+    results = model.get_metrics_result()
+    if isinstance(logs, dict) and logs.keys() == results.keys():
+        return results
+    return tf.nest.map_structure(_distribute.mean, logs)
+
+
+def joined(outputs: Sequence[Any]) -> Any:
+    """Several batches' outputs as those of one."""
+
+    def concat(*parts: Any) -> Any:
+        is_sparse = isinstance(parts[0], tf.SparseTensor)
+        return tf.sparse.concat(0, parts) if is_sparse else tf.concat(parts, 0)
+
+    return outputs[0] if len(outputs) == 1 else tf.nest.map_structure(concat, *outputs)
+
+
+def on_iterator(run: Run, steps: int, in_graph: Callable[[], bool] = lambda: False) -> Run:
     """Runs up to `steps` batches and returns the last logs, or raises `StopIteration`."""
 
     @tf.function(reduce_retracing=True, autograph=False)
@@ -54,7 +74,7 @@ def on_iterator(run: Run, steps: int, in_graph: bool) -> Run:
         if steps == 1:
             return logs
         # A distributed iterator with uneven batches cannot be read inside a graph's loop.
-        if in_graph and isinstance(iterator, tf.data.Iterator):
+        if in_graph() and isinstance(iterator, tf.data.Iterator):
             return run_more(iterator, logs)
         for data in itertools.islice(iterator, steps - 1):
             logs = run(data)

@@ -1,152 +1,231 @@
 """Split: `fit` feeds the large batch, and one step cuts it up and updates."""
 
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_accum import _distribute
+from keras_accum import _distribute, _internals, _state, _tensors
+from keras_accum.optimizer import AccumulatingOptimizer, accumulator_of
+from keras_accum.optimizer.window import read
+from keras_accum.plan import findings
+from keras_accum.plan.emit import emit
+from keras_accum.plan.inputs import Signature
+from keras_accum.plan.program import Program
 from keras_accum.settings import Settings
-from keras_accum.statistics.capture import batch_norms, capture
-from keras_accum.steps import state, tensors, weighting, whole_batch
-from keras_accum.steps.micro_batches import MicroBatches, Pieces, map_pieces
-from keras_accum.steps.step import Forward, Step
-from keras_accum.steps.survey import Survey, survey
-from keras_accum.steps.terms import Loss, restore_added_losses
-
-Weigh = Callable[[Loss, tf.Tensor], weighting.Share]
+from keras_accum.steps import planned, runner, shares
+from keras_accum.steps.auto import AutoSize
+from keras_accum.steps.plain.loop import PlainLoop
+from keras_accum.steps.step import Run, Step, is_keras, running
+from keras_accum.steps.weighted.logs import LossLog
 
 
 class Split(Step):
     def __init__(self, model: keras.Model, settings: Settings) -> None:
         super().__init__(model, settings)
-        size = settings.micro_batch_size
-        # None stands for the whole batch.
-        self.size = size if isinstance(size, int) else None
-        self.is_auto = size == "auto"
-        self.chosen_size: int | None = None
-        # What the forward passes that were traced so far assign to.
-        self.written: dict[int, keras.Variable] = {}
+        self.auto = AutoSize() if settings.micro_batch_size == "auto" else None
+        self._plain: PlainLoop | None = None
+        self._by_hand: dict[Hashable, tuple[Any, _Batches]] = {}
 
-    def cut(self, data: Any) -> MicroBatches:
-        return MicroBatches(data, self.size, self.model.jit_compile)
+    @property
+    def size(self) -> Any:
+        """The rows of a micro-batch. None stands for a replica's whole share."""
+        return self.auto.limit if self.auto else self.settings.micro_batch_size
 
-    def train(self, data: Any) -> dict[str, Any]:
-        self.added = set()
-        batches = self.cut(data)
-        logs = self.accumulate(batches)
-        self.check_gradients()
+    def after_loops(self) -> Any:
+        return self.auto.after_loops() if self.auto else tf.no_op()
 
-        def finish(loops: list[tf.Tensor]) -> None:
-            # If a loop fails, not even a counter may move.
-            with tf.control_dependencies(loops):
-                self.log.close()
-                # "auto" may try the step again, so the weights wait until it has succeeded.
-                if not self.is_auto:
-                    self.update()
+    def logs(self) -> list[LossLog]:
+        return [self._plain.log] if self._plain else []
 
-        _distribute.once(finish, batches.last_loop)
-        return self._final(logs)
+    def function(self, phase: str) -> Run:
+        batches = _Batches(self, phase, getattr(self.model, f"{phase}_step"))
+        if phase == "predict":
+            return lambda data: runner.joined([batches.run(batch) for batch in data])
+        run = runner.on_iterator(batches.run, self.model.steps_per_execution)
+        started: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def update(self) -> None:
-        """Runs across replicas."""
-        added = set(self.added)
+        def from_iterator(iterator: Any) -> Any:
+            if iterator not in started:
+                started.add(iterator)
+                self._apply_open_window(phase)
+            return run(iterator)
 
-        def update() -> None:
-            self.accumulator.count_step(added)
-            self.accumulator.close(added)
+        return from_iterator
 
-        if self.model.jit_compile and not _distribute.active():
-            update = tf.function(update, jit_compile=True, autograph=False)
-        update()
+    def run(self, phase: str, method: Run, data: Any) -> Any:
+        """For a step that is called by hand."""
+        data = _tensors.convert(data)
+        _distribute.once(self._apply_open_window, phase)
+        if not tf.executing_eagerly():
+            return _Batches(self, phase, method).on_replica(data)
+        # Eager code expects what it has changed since the last call to count.
+        key = phase, getattr(method, "__func__", method)
+        state, batches = self._by_hand.get(key, (None, None))
+        if batches is None or state != _settings_of_layers(self.model):
+            batches = _Batches(self, phase, method, is_by_hand=True)
+        result = batches.on_replica(data) if _distribute.active() else batches.run(data)
+        self._by_hand[key] = _settings_of_layers(self.model), batches
+        return result
 
-    def abandon(self) -> None:
-        """Drops what a failed step had added. Runs across replicas."""
-        self.accumulator.reset()
-        self.log.reset()
+    def _apply_open_window(self, phase: str) -> None:
+        """One that was loaded from another mode. The plan's sums need its room."""
+        if phase != "train" or not isinstance(self.optimizer, AccumulatingOptimizer):
+            return
+        accumulator = accumulator_of(self.optimizer)
+        if not tf.executing_eagerly():
+            if accumulator.built:  # A failed call that was made by hand has left its sums.
+                tf.cond(accumulator.window.pending > 0, self.optimizer.flush, accumulator.window.clear)
+        elif read(accumulator.window.pending):
+            self.optimizer.flush()
 
-    def survey(self, batches: MicroBatches, training: bool) -> Survey:
-        found = survey(self, batches, training)
-        self.written.update({id(variable): variable for variable in found.written})
-        return found
+    def abandon(self, phase: str) -> None:
+        """Drops what a failed step had added."""
+        with _distribute.scope(self.model.distribute_strategy):
+            if phase == "train" and isinstance(self.optimizer, AccumulatingOptimizer):
+                accumulator_of(self.optimizer).reset()
+            for log in self.logs():
+                log.reset()
 
-    def accumulate(self, batches: MicroBatches) -> Any:
-        """Adds the whole batch to the window. Returns the metrics' logs."""
-        found = self.survey(batches, training=True)
-        self.build()
-        return self.fit_outputs(batches, found, self.forward)[0]
+    def plainly(self, method: Run, data: Any) -> Any:
+        """Runs a step that has no plan, on each replica."""
+        if self._plain is None:
+            size = functools.partial(getattr, self, "size")
+            self._plain = PlainLoop(self.model, self.settings, self.messages, size, self.after_loops)
+        plain = self._plain
 
-    def fit_outputs(
-        self, batches: MicroBatches, found: Survey, forward: Forward, inputs: Any = None
-    ) -> tuple[Any, list[Pieces | None]]:
-        """Runs `forward`, the loss and the way back. Returns logs, and gradients for `inputs`."""
-        if self.settings.whole_batch_loss:
-            return whole_batch.train(self, batches, found, forward, inputs)
-        weigh = self._weighting(batches, found, forward, inputs, training=True)
+        def inherited(phase: str, run: Run, data: Any) -> Any:
+            with running(self.model):
+                if phase == "predict":
+                    return plain.predict(run, data)
+                if phase == "test":
+                    return plain.test(data) if is_keras(run, phase) else plain.test_with(run, data)
+                logs = plain.train(data)
+            self.tell_of_pooling(plain.norms)
+            return logs
 
-        def body(data: Any, once: tf.Tensor, inputs: Any) -> Any:
-            y_pred, gradients = self.learn(data, lambda loss: weigh(loss, once), forward, inputs)
-            return self._extra(self.measure(data, y_pred)), gradients
+        with running(self.model, inherited):
+            return method(data)
 
-        logs, gradients = batches.map(body, inputs)
-        return batches.last(logs), gradients
 
-    def test(self, data: Any) -> dict[str, Any]:
-        batches = self.cut(data)
-        found = self.survey(batches, training=False)
-        forward = functools.partial(self.forward, training=False)
-        if self.settings.whole_batch_loss:
-            return self._final(whole_batch.test(self, batches, forward))
-        weigh = self._weighting(batches, found, forward, None, training=False)
+def _settings_of_layers(model: keras.Model) -> list[Any]:
+    layers = _internals.all_layers(model)
+    plain = bool | int | float | str
+    own = [(k, v) for layer in layers for k, v in vars(layer).items() if isinstance(v, plain)]
+    return [*own, *(variable.trainable for variable in model.weights)]
 
-        def body(data: Any, once: tf.Tensor) -> Any:
-            y_pred, loss = self._loss(data, forward, None, training=False)
-            self.log.add(loss, weigh(loss, once))
-            return self._extra(self.measure(data, y_pred))
 
-        logs = batches.last(batches.map(body))
-        _distribute.once(self.log.close)
-        return self._final(logs)
+class _Batches:
+    """Runs one method on batch after batch, with as few plans as their shapes allow."""
 
-    def test_with(self, test_step: Callable[[Any], Any], data: Any) -> Any:
-        """Runs a class's own `test_step` on each part."""
-        batches = self.cut(data)
-        return batches.last(batches.map(lambda data, _: test_step(data)))
+    def __init__(self, step: Split, phase: str, method: Run, is_by_hand: bool = False) -> None:
+        self.is_by_hand = is_by_hand
+        self.step, self.model, self.phase, self.method = step, step.model, phase, method
+        self.programs: list[Program] = []
+        # Why there is no plan, if there is none.
+        self.reason: str | None = None
+        self._functions: dict[int, Any] = {}
+        self._plain: tuple[Any, Run] | None = None
+        self._reader = shares.Reader(self.model.distribute_strategy, self._program_for)
 
-    def predict(self, predict_step: Callable[[Any], Any], data: Any) -> Any:
-        outputs = self.cut(data).map(lambda data, _: tensors.pack(predict_step(data)))
-        return tensors.unpack(map_pieces(Pieces.concat, outputs))
+    def _program_for(self, signature: Signature, rows: int | None) -> Program | None:
+        if self.reason:
+            return None
+        for program in self.programs:
+            if program.signature.serves(signature):
+                break
+        else:
+            for earlier in self.programs:
+                signature = earlier.signature.widened(signature)
+            try:
+                program = planned.make(self.model, self.step.settings, self.phase, self.method, signature, rows)
+            except planned.NoPlan as reason:
+                self.reason = str(reason)
+                return None
+            self.programs.append(program)
+        found = findings.Findings(self.model, program, rows)
+        self.step.tell_of_pooling(found.pooled if self.phase == "train" else [])
+        for key, text in found.notices():
+            self.step.messages.notice(text, key)
+        return program
 
-    def _loss(self, data: Any, forward: Forward, inputs: Any, training: bool) -> tuple[Any, Loss]:
-        x, _, _ = keras.utils.unpack_x_y_sample_weight(data)
-        y_pred, added = forward(x, inputs)
-        restore_added_losses(self.model, added)
-        return y_pred, Loss(self.model, data, y_pred, tensors.count_rows(x), training)
+    def run(self, data: Any) -> Any:
+        """Eagerly, across replicas."""
+        program, tensors, rows = self._reader.read(data)
+        if program is None:
+            attempt = functools.partial(self._plainly, data)
+            back_up: Any = lambda: _state.Rollback(self.model, self.model.non_trainable_variables)  # noqa: E731
+        else:
+            attempt = functools.partial(self._planned, program, tensors, rows)
+            back_up = lambda: _state.Backup(program.written_early())  # noqa: E731
 
-    def _weighting(
-        self, batches: MicroBatches, found: Survey, forward: Forward, inputs: Any, training: bool
-    ) -> Weigh:
-        # Gradients that go on to other stages must come out at their final size.
-        if not found.needs_totals and inputs is None:
-            rows = tf.cast(batches.total_rows, "float64")
-            return lambda loss, once: weighting.by_main_term(
-                loss, once, rows / tf.maximum(loss.rows, 1.0)
+        def guarded() -> Any:
+            try:
+                return attempt()
+            except BaseException:
+                self.step.abandon(self.phase)
+                raise
+
+        return self.step.auto.run(guarded, back_up, rows) if self.step.auto else guarded()
+
+    def _planned(self, program: Program, tensors: Sequence[Any], rows: int) -> Any:
+        if id(program) not in self._functions:
+            self._functions[id(program)] = self._function(program)
+        size = [tf.constant(max(self.step.size or rows, 1))] if self.step.auto else []
+        return self._functions[id(program)](*tensors, *size)
+
+    def _function(self, program: Program) -> Any:
+        """One for any number of rows, and under "auto" for any size of micro-batch."""
+        specs, strategy = program.signature.specs, self.model.distribute_strategy
+
+        def step(*tensors: Any) -> Any:
+            own = [tensors[i * len(specs) :][: len(specs)] for i in range(len(_distribute.devices()))]
+            size = tensors[-1] if self.step.auto else self.step.size
+            return program.pack(emit(program, own, size, self.step.after_loops))
+
+        with _distribute.scope(strategy):
+            arguments = [*specs * len(_distribute.devices()), *[tf.TensorSpec((), "int32")] * bool(self.step.auto)]
+            return tf.function(step, autograph=False).get_concrete_function(*arguments)
+
+    def _plainly(self, data: Any) -> Any:
+        step = self.step
+        if self._plain is None or self._plain[0] != step.size:
+            # Each of exact mode's passes would be traced by itself.
+            is_eager = self.model.run_eagerly or (step.settings.exact and self.phase == "train")
+            body = functools.partial(step.plainly, self.method)
+            function = runner.on_batch(self.model, body, is_eager=is_eager or self.is_by_hand, joins=self.phase == "predict")
+            self._plain = step.size, function
+        result = self._plain[1](data)
+        self._tell_why()
+        return result
+
+    def _tell_why(self) -> None:
+        if self.step.settings.split:
+            self.step.messages.notice(
+                f"`{self.phase}_step` has no plan, because {self.reason}. It runs as one loop, "
+                "which takes all but Keras's own losses for means over rows and runs each layer "
+                "on each micro-batch. `keras_accum.verify` tells whether that is exact.",
+                ("no plan", self.phase),
             )
 
-        def count(data: Any, _: tf.Tensor, inputs: Any) -> tf.Tensor:
-            with state.frozen(state.all_variables(self.model)), capture(batch_norms(self.model)):
-                return weighting.counts(self._loss(data, forward, inputs, training)[1])
+    def on_replica(self, data: Any) -> Any:
+        """Within the caller's own `tf.function` or `strategy.run`."""
 
-        totals = _distribute.total(tf.reduce_sum(batches.map(count, inputs).stack(), axis=0))
-        return lambda loss, once: weighting.by_totals(loss, once, totals)
+        def across_replicas(data: Any) -> Any:
+            if tf.executing_eagerly():
+                return (self.run(data),) if self._reader.read(data)[0] else None
+            program, tensors, _ = self._reader.read(data)
+            if program is None:
+                return None
+            width = len(program.signature.specs)
+            own = [tensors[i * width :][:width] for i in range(len(_distribute.devices()))]
+            return (program.pack(emit(program, own, self.step.size, self.step.after_loops)),)
 
-    def _extra(self, logs: Any) -> Any:
-        """Only a custom `compute_metrics` logs anything that the metrics cannot tell later."""
-        return {} if type(self.model).compute_metrics is keras.Model.compute_metrics else logs
-
-    def _final(self, logs: dict[str, Any]) -> dict[str, Any]:
-        if not logs:
-            return self.model.get_metrics_result()
-        return {**logs, **{k: v for k, v in self.log.results().items() if k in logs}}
+        if found := _distribute.once(across_replicas, data):
+            return shares.own_rows(found[0], data) if self.phase == "predict" else found[0]
+        result = self.step.plainly(self.method, data)
+        self._tell_why()
+        return result

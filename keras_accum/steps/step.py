@@ -1,177 +1,87 @@
-"""What every way of running a step shares: the way from a tape into the window."""
+"""What the mixin asks of a mode, and how it knows that a step is running already."""
 
 import contextlib
-import dataclasses
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from keras_accum import _distribute, _internals
-from keras_accum.optimizer import accumulator_of, ensure_built
-from keras_accum.settings import Settings
-from keras_accum.statistics.capture import batch_norms, capture
-from keras_accum.steps import tensors
-from keras_accum.steps.logs import LossLog
-from keras_accum.steps.terms import Added, Loss, added_losses, restore_added_losses
-from keras_accum.steps.weighting import Share
-from keras_accum.window import is_overwritten
+from keras_accum import _internals, _messages
+from keras_accum.optimizer import AccumulatingOptimizer
+from keras_accum.settings import POOLED, Settings
+from keras_accum.steps.weighted.logs import LossLog
 
-# Takes `x` and a pass's other inputs. Returns `y_pred` and the losses that layers added.
-Forward = Callable[[Any, Any], tuple[Any, list[Added]]]
+# A step's method, or what stands for it: from a batch to its logs or outputs.
+Run = Callable[[Any], Any]
+# Runs in place of the method that follows the mixin's: `inherited(phase, that_method, data)`.
+Inherited = Callable[[str, Run, Any], Any]
+
+_running = threading.local()
 
 
-@dataclasses.dataclass
-class Backward:
-    """Where a backward pass starts. Whoever runs the forward pass fills it in."""
+@contextlib.contextmanager
+def running(model: keras.Model, inherited: Inherited = lambda _, run, data: run(data)) -> Iterator[None]:
+    """Within it, the model's own methods run as they are written, down to the mixin's."""
+    models, key = vars(_running), str(id(model))
+    outer = models.get(key)
+    models[key] = inherited
+    try:
+        yield
+    finally:
+        del models[key]
+        if outer:
+            models[key] = outer
 
-    targets: list[tf.Tensor] = dataclasses.field(default_factory=list)
-    gradients: list[tf.Tensor] = dataclasses.field(default_factory=list)
-    # What to multiply the variables' gradients by, besides undoing the loss scale.
-    factor: tf.Tensor | None = None
-    # Set afterwards: the gradients with respect to the watched inputs.
-    input_gradients: list[tf.Tensor | None] = dataclasses.field(default_factory=list)
 
-    def start(self, targets: Sequence[tf.Tensor], gradients: Sequence[tf.Tensor | None]) -> None:
-        for target, gradient in zip(targets, gradients, strict=True):
-            if gradient is not None:
-                self.targets.append(target)
-                self.gradients.append(tf.cast(gradient, target.dtype))
+def inherited_of(model: keras.Model) -> Inherited | None:
+    return vars(_running).get(str(id(model)))
+
+
+def is_keras(method: Any, phase: str) -> bool:
+    return getattr(method, "__func__", method) is getattr(keras.Model, f"{phase}_step")
+
+
+def has_own_step(model: keras.Model, phase: str = "train") -> bool:
+    name = f"{phase}_step"
+    methods = [vars(owner)[name] for owner in (model, *type(model).__mro__) if name in vars(owner)]
+    written = [getattr(method, "as_written", method) for method in methods]
+    return not is_keras(next(method for method in written if method is not None), phase)
+
+
+def wrappers(model: keras.Model, nested: bool = True) -> list[AccumulatingOptimizer]:
+    """All that the model holds: a GAN has two."""
+    holders = _internals.all_layers(model) if nested else [model]
+    found = [o for holder in holders for o in _internals.held(holder, AccumulatingOptimizer)]
+    return list({id(optimizer): optimizer for optimizer in found}.values())
 
 
 class Step:
-    """One compiled model's accumulation."""
+    """One compiled model's accumulation. A `phase` is "train", "test" or "predict"."""
 
     def __init__(self, model: keras.Model, settings: Settings) -> None:
-        self.model, self.settings, self.optimizer = model, settings, model.optimizer
-        self.accumulator = accumulator_of(model.optimizer)
-        self.window = self.accumulator.window
-        self.log = LossLog(model)
-        # The variables that have had a gradient in the step that is being traced.
-        self.added: set[int] = set()
-        self.has_run = False
-        self._warnings: set[str] = set()
+        self.model, self.settings = model, settings
+        self.optimizer = getattr(model, "optimizer", None)
+        self.messages = _messages.Messages()
+        # The BatchNormalization layers that have normalised by a micro-batch.
+        self.pooled: list[Any] = []
+        # The callback of the `fit` that is running.
+        self.epochs: Any = None
 
-    def train(self, data: Any) -> dict[str, Any]:
+    def run(self, phase: str, method: Run, data: Any) -> Any:
+        """In place of `method(data)`, on each replica."""
         raise NotImplementedError
 
-    def test(self, data: Any) -> dict[str, Any]:
+    def function(self, phase: str) -> Run | None:
+        """What Keras is to call, or None to leave that to Keras."""
         raise NotImplementedError
 
-    def forward(self, x: Any, _: Any = None, training: bool = True) -> tuple[Any, list[Added]]:
-        return _internals.call_model(self.model, x, training), added_losses(self.model)
+    def logs(self) -> list[LossLog]:
+        """Those that hold part of the loss of an open window."""
+        raise NotImplementedError
 
-    def build(self) -> None:
-        """Builds the optimizer, once the model has its variables."""
-        variables = self.model.trainable_variables
-        if not variables:
-            self.warn_once("The model does not have any trainable weights.")
-        ensure_built(self.optimizer, variables)
-
-    @contextlib.contextmanager
-    def taped(self, rows: Any, inputs: Sequence[tf.Tensor] = ()) -> Iterator[Backward]:
-        """Records the block, then adds its gradients and moments to the window."""
-        backward = Backward()
-        with capture(batch_norms(self.model)) as calls:
-            with tf.GradientTape() as tape:
-                tape.watch(list(inputs))
-                yield backward
-            # A rematerialised layer runs again below, and must count once.
-            forward_calls = list(calls)
-            self.build()
-            variables = self.model.trainable_weights
-            sources = [*variables, *inputs]
-            gradients = [None] * len(sources)
-            if sources and backward.targets:
-                gradients = tape.gradient(backward.targets, sources, backward.gradients)
-        backward.input_gradients = [
-            None if g is None else tf.convert_to_tensor(g) for g in gradients[len(variables) :]
-        ]
-        factor = self._factor(rows, backward.factor)
-        self.added.update(self.accumulator.add(gradients[: len(variables)], variables, factor))
-        self.window.moments.add(forward_calls)
-
-    def seed(self, loss: tf.Tensor, divisor: Any = None) -> tf.Tensor:
-        """The gradient to start from at `loss`. `taped` undoes the loss scale in it."""
-        scale = self.accumulator.loss_scale
-        seed = tf.cast(scale.value() if scale.enabled else 1.0, loss.dtype)
-        return seed if divisor is None else seed / tf.cast(divisor, loss.dtype)
-
-    def _factor(self, rows: Any, factor: tf.Tensor | None) -> tf.Tensor | None:
-        if self.accumulator.loss_scale.enabled:
-            unscale = 1.0 / tf.cast(self.accumulator.loss_scale.value(), "float64")
-            factor = unscale if factor is None else factor * unscale
-        if _distribute.replicas() > 1:
-            # A replica without rows may have NaN for a gradient.
-            present = tf.cast(tf.sign(rows), "float64")
-            factor = present if factor is None else factor * present
-        return factor
-
-    def learn(
-        self, data: Any, weigh: Callable[[Loss], Share], forward: Forward, inputs: Any = None
-    ) -> tuple[Any, list[tf.Tensor | None]]:
-        """Adds one micro-batch. Returns `y_pred` and the gradients with respect to `inputs`."""
-        x, _, _ = keras.utils.unpack_x_y_sample_weight(data)
-        rows = tensors.count_rows(x)
-        with self.taped(rows, tensors.floats(inputs)) as backward:
-            y_pred, added = forward(x, inputs)
-            restore_added_losses(self.model, added)
-            loss = Loss(self.model, data, y_pred, rows, training=True)
-            share = weigh(loss)
-            # In 32 bits the weight rides on the loss, and costs nothing per gradient. In fewer,
-            # gradients must be as large as the large batch's, to round and overflow like them.
-            backward.factor = share.expected_weight if self._is_low_precision() else None
-            backward.start([share.objective], [self.seed(share.objective, backward.factor)])
-        self.window.add_weight(share.weight)
-        self.log.add(loss, share)
-        return y_pred, backward.input_gradients
-
-    def _is_low_precision(self) -> bool:
-        layers = _internals.all_layers(self.model)
-        return (
-            self.accumulator.loss_scale.enabled
-            or any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers)
-            or any(map(is_overwritten, self.model.trainable_variables))
-        )
-
-    def measure(self, data: Any, y_pred: Any) -> dict[str, Any]:
-        """Updates the metrics. An empty micro-batch could turn one into NaN."""
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-
-        def update() -> dict[str, Any]:
-            return self.model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
-
-        if _distribute.replicas() == 1 or not self._metrics_are_stock():
-            return update()
-        tf.cond(tf.greater(tensors.count_rows(x), 0), lambda: (update(), None)[1], lambda: None)
-        return self.model.get_metrics_result()
-
-    def _metrics_are_stock(self) -> bool:
-        """A custom `compute_metrics` may return more, or meet other replicas."""
-        is_stock = type(self.model).compute_metrics is keras.Model.compute_metrics
-        return is_stock and all(getattr(metric, "built", True) for metric in self.model.metrics)
-
-    def check_gradients(self) -> None:
-        """Keras's own warning, or error, about variables that the loss does not reach."""
-        variables = self.model.trainable_weights
-        if variables:
-            marks = [i if i in self.added else None for i in self.accumulator.indices(variables)]
-            _internals.drop_missing(self.optimizer, marks, variables)
-
-    def warn_of_coupling(self, loss: Loss) -> None:
-        for term in loss.terms:
-            if term.loss is not None and term.may_couple_rows:
-                self.warn_once(
-                    f"The loss '{term.loss.name}' sees all rows at once. keras_accum takes it for "
-                    f"a {'sum' if term.basis == 'sum' else 'mean'} over rows; if it couples them, "
-                    "as Dice and contrastive losses do, the update is not the large batch's. "
-                    "Compile with `micro_batch_size` and `whole_batch_loss=True`, or return one "
-                    "value for each row."
-                )
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            warnings.warn(message, stacklevel=2)
+    def tell_of_pooling(self, layers: list[Any]) -> None:
+        self.pooled = layers or self.pooled
+        if layers and self.settings.batch_norm is POOLED:
+            advice = 'Pass `batch_norm="pooled"` to keep it so, without this notice.'
+            self.messages.notice(f"{_messages.pooled(layers)} {advice}", "pooled")

@@ -1,6 +1,9 @@
 """`verify`: does accumulation give this model the large batch's update?"""
 
+import contextlib
 import dataclasses
+import inspect
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,15 +11,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_accum import _data, _distribute
-from keras_accum.convert import plain_copy
-from keras_accum.optimizer import AccumulatingOptimizer
+from keras_accum import _checks, _data, _distribute, _internals, _state, _tensors
+from keras_accum.mixin import AccumulationMixin, settings_of
 from keras_accum.settings import Settings
-from keras_accum.steps import tensors
-from keras_accum.verification.trials import Trials, distances, in_inference
+from keras_accum.statistics.capture import batch_norms
+from keras_accum.steps.step import has_own_step, wrappers
+from keras_accum.verification import batches, causes, distances
+from keras_accum.verification.trials import Outcome, Trials
 
 # By the coarsest type that the model computes in.
 _TOLERANCES = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 1e-4}
+# The micro-batches in a window whose length is not fixed.
+_PARTS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,140 +33,147 @@ class Report:
         gradient_error: The accumulated gradient's distance from the unsplit one, relative to it.
         statistics_error: The same for the step that the moving statistics take.
         tolerance: The error that rounding can explain.
-        causes: Why it is not exact, each with its fix.
+        causes: Why it is not exact, or cannot be told to be, each with its fix.
+        state_error: The largest such error in all else that the step changes, and in its logs.
     """
 
     gradient_error: float
     statistics_error: float
     tolerance: float
     causes: tuple[str, ...] = ()
+    state_error: float = 0.0
+
+    def _errors(self) -> dict[str, float]:
+        errors = self.gradient_error, self.statistics_error, self.state_error
+        return dict(zip(("gradient", "moving statistics", "other state"), errors, strict=True))
 
     def __bool__(self) -> bool:
-        return self.gradient_error <= self.tolerance and self.statistics_error <= self.tolerance
+        return all(error <= self.tolerance for error in self._errors().values())
 
     def __str__(self) -> str:
         lines = [f"{'':<19}{'error':>9}{'allowed':>9}"]
-        for name, error in (
-            ("gradient", self.gradient_error),
-            ("moving statistics", self.statistics_error),
-        ):
-            verdict = "ok" if error <= self.tolerance else "differs"
+        for name, error in self._errors().items():
+            verdict = "ok" if error <= self.tolerance else "unknown" if math.isnan(error) else "differs"
             lines.append(f"{name:<19}{error:>9.1e}{self.tolerance:>9.0e}  {verdict}")
         lines.append(f"Accumulation is {'exact' if self else 'not exact'} on this batch.")
+        if any(cause.startswith(causes.UNKNOWN) for cause in self.causes):
+            lines[-1] = "Accumulation is not exact on this batch, or it cannot be told."
         return "\n".join([*lines, *(f"- {cause}" for cause in self.causes)])
 
 
 def verify(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) -> Report:
-    """Compares the compiled model's accumulated update with the unsplit one, on one batch.
+    """Runs the model's `train_step` on one window, accumulated and unsplit, and compares.
 
-    It runs eagerly on one device, with dropout off, and leaves all state as it was.
+    It runs on one device, with Keras's noise layers off, and leaves all state as it was.
 
     Args:
         model: A model that is compiled to accumulate, with the mixin or the wrapper.
-        x: The inputs of a batch that fits in memory unsplit. It needs at least two rows.
+        x: The inputs of a batch that fits in memory unsplit, with at least two rows. Or
+            ready-made micro-batches, as a `tf.data.Dataset` or a list of `(x, y)` tuples.
         y: The targets.
         sample_weight: As for `fit`.
     """
-    if not isinstance(getattr(model, "optimizer", None), AccumulatingOptimizer):
+    _checks.keras_3(type(model))
+    settings = settings_of(model) if isinstance(model, AccumulationMixin) else None
+    held = wrappers(model) if isinstance(model, keras.Model) and model.compiled else []
+    if not held and not (settings and settings.split):
         raise ValueError(
             "`verify` needs a model that is compiled to accumulate. Compile it with an "
             "`AccumulatingOptimizer`, or with the mixin's `accumulation_steps` or "
             "`micro_batch_size`."
         )
-    if type(plain_copy(model)).train_step is not keras.Model.train_step:
-        raise ValueError(
-            f"`{type(model).__name__}` has its own `train_step`, so `verify` cannot know its "
-            "unsplit update. Move the custom part into `compute_loss`."
-        )
-    data = tensors.convert(
-        _data.preprocess(model, keras.utils.pack_x_y_sample_weight(x, y, sample_weight))
-    )
-    if (
-        not any(hasattr(leaf, "shape") for leaf in tf.nest.flatten(data))
-        or tensors.count_rows(data) < 2
-    ):
-        raise ValueError("`verify` needs one batch of arrays with at least 2 rows, to cut it up.")
-    return _distribute.outside_scope(lambda: _examine(model, data))
-
-
-def _examine(model: keras.Model, data: Any) -> Report:
-    with warnings.catch_warnings():
+    is_fixed = not (settings and (settings.split or settings.samples_per_update))
+    steps = max(optimizer.steps for optimizer in held) if is_fixed else _PARTS
+    parts = _data.batches(model, x, y, sample_weight, most=steps)
+    size = model.micro_batch_size if settings and settings.split else None
+    if size and not isinstance(x, list) and _tensors.count_rows(parts[0]) > size:
+        parts = parts[:1]  # These are the large batches that `fit` gets.
+    _build(model, parts[0])
+    with _without_tensor_float(), warnings.catch_warnings(), _noise_off(model):
         warnings.simplefilter("ignore")  # The report says it better.
-        trials = Trials(model, data)
-        with in_inference(trials.random_layers()):
-            reference = trials.unsplit()
-            rounding = next((t for dtype, t in _TOLERANCES.items() if dtype in trials.dtypes), 1e-8)
-            tolerance = max(rounding, 3 * trials.noise(reference))
-            report = Report(*distances(trials.accumulated(trials.own), reference), tolerance)
-            causes = [] if report else list(_causes(trials, tolerance))
-    if tolerance > rounding:
-        causes.append(
-            "The model draws random numbers outside training mode too, so only errors above "
-            "that noise can show."
-        )
-    return dataclasses.replace(report, causes=tuple(causes))
+        with _distribute.as_one_device(model.distribute_strategy):
+            return _Examination(model, settings).report(parts, steps)
 
 
-def _causes(trials: Trials, tolerance: float) -> Iterator[str]:
-    """Tries one remedy after another. Each that changes the result has found a cause."""
-    way, norms = trials.own, trials.training_batch_norms()
-    if norms and not way.settings.exact:
-        yield (
-            f"BatchNormalization in training mode ({_names(norms)}) normalises each micro-batch "
-            'by its own moments. Compile with `micro_batch_size` and `batch_norm="exact"`, or '
-            "freeze the layers."
-        )
-    needs_mixin = (
-        "The wrapper alone gives all micro-batches the same weight, whatever their sizes, masks "
-        "and reduction, and does not pool moving statistics. It needs the mixin: use "
-        "`keras_accum.with_accumulation(model)`."
-    )
-    if norms and not way.mixin:
-        yield needs_mixin
-    split = Settings(micro_batch_size=trials.size)
-    remedies: list[tuple[bool, dict[str, Any], str | None]] = [
-        (not way.mixin, {"mixin": True}, None if norms else needs_mixin),
-        (
-            way.reduction == "sum",
-            {"reduction": "mean"},
-            'The loss is a mean, but the optimizer has `reduction="sum"`. Use `"mean"`.',
-        ),
-        (
-            not way.settings.split,
-            {"settings": split},
-            "The loss has terms that are averaged over different things, such as outputs with "
-            "different masks. Compile with `micro_batch_size`.",
-        ),
-        (
-            not way.settings.whole_batch_loss,
-            {"settings": dataclasses.replace(split, whole_batch_loss=True)},
-            "The loss couples rows, or averages in a way that cannot be seen from outside. "
-            "Compile with `micro_batch_size` and `whole_batch_loss=True`.",
-        ),
-    ]
-    with in_inference(norms):
-        last = trials.accumulated(way)
-        for applies, change, cause in remedies:
-            if applies:
-                way = way._replace(**change)
-                before, last = last, trials.accumulated(way)
-                if cause and distances(before, last)[0] > tolerance:
-                    yield cause
-        if distances(last, trials.unsplit())[0] <= tolerance:
-            return
-        if mixers := trials.row_mixers(tolerance):
-            yield (
-                f"A layer mixes rows ({_names(mixers)}): its output for one depends on the others. "
-                "No option mends that. Make it work row by row, or move the part into "
-                "`compute_loss` and compile with `whole_batch_loss=True`."
-            )
-        else:
-            yield (
-                "A layer adds a loss that is not a mean over rows, or changes its state on each "
-                "call. Give `add_loss` a mean, or one value for each row if they should be summed."
-            )
+def _build(model: keras.Model, data: Any) -> None:
+    """As `fit` would, so that no trial makes a variable that the model keeps."""
+    with _distribute.scope(model.distribute_strategy), _state.frozen(_state.all_variables(model)):
+        if _distribute.active():
+            _internals.build_for(model, data)
+        elif not has_own_step(model):
+            _state.build_quietly(model, keras.utils.unpack_x_y_sample_weight(data)[0])
 
 
-def _names(layers: Sequence[keras.Layer]) -> str:
-    shown = ", ".join(f"'{layer.name}'" for layer in layers[:3])
-    return shown if len(layers) <= 3 else f"{shown} and {len(layers) - 3} more"
+@contextlib.contextmanager
+def _without_tensor_float() -> Iterator[None]:
+    """With it, two right results differ by about 1e-3 on a recent GPU."""
+    was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
+
+
+@contextlib.contextmanager
+def _noise_off(model: keras.Model) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for layer in _internals.all_layers(model):
+            is_stock = type(layer).call.__module__.startswith(("keras.", "keras_hub."))
+            mixes_rows = isinstance(layer, keras.layers.MixUp | keras.layers.CutMix)
+            is_noise = is_stock and _internals.seed_generators(layer) and not batch_norms(layer)
+            if is_noise and not mixes_rows and "training" in inspect.signature(layer.call).parameters:
+                stack.enter_context(_state.in_mode(layer, training=False))
+        yield
+
+
+class _Examination:
+    def __init__(self, model: keras.Model, settings: Settings | None) -> None:
+        self.model, self.settings, self.trials = model, settings, Trials(model)
+        dtypes = {layer.compute_dtype for layer in _internals.all_layers(model)}
+        dtypes.add(keras.config.floatx())  # The losses' type.
+        self.tolerance = next((t for dtype, t in _TOLERANCES.items() if dtype in dtypes), 1e-8)
+
+    def report(self, parts: Sequence[Any], steps: int) -> Report:
+        settings, is_split = self.settings, bool(self.settings and self.settings.split)
+        try:
+            whole = batches.join(self.model, parts) if len(parts) > 1 else parts[0]
+        except batches.CannotJoin as reason:
+            cause = f"{causes.UNKNOWN} the micro-batches make no large batch: {reason}."
+            return Report(math.nan, math.nan, self.tolerance, (cause,), math.nan)
+        parts = batches.cut(whole, steps) if len(parts) == 1 else parts
+        if settings and is_split:
+            half = (int(_tensors.count_rows(whole)) + 1) // 2
+            size = min(self.model.micro_batch_size or half, half)
+            settings, parts = dataclasses.replace(settings, micro_batch_size=size), [whole]
+        elif settings:
+            settings = Settings(accumulation_steps=len(parts), batch_norm=settings.batch_norm)
+        reference = self.trials.unsplit(whole)
+        ours = self.trials.accumulated(parts, settings)
+        if report := self.compare(ours, reference):
+            return report
+        found = list(causes.of(self, parts, ours, reference))
+        if not self.compare(self.trials.unsplit(whole, seed=1), reference):
+            found = [causes.NOISE, *(cause for cause in found if cause != causes.NONE_FOUND)]
+        return dataclasses.replace(report, causes=tuple(found))
+
+    def compare(self, ours: Outcome, reference: Outcome) -> Report:
+        model, keys = self.model, reference.changes.keys()
+        statistics = _keys(v for k in batch_norms(model) for v in k.non_trainable_weights) & keys
+        weights = _keys(model.trainable_weights) & keys
+        layers = _internals.all_layers(model)
+        # Seeds move with each micro-batch, and metrics show in the logs.
+        metrics = [variable for layer in layers for variable in _internals.metric_variables(layer)]
+        ignored = _keys([*_internals.seed_states(model), *_internals.global_seeds(), *metrics])
+        others = [[key] for key in keys - statistics - weights - ignored]
+        errors = [distances.of_changes(ours, reference, group) for group in (weights, *others)]
+        # Across steps, a step of the user's own logs whatever it does for each micro-batch.
+        if ours.step and (ours.step.settings.split or not has_own_step(model)):
+            errors.append(distances.of_logs(ours, reference))
+        gradient = distances.of_gradients(ours, reference)
+        moved = distances.of_changes(ours, reference, statistics)
+        return Report(gradient, moved, self.tolerance, (), max(errors))
+
+
+def _keys(variables: Any) -> set[int]:
+    return {id(_internals.tf_variable(variable).handle) for variable in variables}

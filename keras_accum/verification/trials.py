@@ -1,218 +1,180 @@
-"""Runs one batch unsplit, or accumulated in some way, and changes nothing."""
+"""Runs a model's real step on one window, accumulated or unsplit, and puts everything back."""
 
 import contextlib
 import dataclasses
 import functools
-import inspect
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_accum import _internals
-from keras_accum._intercept import intercept
-from keras_accum.convert import plain_copy, with_accumulation
-from keras_accum.mixin import AccumulationMixin, settings_of, start_accumulating
+from keras_accum import _distribute, _internals, _state
+from keras_accum.convert import with_accumulation
+from keras_accum.mixin import start_accumulating
 from keras_accum.optimizer import AccumulatingOptimizer, accumulator_of
+from keras_accum.optimizer.accumulator import Accumulator
+from keras_accum.optimizer.window import is_overwritten
+from keras_accum.optimizer.wrapper import standing_in
 from keras_accum.settings import Settings
-from keras_accum.statistics.capture import batch_norms, capture
-from keras_accum.steps import state, tensors
-from keras_accum.window import is_overwritten
+from keras_accum.steps.step import Step, running, wrappers
+
+# How far a stand-in for an optimizer moves its weights, relative to their size.
+_STEP = 0.01
 
 
-class Way(NamedTuple):
-    """A way of accumulating."""
+@dataclasses.dataclass
+class Outcome:
+    """Attributes:
+    gradients: For each optimizer, that of each of its updates.
+    changes: For each variable that the step uses, by its handle's `id`, its value before and after.
+    step: What accumulated, if the mixin did.
+    """
 
-    mixin: bool
-    reduction: str
-    settings: Settings
-
-
-class Outcome(NamedTuple):
-    gradient: np.ndarray
-    statistics: np.ndarray  # How far they moved.
-
-
-def distances(ours: Outcome, reference: Outcome) -> tuple[float, float]:
-    gradient, statistics = map(_distance, ours, reference)
-    return gradient, statistics
+    gradients: list[list[np.ndarray]]
+    changes: dict[int, tuple[np.ndarray, np.ndarray]]
+    logs: Any
+    step: Step | None
+    has_overflowed: bool
 
 
-def _distance(ours: np.ndarray, reference: np.ndarray) -> float:
-    difference, size = np.linalg.norm(ours - reference), np.linalg.norm(reference)
-    if not difference:
-        return 0.0
-    return float(difference / size) if size and np.isfinite(difference) else math.inf
+class _StandIn(keras.Optimizer):
+    """Notes each gradient and takes a small step along it.
 
+    Later parts of a step may depend on the update, but a real optimizer would blow up the rounding
+    errors of gradients near zero, and its state would have to be put back.
+    """
 
-def _vector(values: Iterable[Any]) -> np.ndarray:
-    return np.concatenate([[], *(np.ravel(tf.cast(value, "float64")) for value in values)])
-
-
-@contextlib.contextmanager
-def in_inference(layers: Iterable[keras.Layer]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for layer in layers:
-            if "training" in inspect.signature(layer.call).parameters:
-                stack.enter_context(state.in_mode(layer, training=False))
-        yield
-
-
-class _Recorder(keras.Optimizer):
-    """An inner optimizer that hands the gradient on and updates nothing."""
-
-    def __init__(self, keep: Callable[[Sequence[Any]], None], scale: float | None) -> None:
-        super().__init__(0.0, loss_scale_factor=scale, name="recorder")
-        self._keep = keep
+    def __init__(self, real: keras.Optimizer, scale: float | None) -> None:
+        super().__init__(float(real.learning_rate.numpy()), loss_scale_factor=scale, name="stand_in")
+        self.iterations.assign(real.iterations.numpy())
+        vars(self)["noted"] = []
 
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
-        self._keep(grads)
+        pairs = zip(grads, trainable_variables or _internals.optimized_variables(self), strict=True)
+        pairs = [(g, v) for g, v in pairs if not is_overwritten(v)]  # type: ignore[assignment]
+        # A wrapper unscales by itself, and takes the factor off while it calls.
+        dense = [
+            tf.zeros(v.shape, "float64") if g is None else tf.cast(tf.convert_to_tensor(g), "float64") / (self.loss_scale_factor or 1)
+            for g, v in pairs
+        ]
+        weights = [tf.cast(variable, "float64") for _, variable in pairs]
+        names = [id(_internals.tf_variable(variable)) for _, variable in pairs]
+        tf.numpy_function(lambda *arrays: self.noted.append(dict(zip(names, arrays, strict=True))), dense, [])
+        rate = tf.math.divide_no_nan(_STEP * tf.linalg.global_norm(weights), tf.linalg.global_norm(dense))
+        for (_, variable), weight, gradient in zip(pairs, weights, dense, strict=True):
+            variable.assign(tf.cast(weight - rate * gradient, variable.dtype))
+        self.iterations.assign_add(1)
+
+
+def optimizers(model: keras.Model) -> list[keras.Optimizer]:
+    found = [o for layer in _internals.all_layers(model) for o in _internals.held(layer, keras.Optimizer)]
+    return list({id(optimizer): optimizer for optimizer in found}.values())
 
 
 class Trials:
-    def __init__(self, model: keras.Model, data: Any) -> None:
-        self._data, self._rows = data, int(tensors.count_rows(data))
-        self._x = keras.utils.unpack_x_y_sample_weight(data)[0]
-        state.build_quietly(model, self._x)
-        self._plain = plain_copy(model)
-        self.dtypes = {layer.compute_dtype for layer in _internals.all_layers(model)}
-        self.dtypes.add(keras.config.floatx())  # The losses' type.
-        scale = accumulator_of(model.optimizer).loss_scale
-        self._scale = float(scale.value()) if scale.enabled else None
+    """For use within `_distribute.as_one_device`."""
 
-        mixin = isinstance(model, AccumulationMixin)
-        settings = settings_of(model) if mixin else Settings()
-        if settings.split:
-            self.size = min(model.micro_batch_size or self._rows, (self._rows + 1) // 2)
-            settings = dataclasses.replace(settings, micro_batch_size=self.size)
-        else:
-            parts = 4 if settings.samples_per_update else model.optimizer.steps
-            self.size, settings = math.ceil(self._rows / parts), Settings()
-        self.own = Way(mixin, model.optimizer.reduction, settings)
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        # What the loss scales are divided by, so that the unsplit step does not overflow.
+        self._relief = 1.0
 
-    def random_layers(self) -> list[keras.Layer]:
-        layers = _internals.all_layers(self._plain)
-        return [k for k in layers if _internals.seed_generators(k) and not batch_norms(k)]
-
-    def training_batch_norms(self) -> list[keras.Layer]:
-        with self._restoring(), capture(batch_norms(self._plain)) as calls:
-            _internals.call_model(self._plain, self._x, training=True)
-        return list(dict.fromkeys(call.layer for call in calls))
-
-    def unsplit(self) -> Outcome:
+    def unsplit(self, batch: Any, seed: int = 0) -> Outcome:
         """What Keras does with the whole batch."""
-        outcome = self._run(self._compiled, self._rows)
-        while not np.isfinite(outcome.gradient).all():
-            if not self._scale or self._scale < 1:
+        while (outcome := self._run([batch], None, seed)).has_overflowed:
+            if not any(map(self._scale, optimizers(self._model))) or self._relief > 2**30:
                 raise ValueError(
                     "The unsplit gradient is not finite on this batch, so there is nothing to "
                     "compare. Look for NaN in the data or the loss."
                 )
-            self._scale /= 4
-            outcome = self._run(self._compiled, self._rows)
+            self._relief *= 4
         return outcome
 
-    def noise(self, unsplit: Outcome) -> float:
-        """How far other random numbers move the unsplit gradient."""
-        with self._restoring():
-            for seed in [*_internals.seed_states(self._plain), *_internals.global_seeds()]:
-                seed.assign(seed.numpy() + 1)
-            again = self._run(self._compiled, self._rows)
-        return distances(again, unsplit)[0]
+    def accumulated(self, batches: Sequence[Any], settings: Settings | None) -> Outcome:
+        """With the mixin and these settings, or with None as the wrapper alone."""
+        return self._run(batches, settings, 0)
 
-    def accumulated(self, way: Way) -> Outcome:
-        size = self._rows if way.settings.split else self.size
-
-        def make(recorder: _Recorder) -> keras.Model:
-            steps = math.ceil(self._rows / size)
-            optimizer = AccumulatingOptimizer(
-                recorder, steps, reduction=way.reduction, name="trial"
-            )
-            accumulator = accumulator_of(optimizer)
-            accumulator.loss_scale.follow_model(False)
-            # Not through the optimizer, which would refuse a strategy's variables here.
-            accumulator.build(self._plain.trainable_variables)
-            model = self._compiled(optimizer)
-            if way.mixin:
-                model = with_accumulation(model)
-                start_accumulating(model, way.settings)
-            return model
-
-        return self._run(make, size)
-
-    def row_mixers(self, tolerance: float) -> list[keras.Layer]:
-        """The innermost layers whose first rows change when the others are left out."""
-        found: list[keras.Layer] = []
-        half, is_checking = self._rows // 2, False
-
-        def first_half(values: Any) -> Any:
-            def cut(value: tf.Tensor) -> tf.Tensor:
-                return value[:half] if value.shape[:1] == [self._rows] else value
-
-            return tensors.unpack(tensors.map_tensors(cut, tensors.pack(values)))
-
-        def call(
-            layer: keras.Layer, original: Callable[..., Any], *args: Any, **kwargs: Any
-        ) -> Any:
-            nonlocal is_checking
-            known = len(found)
-            outputs = original(*args, **kwargs)
-            if not is_checking and len(found) == known:
-                is_checking = True
-                args, kwargs = first_half((args, kwargs))
-                ours, whole = (
-                    _vector(tensors.floats(v))
-                    for v in (original(*args, **kwargs), first_half(outputs))
-                )
-                is_checking = False
-                if ours.shape == whole.shape and _distance(ours, whole) > tolerance:
-                    found.append(layer)
-            return outputs
-
-        skipped = {id(layer) for layer in self.random_layers() + batch_norms(self._plain)}
-        with self._restoring(), contextlib.ExitStack() as stack:
-            for layer in _internals.all_layers(self._plain):
-                if id(layer) not in skipped:
-                    stack.enter_context(intercept(layer, "call", functools.partial(call, layer)))
-            _internals.call_model(self._plain, self._x, training=True)
-        return list(dict.fromkeys(found))
-
-    def _compiled(self, optimizer: keras.Optimizer) -> keras.Model:
-        return _internals.eager_copy(self._plain, optimizer)
-
-    def _run(self, make: Callable[[_Recorder], keras.Model], size: int) -> Outcome:
-        variables, gradients = self._plain.trainable_variables, []
-
-        def keep(values: Sequence[Any]) -> None:
-            # A wrapper unscales by itself, and takes the factor off while it calls.
-            for value, variable in zip(values, variables, strict=True):
-                if not is_overwritten(variable):
-                    value = (
-                        tf.zeros(variable.shape) if value is None else tf.convert_to_tensor(value)
-                    )
-                    gradients.append(tf.cast(value, "float64") / (recorder.loss_scale_factor or 1))
-
-        recorder = _Recorder(keep, self._scale)
-        model = make(recorder)
-        moving = [v for k in batch_norms(model) for v in (k.moving_mean, k.moving_variance)]
-        with self._restoring():
-            before = _vector(moving)
-            for start in range(0, self._rows, size):
-                model.train_step(
-                    tensors.slice_rows(self._data, start, min(start + size, self._rows))
-                )
-            moved = _vector(moving) - before
-        if not gradients:  # The window overflowed.
-            return Outcome(np.array(math.inf), moved)
-        return Outcome(_vector(gradients), moved)
+    def _scale(self, optimizer: keras.Optimizer) -> float | None:
+        if isinstance(optimizer, AccumulatingOptimizer):
+            scale = float(optimizer.loss_scale) if accumulator_of(optimizer).loss_scale.enabled else 0
+        else:
+            scale = float(optimizer.scale_loss(tf.constant(1.0)))
+        return None if scale in (0, 1) else scale / self._relief
 
     @contextlib.contextmanager
-    def _restoring(self) -> Iterator[None]:
-        before = state.Rollback(self._plain, self._plain.variables + _internals.global_seeds())
-        try:
-            yield
-        finally:
-            before.restore()
+    def _stand_ins(self, steps: int) -> Iterator[list[_StandIn]]:
+        stand_ins = []
+        with contextlib.ExitStack() as stack:
+            for real in optimizers(self._model):
+                stand_ins.append(stand_in := _StandIn(real, self._scale(real)))
+                if isinstance(real, AccumulatingOptimizer):
+                    own = Accumulator(stand_in, steps, None, reduction=real.reduction, track_norm=real.track_norm)
+                    own.loss_scale.follow_model(False)
+                    stack.enter_context(standing_in(real, own))
+                    continue
+                for name in ("apply", "scale_loss"):
+                    hook = functools.partial(_instead, getattr(stand_in, name))
+                    stack.enter_context(_internals.intercept(real, name, hook))
+            yield stand_ins
+
+    def _run(self, batches: Sequence[Any], settings: Settings | None, seed: int) -> Outcome:
+        model = _internals.copy_as(self._model, type(self._model))
+        _internals.leave_strategy(model)
+        model.jit_compile = False
+        with self._stand_ins(len(batches)) as stand_ins:
+            step = None
+            if settings is not None:
+                start_accumulating(model := with_accumulation(model), settings)
+                step = model._current_step()
+                step.messages.is_silent = True
+            functions, used = _prepared(model, batches, settings is None, seed)
+            accumulators = [accumulator_of(optimizer) for optimizer in wrappers(model)]
+            known = {id(variable.handle): variable for variable in used}
+            rollback = _state.Rollback(model, known.values())
+            try:
+                before = {key: variable.numpy() for key, variable in known.items()}
+                for state in [*_internals.seed_states(model), *_internals.global_seeds()]:
+                    state.assign(state.numpy() + seed)
+                model.reset_metrics()
+                logs = [function() for function in functions][-1]
+                changes = {key: (before[key], variable.numpy()) for key, variable in known.items()}
+            finally:
+                rollback.restore()
+            ours = [v for a in accumulators for v in (*a.counters(), *a.window.state(), a.updated, a.norm)]
+            ours += [v for stand_in in stand_ins for v in stand_in.variables]
+            for variable in ours:
+                if variable is not None:
+                    changes.pop(id(_internals.tf_variable(variable).handle), None)
+            is_skipped = any(a.skipped.numpy() for a in accumulators)
+        noted = [stand_in.noted for stand_in in stand_ins]
+        is_finite = all(np.isfinite(g).all() for own in noted for update in own for g in update.values())
+        return Outcome(noted, changes, logs, step, is_skipped or not is_finite)
+
+
+def _instead(function: Callable[..., Any], _: Any, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _prepared(
+    model: keras.Model, batches: Sequence[Any], as_written: bool, seed: int
+) -> tuple[list[Callable[[], Any]], list[tf.Variable]]:
+    """A function that runs the step for each batch, and all the variables that they use."""
+
+    def step(data: Any) -> Any:
+        if not tf.executing_eagerly():  # So that `tf.random` draws the same in each trial.
+            tf.compat.v1.get_default_graph().seed = seed + 1
+        with running(model) if as_written else contextlib.nullcontext():
+            return model.train_step(data)
+
+    layers = _internals.all_layers(model)
+    raw = [variable for layer in layers for variable in _internals.held(layer, tf.Variable)]
+    if model.run_eagerly:
+        functions, captured = [functools.partial(step, batch) for batch in batches], []
+    else:
+        function = tf.function(step, autograph=False)
+        captured = [t for batch in batches for t in function.get_concrete_function(batch).captured_inputs]
+        functions = [functools.partial(function, batch) for batch in batches]
+    own = [_distribute.all_copies(_internals.tf_variable(v))[0] for v in [*model.weights, *raw]]
+    return functions, [*(v for v in map(_internals.variable_behind, captured) if v is not None), *own]

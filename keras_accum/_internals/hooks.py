@@ -1,0 +1,84 @@
+"""Stands in for a member of one object, in one thread, for a while.
+
+No class is changed: the object moves to a subclass and back. Replica threads share layers and
+take turns mid-step, so each thread sees only its own hooks.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+# A member's name, and the class whose own version of it is meant, if not the object's.
+_Member = tuple[str, type | None]
+
+_hooks = threading.local()
+_lock = threading.Lock()
+_active: dict[int, tuple[type, list[_Member]]] = {}
+
+
+@contextlib.contextmanager
+def intercept(
+    target: Any, name: str, hook: Callable[..., Any], of: type | None = None
+) -> Iterator[None]:
+    """Sends `target.name(*args)` to `hook(original, *args)`.
+
+    For a property, `original` is a function that reads it. An inner hook hides an outer one.
+    With `of`, the hook stands in for that base class's member, which `super()` leads to.
+    """
+    member = name, of
+    hooks, key = vars(_hooks), _key(target, member)
+    outer = hooks.get(key)
+    try:
+        hooks[key] = hook
+        _reclass(target, list.append, member)
+        yield
+    finally:
+        _reclass(target, list.remove, member)
+        if outer is None:
+            del hooks[key]
+        else:
+            hooks[key] = outer
+
+
+def _key(target: Any, member: _Member) -> str:
+    return f"{id(target)}.{member}"
+
+
+def _reclass(target: Any, change: Callable[[list[_Member], _Member], None], item: _Member) -> None:
+    with _lock:
+        base, members = _active.setdefault(id(target), (type(target), []))
+        change(members, item)
+        if not members:
+            del _active[id(target)]
+        new = _subclass(base, frozenset(members)) if members else base
+        object.__setattr__(target, "__class__", new)
+
+
+@functools.cache
+def _subclass(base: type, members: frozenset[_Member]) -> type:
+    def derive(bases: tuple[type, ...], owner: type | None) -> type:
+        source = owner or below
+        own = {name: _dispatcher(source, (name, of)) for name, of in members if of is owner}
+        return type(base.__name__, bases, {"__module__": base.__module__, **own})
+
+    below = base
+    for owner in {of for _, of in members if of}:
+        shim = derive((owner,), owner)
+        below = shim if below is owner else type(base.__name__, (below, shim), {})
+    return derive((below,), None)
+
+
+def _dispatcher(base: type, item: _Member) -> Any:
+    member = getattr(base, item[0])
+    function = member.fget if isinstance(member, property) else member
+    assert function is not None
+
+    @functools.wraps(function)
+    def dispatch(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        original = functools.partial(function, self)
+        hook = vars(_hooks).get(_key(self, item))
+        return hook(original, *args, **kwargs) if hook else original(*args, **kwargs)
+
+    return member.getter(dispatch) if isinstance(member, property) else dispatch

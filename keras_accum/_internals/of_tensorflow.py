@@ -1,0 +1,187 @@
+"""TensorFlow's private names."""
+
+import contextlib
+import inspect
+import itertools
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from tensorflow.python.distribute import distribute_lib, distribute_utils
+from tensorflow.python.eager import context, execute
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import auto_control_deps_utils
+from tensorflow.python.ops import control_flow_util_v2, resource_variable_ops, script_ops
+from tensorflow.python.saved_model import save_context
+
+_LIFTING_PRIORITY = 50
+_copies = itertools.count()
+
+
+def in_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+class _NoCopies:
+    """A policy for saving variables that equals no other."""
+
+    def _expand_distributed_variables(self) -> bool:
+        return False
+
+
+@contextlib.contextmanager
+def tracing_afresh() -> Iterator[None]:
+    """A distributed variable acts as its first copy, and no `tf.function` shares its traces.
+
+    This is the context in which a SavedModel is traced, and part of the key to a trace.
+    """
+    state = save_context._save_context
+    outer = dict(vars(state))
+    state.enter_save_context(types.SimpleNamespace(experimental_variable_policy=_NoCopies()))
+    try:
+        yield
+    finally:
+        vars(state).update(outer)
+
+
+@contextlib.contextmanager
+def without_strategy() -> Iterator[tf.distribute.Strategy]:
+    """Hides an open scope from the current graph, and yields the default strategy."""
+    mode = distribute_lib._DefaultReplicaThreadMode()
+    distribute_lib._push_per_thread_mode(mode)
+    try:
+        yield mode.strategy
+    finally:
+        distribute_lib._pop_per_thread_mode()
+
+
+@contextlib.contextmanager
+def without_lifting() -> Iterator[None]:
+    """`tf.function` does not see the variables made here, so it need not trace a second time."""
+    graph = tf.compat.v1.get_default_graph()
+    creators = graph._variable_creator_stack
+    graph._variable_creator_stack = [own for own in creators if own[0] != _LIFTING_PRIORITY]
+    try:
+        yield
+    finally:
+        graph._variable_creator_stack = creators
+
+
+def replicas_of(strategy: tf.distribute.Strategy) -> int:
+    return strategy._extended._num_replicas_in_sync
+
+
+def container_of(variable: tf.Variable) -> Any:
+    """The distributed variable that this is a copy of, or else itself."""
+    return distribute_utils.value_container(variable)
+
+
+def variable_behind(tensor: tf.Tensor) -> tf.Variable | None:
+    """A variable with this handle, if it is a variable's."""
+    if hasattr(tensor, "_distributed_container"):
+        return next(v for v in tensor._distributed_container().values if v.handle is tensor)
+    data = getattr(tensor, "_handle_data", None) if tensor.dtype == tf.resource else None
+    if data is None or not data.shape_and_type:
+        return None
+    held = data.shape_and_type[0]
+    if len(data.shape_and_type) > 1 and held.dtype != tf.variant:
+        return None
+    return resource_variable_ops.BaseResourceVariable(
+        False, tf.TensorShape(held.shape), tf.as_dtype(held.dtype), tensor, handle_name="behind"
+    )
+
+
+def before_each_call(closure: Callable[[], tf.Tensor], default: tf.Tensor) -> None:
+    """The function that is being traced asks `closure` for one more input whenever it is called."""
+    spec = tf.TensorSpec.from_tensor(default)
+    tf.compat.v1.get_default_graph().capture_call_time_value(closure, spec, default_value=default)
+
+
+def create_op(
+    kind: str, inputs: Sequence[tf.Tensor], attributes: Mapping[str, Any], name: str
+) -> tf.Operation:
+    """An op in the current graph, from the attributes of a `NodeDef`."""
+    graph = tf.compat.v1.get_default_graph()
+    return graph._create_op_internal(kind, inputs, name=name, attrs=attributes)
+
+
+def run_eagerly(op: tf.Operation, arrays: Sequence[Any]) -> Sequence[tf.Tensor]:
+    """What an op of a graph gives for these inputs."""
+    attributes = [item for a in op.op_def.attr for item in (a.name, op.get_attr(a.name))]
+    with tf.init_scope(), tf.device("CPU:0"):
+        inputs = [tf.constant(array, t.dtype) for array, t in zip(arrays, op.inputs, strict=True)]
+        kind = op.type.encode()
+        return execute.execute(kind, len(op.outputs), inputs, tuple(attributes), context.context())
+
+
+def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
+    op._add_control_input(earlier)
+
+
+def written_resources(op: tf.Operation) -> list[tf.Tensor]:
+    """The handles among an op's inputs that it, or a function of it, may write to."""
+    return list(auto_control_deps_utils.get_read_write_resource_inputs(op)[1])
+
+
+def _function(graph: tf.Graph, name: str) -> Any:
+    return graph._get_function(name) or _function(graph.outer_graph, name)
+
+
+def function_graph(op: tf.Operation, name: str, inputs: Sequence[tf.Tensor]) -> tf.Graph:
+    """The graph of a function that `op` calls on `inputs`."""
+    traced = getattr(_function(op.graph, name), "_cached_graph", None)
+    return traced or control_flow_util_v2.get_func_graph(op, [t.shape for t in inputs], name)
+
+
+def import_function(source: tf.Graph, name: str, edit: Callable[[Any], None] | None = None) -> str:
+    """Lets the current graph call a function of `source`, and those that it calls.
+
+    With `edit`, which changes a `NodeDef` in place, they are copies. Returns the name to call.
+    """
+    function = _function(source, name)
+    definition = type(function.cached_definition)()
+    definition.CopyFrom(function.cached_definition)
+    children = {child.name.decode(): child for child in getattr(function, "children", ())}
+    holder = types.SimpleNamespace(_get_function=children.get, outer_graph=source)
+    for node in definition.node_def:
+        for called in called_functions(node.attr):
+            called.name = import_function(holder, called.name, edit)
+        if edit:
+            edit(node)
+    if edit:
+        definition.signature.name = name = f"{name}_copy_{next(_copies)}"
+        kind = getattr(function, "function_type", None)
+        function = atomic_function.from_function_def(definition, kind)
+    tf.compat.v1.get_default_graph()._add_function_recursive(function)
+    return name
+
+
+def called_functions(attributes: Mapping[str, Any]) -> list[Any]:
+    """The `NameAttrList`s among a `NodeDef`'s attributes."""
+    values = [attributes[key] for key in sorted(attributes)]
+    return [f for value in values for f in (value.func, *value.list.func) if f.name]
+
+
+def scratch_variable(value: tf.Tensor) -> tf.Tensor:
+    """The handle of a variable that holds `value`, and is freed with its last use."""
+    name = context.anonymous_name()
+    handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=value.shape, shared_name=name)
+    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=value)]):
+        return tf.identity(handle)
+
+
+class PythonFunction(NamedTuple):
+    function: Callable[..., Any]
+    is_differentiated: bool
+    # If it is the gradient of another, that one's token.
+    gradient_of: bytes | None
+
+
+def python_function(token: bytes) -> PythonFunction:
+    """What is behind a `tf.py_function`."""
+    held = script_ops._py_funcs.get(token.decode())
+    forward = None
+    if held._is_grad_func:
+        forward = inspect.getclosurevars(inspect.unwrap(held._func)).nonlocals["token"]
+    return PythonFunction(held._func, held._support_graph_mode_gradient, forward)

@@ -1,0 +1,120 @@
+"""Goes through the traced ops in order, and has each one's rule say what becomes of it."""
+
+import graphlib
+import heapq
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum import _internals
+from keras_accum.plan import markers, rules
+from keras_accum.plan.actions import CALLING
+from keras_accum.plan.builder import Builder
+from keras_accum.plan.call import Call
+from keras_accum.plan.fold import fold
+from keras_accum.plan.nodes import Kind
+from keras_accum.plan.places import ConstantRows, Refused
+from keras_accum.plan.state import PYTHON, State
+from keras_accum.plan.values import Unproven, Value
+from keras_accum.plan.views import Views, refined
+
+# A rule that meets a use of its op that it did not foresee costs memory, and stops no one.
+SURPRISES: tuple[type[Exception], ...] = (LookupError, TypeError, ValueError, AssertionError)
+
+
+class Classifier:
+    """Attributes:
+    suspects: Numbers that, at the front of a shape, are taken for the number of rows.
+    leads: For each block by its number, the value whose rows its results have, if any has rows.
+    blocks: Their kinds.
+    calls: The ops so far, with their results.
+    selectors: Those of the branches that the present op is in.
+    cursors: The counters by which the body of a `while` has taken rows.
+    taped: The differentiated calls of `tf.py_function`, by their token.
+    captures: The tensors from outside the step that it uses.
+    """
+
+    def __init__(self, builder: Builder, suspects: Collection[int] = ()) -> None:
+        self.builder, self.views, self.state = builder, Views(builder), State(builder, {})
+        self.suspects = suspects
+        self.in_xla = False
+        self.captures: list[Any] = []
+        self.leads: dict[int, Value | None] = {}
+        self.blocks: dict[int, str] = {}
+        self.calls: list[Call] = []
+        self.selectors: tuple[Value, ...] = ()
+        self.cursors: set[Any] = set()
+        self.taped: dict[bytes, Any] = {}
+
+    def capture(self, tensor: tf.Tensor) -> Value:
+        """A tensor from outside the step, such as a variable's handle."""
+        variable = _internals.variable_behind(tensor)
+        port = self.builder.given(Kind.ONCE, "capture", len(self.captures))
+        self.captures.append(tensor if variable is None else variable)
+        value = self.views.complete(Value(tensor.dtype, refined(None, tensor, None), whole=port))
+        if variable is not None:
+            self.state.variables[value] = variable
+        return value
+
+    def visit(self, graph: tf.Graph, arguments: Sequence[Value]) -> list[Value]:
+        """The values of a function's results."""
+        values = {id(tensor): value for tensor, value in zip(graph.inputs, arguments, strict=True)}
+        outer = self.builder.origin
+        for op in _in_order(graph):
+            if not (op.outputs and id(op.outputs[0]) in values):
+                self.builder.origin = op
+                results = self._classify(op, [values[id(tensor)] for tensor in op.inputs])
+                values.update(zip(map(id, op.outputs), results, strict=True))
+        self.builder.origin = outer
+        return [values[id(tensor)] for tensor in graph.outputs]
+
+    def _classify(self, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        call = Call(self, op, inputs)
+        if _has_place(op):
+            return self._apply(call)
+        # Equal ops give one value, which is how two `boolean_mask`s are known to agree.
+        key = call.signature, op.device, markers.marker_of(op), *inputs, *(t.shape for t in op.outputs)
+        return self.builder.cached(key, lambda: self._apply(call))
+
+    def _apply(self, call: Call) -> list[Value]:
+        inputs = call.inputs
+        try:
+            results = rules.blocks.marker(call) or fold(call) or rules.find(call.type)(call)
+        except (Refused, ConstantRows):
+            raise
+        except (Unproven, *SURPRISES):
+            results = Call(self, call.op, inputs).uncut()
+        call.results = results
+        if not self.builder.is_trial:
+            self.calls.append(call)
+        return results
+
+
+def _has_place(op: tf.Operation) -> bool:
+    """Whether it matters where among the other ops it stands, and how often."""
+    return op.op_def.is_stateful or op.type in CALLING or op.type in PYTHON or markers.is_marker(op)
+
+
+def _in_order(graph: tf.Graph) -> Iterator[tf.Operation]:
+    """The ops that matter, as the step made them but for inputs that a gradient added later."""
+    ops = graph.get_operations()
+    needed = {tensor.op for tensor in graph.outputs} | set(filter(_has_place, ops))
+    frontier, sorter = list(needed), graphlib.TopologicalSorter[int]()
+    number = {op: i for i, op in enumerate(ops)}
+    while frontier:
+        op = frontier.pop()
+        sources = {tensor.op for tensor in op.inputs}
+        sorter.add(number[op], *(number[source] for source in sources))
+        frontier += sources - needed
+        needed |= sources
+    placed = [number[op] for op in ops if _has_place(op)]
+    for earlier, later in zip(placed, placed[1:], strict=False):
+        sorter.add(later, earlier)
+    sorter.prepare()
+    ready: list[int] = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        sorter.done(index := heapq.heappop(ready))
+        yield ops[index]

@@ -1,0 +1,225 @@
+"""Decides what a later loop computes again, and what it reads from tensors that were kept.
+
+First everything is kept that is dear to compute again. Then, to save memory, either nothing is, if
+that costs little time; or the loops are cut into segments, and only each segment's input is kept
+until one more loop restores the rest.
+"""
+
+import itertools
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from keras_accum.plan.nodes import Kind, Node, Port
+from keras_accum.plan.schedule import Loop
+
+# Keeping nothing may cost this many times the work of computing everything once.
+_MOST_WORK = 3.0
+# A tensor so much smaller than the largest is not worth dropping.
+_SMALL = 1 / 32
+# An op is dear if it does this many times the work of writing its result.
+_DEAR = 4
+
+
+def loops_for(
+    nodes: Sequence[Node], meets: Sequence[Sequence[Node]], pinned: Collection[Port], keep_every: int | str
+) -> list[Loop]:
+    """`pinned` must have the same bits in every loop."""
+    planner = _Planner(nodes, meets, pinned)
+    kept = planner.dear_ports()
+    if keep_every == 1:
+        return planner.loops(kept)
+    limit = _SMALL * max((s for n in nodes for s in n.sizes if s < math.inf), default=0)
+    small = {port for port in kept if planner.must_keep(port) or _size(port) <= limit}
+    if keep_every == "auto" and planner.is_affordable(small):
+        return planner.loops(small)
+    return planner.in_segments(kept, small, keep_every)
+
+
+def _size(port: Port) -> float:
+    """Without an estimate, it is never kept by choice."""
+    return port.node.sizes[port.output] if port.node.sizes else math.inf
+
+
+def _row_ports(node: Node) -> list[Port]:
+    return [port for port in node.ports() if port.node.kind is Kind.ROW]
+
+
+class _Planner:
+    def __init__(self, nodes: Sequence[Node], meets: Sequence[Sequence[Node]], pinned: Collection[Port]) -> None:
+        self.meets, self.pinned = meets, pinned
+        self.order = {node: i for i, node in enumerate(nodes)}
+        # The first loop that needs each row op, and the ops by that loop.
+        self.home: dict[Node, int] = {}
+        self.new: list[list[Node]] = []
+        for i, own in enumerate(meets):
+            frontier, new = [p for meet in own for p in meet.parents()], []
+            while frontier:
+                if (node := frontier.pop()).kind is Kind.ROW and node not in self.home:
+                    self.home[node] = i
+                    new.append(node)
+                    frontier += node.parents()
+            self.new.append(sorted(new, key=self.order.__getitem__))
+        # Row ops that follow from the inputs and sizes at no cost.
+        self.free: set[Node] = set()
+        for node in nodes:
+            is_free = not node.work and node.is_repeatable
+            if is_free and all(port.node in self.free for port in _row_ports(node)):
+                self.free.add(node)
+
+    def must_keep(self, port: Port) -> bool:
+        return port in self.pinned or not port.node.is_repeatable
+
+    def cone(self, ports: Iterable[Port], kept: Collection[Port], loop: int) -> tuple[set[Node], set[Port]]:
+        """The row ops that give these ports in a loop, and what they read of earlier loops."""
+        nodes, reads, frontier = set(), set(), list(ports)
+        while frontier:
+            port = frontier.pop()
+            if self.home[port.node] < loop and (port in kept or self.must_keep(port)):
+                reads.add(port)
+            elif port.node not in nodes:
+                nodes.add(port.node)
+                frontier += _row_ports(port.node)
+        return nodes, reads
+
+    def wanted(self, loop: int) -> list[Port]:
+        """What the loop's meets and first-time ops take."""
+        return [port for node in (*self.new[loop], *self.meets[loop]) for port in _row_ports(node)]
+
+    def dear_ports(self) -> set[Port]:
+        kept: set[Port] = set()
+        for loop in range(len(self.meets)):
+            older = {port for port in self.wanted(loop) if self.home[port.node] < loop}
+            pending = sorted(older, key=lambda port: -self.order[port.node])
+            while pending:
+                port = pending.pop()
+                if port in kept or port.node in self.free:
+                    continue
+                if self.must_keep(port) or _size(port) == 0:
+                    kept.add(port)
+                elif _size(port) == math.inf:
+                    pending += _row_ports(port.node)[::-1]
+                elif not self._is_cheap(port, kept):
+                    kept.add(port)
+        return kept
+
+    def _is_cheap(self, port: Port, kept: Collection[Port]) -> bool:
+        """Whether a few light ops give it, from what is kept anyway."""
+        seen, frontier = set(), [port]
+        while frontier:
+            node = (next_port := frontier.pop()).node
+            if next_port in kept or node in self.free or node in seen:
+                continue
+            is_dear = node.work > _DEAR * max(node.sizes, default=math.inf)
+            is_far = self.home[node] != self.home[port.node] and bool(node.work)
+            if is_dear or is_far or self.must_keep(next_port):
+                return False
+            seen.add(node)
+            frontier += _row_ports(node)
+        return True
+
+    def is_affordable(self, kept: Collection[Port]) -> bool:
+        budget = _MOST_WORK * sum(node.work for node in self.home)
+        for loop in range(len(self.meets)):
+            nodes, _ = self.cone(self.wanted(loop), kept, loop)
+            if (budget := budget - sum(node.work for node in nodes)) < 0:
+                return False
+        return True
+
+    def loops(self, kept: Collection[Port], refills: Mapping[int, Loop] | None = None) -> list[Loop]:
+        loops = []
+        for i, meets in enumerate(self.meets):
+            if refills and i in refills:
+                loops.append(refills[i])
+            nodes, reads = self.cone(self.wanted(i), kept, i)
+            # What is computed here anyway need not be read, unless its bits matter.
+            reads = {port for port in reads if port.node not in nodes or self.must_keep(port)}
+            loop = self._loop({*nodes, *self.new[i], *meets}, reads)
+            loop.keeps = [Port(node, k) for node in self.new[i] for k in range(node.outputs)]
+            loops.append(loop)
+        awaited: set[Port] = set()
+        for loop in reversed(loops):
+            loop.keeps = [port for port in loop.keeps if port in awaited]
+            awaited -= set(loop.keeps)
+            loop.frees = [port for port in loop.reads if port not in awaited]
+            awaited.update(loop.reads)
+        return [loop for loop in loops if loop.keeps or loop.meets]
+
+    def _loop(self, nodes: Iterable[Node], reads: Iterable[Port]) -> Loop:
+        return Loop(sorted(nodes, key=self.order.__getitem__), self._sorted(reads))
+
+    def _sorted(self, ports: Iterable[Port]) -> list[Port]:
+        return sorted(ports, key=lambda port: (self.order[port.node], port.output))
+
+    def _uses(self, kept: Collection[Port]) -> dict[Port, list[int]]:
+        uses: dict[Port, list[int]] = {}
+        for loop in range(len(self.meets)):
+            for port in self.cone(self.wanted(loop), kept, loop)[1]:
+                uses.setdefault(port, []).append(loop)
+        return uses
+
+    def in_segments(self, kept: set[Port], small: set[Port], keep_every: int | str) -> list[Loop]:
+        uses = self._uses(kept)
+        spans = {p: (self.home[p.node], own[-1]) for p, own in uses.items() if p in kept - small}
+        peak = max(
+            range(len(self.meets)),
+            key=lambda i: sum(_size(port) for port, (first, last) in spans.items() if first <= i < last),
+        )
+        waiting = {port for port, (first, last) in spans.items() if first <= peak < last}
+        chain = sorted(self.cone(waiting, small, peak + 1)[0], key=lambda n: (self.home[n], self.order[n]))
+        cuts = _choose(self._cuts(chain, waiting, small), keep_every)
+        inputs = {port for _, live in cuts[:-1] for port in live}
+        kept = kept | inputs
+        uses, position = self._uses(kept), {node: i for i, node in enumerate(chain)}
+        due: dict[int, set[Port]] = {}
+        for (start, _), (stop, _) in itertools.pairwise(cuts):
+            own = {p for p in waiting - inputs if start <= position.get(p.node, -1) < stop}
+            late = [loop for port in own for loop in uses.get(port, ()) if loop > peak]
+            if late:
+                due.setdefault(min(late), set()).update(own)
+        refills = {}
+        for loop, own in due.items():
+            refills[loop] = self._loop(*self.cone(own, inputs | small, loop))
+            refills[loop].keeps = self._sorted(own)
+        return self.loops(kept, refills)
+
+    def _cuts(self, chain: Sequence[Node], waiting: Collection[Port], small: Collection[Port]) -> list["_Cut"]:
+        """For each loop, the place among its ops where the least has to be kept to go on from."""
+        last_use = {port: i for i, node in enumerate(chain) for port in _row_ports(node)}
+        best: dict[int, _Cut] = {}
+        live: set[Port] = set()
+        before = 0.0
+        for i, node in enumerate(chain):
+            cost = sum(map(_size, live))
+            if self.home[node] not in best or cost < best[self.home[node]][2]:
+                best[self.home[node]] = i, frozenset(live), cost, before
+            own = [Port(node, k) for k in range(node.outputs)]
+            before += sum(_size(port) for port in own if port in waiting)
+            live.update(port for port in own if port not in small and node not in self.free)
+            live = {port for port in live if last_use.get(port, -1) > i}
+        return [*(cut for cut in best.values() if cut[2] < math.inf), (len(chain), frozenset(), 0.0, before)]
+
+
+# A place in the chain of ops, what is live there, its bytes, and the bytes that wait before it.
+_Cut = tuple[int, frozenset[Port], float, float]
+
+
+def _choose(cuts: Sequence[_Cut], keep_every: int | str) -> list[tuple[int, frozenset[Port]]]:
+    """Where the segments start. The last one is still at hand when it is needed."""
+    if isinstance(keep_every, int):
+        return [cut[:2] for cut in cuts[:-1:keep_every]]
+
+    def within(budget: float) -> list[int] | None:
+        """Each segment must fit beside the inputs of itself and of those before it."""
+        routes: dict[int, tuple[float, list[int]]] = {0: (0.0, [0])}
+        for j, cut in enumerate(cuts[1:], 1):
+            fitting = [r for i, r in routes.items() if r[0] + cut[3] - cuts[i][3] <= budget]
+            if fitting:
+                held, route = min(fitting, key=lambda route: route[0])
+                routes[j] = held + cut[2], [*route, j]
+        return routes.get(len(cuts) - 1, (0, None))[1]
+
+    low, high = 0.0, cuts[-1][3]
+    for _ in range(12):
+        middle = (low + high) / 2
+        low, high = (low, middle) if within(middle) else (middle, high)
+    return [cuts[i][:2] for i in (within(high) or [0, 0])[:-1]]

@@ -1,0 +1,107 @@
+"""Where in the user's code a traced op was made, and the errors that point there."""
+
+import functools
+import inspect
+import os
+import re
+import traceback
+import types
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+_LIBRARIES = (
+    *(os.path.dirname(module.__file__) + os.sep for module in (keras, tf)),
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "<",
+)
+
+
+class Refused(ValueError):
+    """The step cannot be split at all."""
+
+
+class ConstantRows(ValueError):
+    """The step holds its number of rows as a constant."""
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+def _innermost(frames: Iterable[Any]) -> Place:
+    frames = list(frames)
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    return Place(own[-1].filename, own[-1].lineno, own[-1].name) if own else Place("?", 0, "?")
+
+
+def place_of(op: tf.Operation) -> Place:
+    return _innermost(op.traceback.get_user_frames() if op.traceback else ())
+
+
+def place_of_error(error: BaseException) -> Place:
+    return _innermost(traceback.extract_tb(error.__traceback__))
+
+
+def is_gradient(op: tf.Operation) -> bool:
+    return op.name.startswith(("gradient_tape", "gradients"))
+
+
+def layer_of(op: tf.Operation, names: Collection[str]) -> str | None:
+    """The innermost of these layers that made the op, going by its name scopes."""
+    for scope in reversed(op.name.split("/")[:-1]):
+        # TensorFlow appends a number to a scope that is entered again, and `Layer` enters twice.
+        for name in (scope.rpartition("_")[0], scope):
+            if name in names:
+                return name
+    return None
+
+
+@functools.cache
+def calling_from(place: Place) -> Callable[[Callable[[], Any]], Any]:
+    """Calls a function from a frame that claims this place.
+
+    TensorFlow notes the stack of each op for its errors, so a copied op still leads to its line.
+    """
+    code = (lambda function: function()).__code__
+    moved = code.replace(co_filename=place.file, co_firstlineno=place.line, co_name=place.function)
+    return types.FunctionType(moved, {})
+
+
+def escaped(op: tf.Operation | None) -> Refused:
+    where = f" It reaches a `{op.type}` at {place_of(op)}." if op is not None else ""
+    return Refused(
+        "A call that is trusted to treat each row by itself lets out a value that is not one of "
+        f"its results.{where} It may not assign what it computes from its rows, call `add_loss`, "
+        "or use a differentiated tensor that is not among its arguments. Move that part out of "
+        "`row_wise`, or pass the tensor in."
+    )
+
+
+def has_users_frame(files: Iterable[str]) -> bool:
+    return not all(file.startswith(_LIBRARIES) for file in files)
+
+
+def is_made_by(op: tf.Operation, *examples: type) -> bool:
+    """Whether the op was made within the package of Keras that one of these classes is from."""
+    folders = tuple(os.path.dirname(inspect.getfile(example)) + os.sep for example in examples)
+    return any(frame.filename.startswith(folders) for frame in op.traceback.get_user_frames())
+
+
+def why_untraceable(error: BaseException) -> str:
+    if isinstance(error, ConstantRows):
+        return str(error)
+    # Keras puts a line of its own in front, and sets the cause in bold.
+    lines = [line.strip() for line in re.sub(r"\x1b\[\d*m", "", str(error)).splitlines()]
+    cause = next((line for line in lines if line and not line.startswith("Exception enc")), "")
+    return (
+        "it cannot be traced with an unknown number of rows "
+        f"({type(error).__name__} at {place_of_error(error)}: {cause[:200]})"
+    )

@@ -1,0 +1,71 @@
+"""A step, planned: what `emit` writes out, and what `explain` tells of."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum.plan.actions import Given
+from keras_accum.plan.builder import Note
+from keras_accum.plan.inputs import Signature
+from keras_accum.plan.nodes import Kind, Node, Port
+from keras_accum.plan.schedule import Loop
+
+
+@dataclasses.dataclass
+class Program:
+    """Attributes:
+    signature: The batches that it serves.
+    function: The traced step, whose ops the nodes copy.
+    captures: The variables and tensors from outside that it uses.
+    written: The numbers of those that it changes.
+    nodes: All that it needs, in an order in which they could run.
+    rest: What runs after the last loop.
+    results: One for each tensor that the step returns.
+    """
+
+    signature: Signature
+    function: Any
+    captures: Sequence[Any]
+    written: set[int]
+    nodes: Sequence[Node]
+    loops: Sequence[Loop]
+    rest: Sequence[Node]
+    results: Sequence[Port]
+    notes: Sequence[Note]
+    in_xla: bool
+
+    @functools.cached_property
+    def givens(self) -> list[Node]:
+        return [n for n in self.nodes if n.kind is Kind.ONCE and isinstance(n.action, Given)]
+
+    @functools.cached_property
+    def _readers(self) -> collections.Counter[Port]:
+        return collections.Counter([*self.results, *(p for n in self.nodes for p in n.ports())])
+
+    def wanted_after(self, nodes: Sequence[Node]) -> set[Port]:
+        """The results of these nodes that others read, or that other replicas take over."""
+        own = collections.Counter(port for node in nodes for port in node.ports())
+        return {
+            port
+            for node in nodes
+            for port in (Port(node, i) for i in range(node.outputs))
+            if self._readers[port] > own[port] or getattr(node.action, "is_single", False)
+        }
+
+    def written_early(self) -> list[tf.Variable]:
+        """The variables that change before the last loop has ended."""
+        effects = [n for loop in self.loops for n in (*loop.before, *loop.nodes) if n.is_effect]
+        givens = {port.node.action for node in effects for port in node.inputs}
+        keys = [key for key in sorted(self.written) if Given("capture", key) in givens]
+        return [self.captures[key] for key in keys if isinstance(self.captures[key], tf.Variable)]
+
+    def pack(self, tensors: Sequence[tf.Tensor]) -> Any:
+        """The results, nested as the step returns them."""
+        structure, remaining = self.function.structured_outputs, iter(tensors)
+        leaves = tf.nest.flatten(structure, expand_composites=True)
+        filled = [leaf if leaf is None else tf.ensure_shape(next(remaining), leaf.shape) for leaf in leaves]
+        return tf.nest.pack_sequence_as(structure, filled, expand_composites=True)

@@ -1,0 +1,40 @@
+"""The table of rules: for each type of op, what it does with rows.
+
+A rule takes a `Call` and returns the op's results, or raises `Unproven`. To add one, give the op a
+line in the table at the end of its family's file. An op without a rule runs whole.
+"""
+
+import tensorflow as tf
+
+from keras_accum.plan.axes import Rule
+from keras_accum.plan.call import Call
+from keras_accum.plan.rules import (
+    blocks,
+    branches,
+    effects,
+    entrywise,
+    indexing,
+    lists,
+    loops,
+    neural,
+    products,
+    ragged,
+    random,
+    reductions,
+    shapes,
+    slices,
+    sparse,
+    unseen,
+)
+
+__all__ = ["RULES", "blocks", "find"]
+
+_FAMILIES = (
+    *(entrywise, shapes, slices, reductions, products, neural, indexing, ragged, sparse),
+    *(random, lists, branches, loops, effects, unseen),
+)
+RULES: dict[str, Rule] = {kind: rule for f in _FAMILIES for kind, rule in f.RULES.items()}
+
+
+def find(kind: str) -> Rule:
+    return RULES.get(kind) or (Call.uncut if hasattr(tf.raw_ops, kind) else unseen.trusted)

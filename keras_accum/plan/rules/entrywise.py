@@ -1,0 +1,190 @@
+"""Ops that work entry by entry, with broadcasting."""
+
+import dataclasses
+
+import numpy as np
+import tensorflow as tf
+
+from keras_accum.plan import sizes
+from keras_accum.plan.actions import Constant
+from keras_accum.plan.axes import by_axes, moved, right_aligned, same_pointer, table
+from keras_accum.plan.call import Call
+from keras_accum.plan.counting import TRUE, is_contiguous
+from keras_accum.plan.values import Unproven, Value
+from keras_accum.plan.views import MOST_ENTRIES, refined
+
+
+def entrywise(call: Call, **options: object) -> list[Value]:
+    names = [right_aligned(value.rank) for value in call.inputs]
+    return by_axes(call, names, [max(names, key=len)] * len(call.op.outputs), **options)  # type: ignore[arg-type]
+
+
+def constant(call: Call) -> list[Value]:
+    tensor = call.op.outputs[0]
+    is_few = tensor.shape.num_elements() <= MOST_ENTRIES
+    if is_few and tensor.dtype in (tf.int32, tf.int64, tf.bool):
+        entries = np.asarray(tf.get_static_value(tensor)).astype("int64").astype(object)
+        return [call.views.of_entries(entries, tensor.dtype, call)]
+    port = call.builder.once(Constant(lambda: call.copy()[0]) if is_few else call.copy)
+    return [Value(tensor.dtype, tuple(tensor.shape), whole=port, source=call)]
+
+
+def identity(call: Call) -> list[Value]:
+    """The inputs themselves, with any sizes that the user has declared since."""
+    results = []
+    for value, tensor in zip(call.inputs, call.op.outputs, strict=True):
+        shape = refined(value.shape, tensor, value.axis)
+        if value.axis is not None and tensor.shape.rank and tensor.shape[value.axis] is not None:
+            call.views.reject_constant(value.rows)
+        if shape != value.shape and value.dtype not in (tf.variant, tf.resource):
+            value = call.views.complete(dataclasses.replace(value, shape=shape))
+        results.append(value)
+    return results
+
+
+def ensure_shape(call: Call) -> list[Value]:
+    value, wanted = call.inputs[0], call.op.outputs[0].shape
+    if value.shape is not None and tf.TensorShape(value.static_shape()).is_subtype_of(wanted):
+        return [value]
+    return same_entries(call)
+
+
+def same_entries(call: Call) -> list[Value]:
+    names = right_aligned(call.inputs[0].rank)
+    return entrywise(call, pointers=moved(call, [0], names, names))
+
+
+def cast(call: Call) -> list[Value]:
+    value = call.inputs[0]
+    if call.op.outputs[0].dtype not in (tf.int32, tf.int64):
+        return entrywise(call)
+    if value.fence and value.axis is None:
+        port = call.builder.row(call.copy, call.views.local(value))
+        dtype = call.op.outputs[0].dtype
+        return [call.bound(Value(dtype, value.shape, inside=port, fence=value.fence, source=call))]
+    (result,) = same_entries(call)
+    result.fence = value.fence if result.pointer else None
+    return [result]
+
+
+def bias_add(call: Call) -> list[Value]:
+    names = list(range(call.inputs[0].rank))
+    channels = names[1 if call.attribute("data_format") == b"NCHW" else -1]
+    return by_axes(call, [names, [channels]], [names])
+
+
+def select(call: Call) -> list[Value]:
+    condition, *options = call.inputs
+    # `keras.ops.take` wraps negative indices around, and no pointer is negative.
+    test = condition.made_by("Less")
+    if test and test.inputs[0] is options[1] and test.inputs[1].is_zeros:
+        pointer = options[1].pointer
+        if pointer and pointer.axis is None and pointer.stride == 1:
+            return [options[1]]
+    if call.type == "Select" and condition.rank == 1:
+        names = list(range(options[0].rank))
+        return by_axes(call, [names[:1], names, names], [names])
+    return entrywise(call)
+
+
+def equal(call: Call) -> list[Value]:
+    first, second = call.inputs
+    if first is not second or first.dtype != tf.bool or first.rank:
+        # Shapes that do not broadcast may be an answer here, and no error.
+        if not call.attribute("incompatible_shape_error", True) and call.op.outputs[0].shape.rank is None:
+            if first.shape != second.shape and first.rank and second.rank:
+                raise Unproven
+        return entrywise(call)
+    # So `tf.recompute_grad` makes its second pass wait for the gradient's first entry.
+    gradient = first.before("Cast", "Max", "StridedSlice")
+    if gradient.axis is None:
+        return entrywise(call)
+    inside = call.builder.row(_true_after, call.views.local(gradient), sizes=(0,))
+    return [Value(tf.bool, (), inside=inside, whole=call.builder.constant(True, tf.bool))]
+
+
+def _true_after(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.size(tf.reshape(tensor, [-1])[:1]) >= 0
+
+
+def multiply(call: Call) -> list[Value]:
+    """Row numbers times a row's length point into the flattened tensor."""
+    for i, (value, factor) in enumerate((call.inputs, call.inputs[::-1])):
+        if value.pointer and value.pointer.axis is None and factor.entries is not None:
+            scale = factor.entries.flat[0]
+            if factor.entries.size == 1 and scale != 0 and sizes.least(scale) is not None:
+                if not sizes.grows(scale) and (sizes.least(scale) or 0) >= 0:
+                    target, _, _, stride = value.pointer
+                    pointer = value.pointer._replace(target=target * scale, stride=stride * scale)
+                    return _on_pointer(call, i, pointer)
+    return entrywise(call)
+
+
+def add(call: Call) -> list[Value]:
+    """A position within its row may be added to such a number."""
+    for i, (value, other) in enumerate((call.inputs, call.inputs[::-1])):
+        if value.pointer and value.pointer.stride != 1 and not other.pointer:
+            (result,) = _on_pointer(call, i, value.pointer)
+            if result.pointer and result.inside:
+                result.inside = call.builder.checked(
+                    "An index that was computed from a row's number leads out of that row, so "
+                    "the rows cannot be run in micro-batches. Use `tf.roll` or `tf.gather` with "
+                    "the row numbers themselves.",
+                    lambda new, old, stride: tf.reduce_all(tf.equal(new // stride, old // stride)),
+                    result.inside,
+                    call.views.local(value),
+                    call.counting.of(value.pointer.stride, TRUE, value.dtype),
+                )
+            return [result]
+    return entrywise(call)
+
+
+def _on_pointer(call: Call, index: int, pointer: object) -> list[Value]:
+    (result,) = entrywise(call, pointers=([index], [pointer]))
+    if result.pointer:
+        result.absolute = entrywise(call)[0].inside
+    return [result]
+
+
+def subtract(call: Call) -> list[Value]:
+    first, second = (value.pointer for value in call.inputs)
+    if first and first.axis is None and same_pointer(first, second):
+        if is_contiguous(first.target):  # The micro-batch's start cancels.
+            return entrywise(call, pointers=([0, 1], [None]))
+    return entrywise(call)
+
+
+RULES = table(
+    {
+        constant: "Const",
+        identity: "Identity IdentityN Snapshot StopGradient PreventGradient",
+        ensure_shape: "EnsureShape",
+        cast: "Cast",
+        bias_add: "BiasAdd BiasAddV1",
+        select: "Select SelectV2",
+        equal: "Equal",
+        multiply: "Mul",
+        add: "Add AddV2",
+        subtract: "Sub",
+        entrywise: """
+            Abs Acos Acosh Angle ApproximateEqual Asin Asinh Atan Atan2 Atanh BesselI0 BesselI0e
+            BesselI1 BesselI1e BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e BesselY0
+            BesselY1 Betainc BitwiseAnd BitwiseOr BitwiseXor Bucketize Ceil ClipByValue Complex
+            ComplexAbs Conj Cos Cosh Dawsn Digamma Div DivNoNan Elu EluGrad Erf Erfc Erfinv Exp
+            Expint Expm1 FakeQuantWithMinMaxArgs FakeQuantWithMinMaxArgsGradient
+            FakeQuantWithMinMaxVars Floor FloorDiv FloorMod FresnelCos FresnelSin Greater
+            GreaterEqual Igamma IgammaGradA Igammac Imag Inv InvGrad Invert IsFinite IsInf IsNan
+            LeakyRelu LeakyReluGrad LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot
+            LogicalOr Maximum Minimum Mod MulNoNan Ndtri Neg NextAfter NotEqual Polygamma
+            PopulationCount Pow RandomGammaGrad Real RealDiv Reciprocal ReciprocalGrad Relu Relu6
+            Relu6Grad ReluGrad RightShift Rint Round Rsqrt RsqrtGrad Selu SeluGrad Sigmoid
+            SigmoidGrad Sign Sin Sinh Softplus SoftplusGrad Softsign SoftsignGrad Spence Sqrt
+            SqrtGrad Square SquaredDifference Tan Tanh TanhGrad TruncateDiv TruncateMod Xdivy
+            Xlog1py Xlogy Zeta
+
+            AsString DecodeBase64 EncodeBase64 RegexFullMatch RegexReplace StaticRegexFullMatch
+            StaticRegexReplace StringJoin StringLength StringLower StringStrip StringToHashBucket
+            StringToHashBucketFast StringToHashBucketStrong StringToNumber StringUpper Substr
+            UnicodeScript UnicodeTranscode""",
+    }
+)

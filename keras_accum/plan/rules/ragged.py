@@ -1,0 +1,136 @@
+"""Ragged tensors: their row splits, and the lengths that those come from.
+
+Splits are a `Fence`. A loop has those of its micro-batch, counted from its own first entry.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum.plan import sizes
+from keras_accum.plan.axes import table
+from keras_accum.plan.call import Call
+from keras_accum.plan.counting import TRUE, is_contiguous
+from keras_accum.plan.nodes import Port
+from keras_accum.plan.sizes import Dim, Size
+from keras_accum.plan.totals import Reduced
+from keras_accum.plan.values import Fence, Pointer, Unproven, Value, entries_array
+from keras_accum.plan.views import Views
+
+_VIEWS = ("Cast", "BroadcastTo", "ExpandDims", "Reshape")
+
+
+def splits(views: Views, port: Port, dtype: tf.DType, rows: Dim, entries: Dim) -> Value:
+    def whole() -> Port:
+        lengths = views.builder.row(lambda splits: splits[1:] - splits[:-1], port)
+        joined = views.whole(Value(dtype, (rows,), 0, lengths))
+        return views.builder.once(lambda lengths: tf.pad(tf.cumsum(lengths), [[1, 0]]), joined)
+
+    return Value(dtype, (rows + 1,), inside=port, fence=Fence(rows, entries), rebuild=whole)
+
+
+def _side(call: Call, port: Port, fence: Fence, side: str) -> Value:
+    value = Value(call.op.outputs[0].dtype, (fence.rows,), 0, port, source=call)
+    value.pointer, value.fence = Pointer(fence.entries), fence._replace(side=side)
+    return value
+
+
+def slice_fence(call: Call, kind: str, begin: Any, end: Any, stride: Any) -> list[Value]:
+    value = call.inputs[0]
+    assert value.fence
+    if kind == "index" and begin in (0, -1) and not call.op.outputs[0].shape.rank:
+        number = entries_array(value.fence.entries if begin else 0)
+        return [call.views.of_entries(number, value.dtype, call)]
+    sides = {(1, None): "ends", (None, -1): "starts", (0, -1): "starts"}
+    if kind != "range" or stride != 1 or (begin, end) not in sides or call.type == "Slice":
+        raise Unproven
+    port = call.builder.row(call.copy, *map(call.views.local, call.inputs))
+    return [_side(call, port, value.fence, sides[begin, end])]
+
+
+def counted_by(call: Call, lengths: Value) -> Dim:
+    """The entries of which each row has so many."""
+    lengths = lengths.before(*_VIEWS)
+    if difference := lengths.made_by("Sub"):
+        ends, starts = (value.fence for value in difference.inputs)
+        if ends and starts and (ends, starts) == (ends._replace(side="ends"), ends._replace(side="starts")):
+            return ends.entries
+
+    def count() -> Port:
+        total = lambda tensor: tf.cast(tf.reduce_sum(tensor), "int32")  # noqa: E731
+        return call.builder.row(total, call.views.true(lengths), sizes=(0,))
+
+    return call.builder.cached(("entries", lengths), lambda: Size.of(call.counting.ragged(count, 8)))
+
+
+def _are_lengths(value: Value) -> bool:
+    root = value.before(*_VIEWS)
+    is_same = root.axis == 0 and sizes.product(root.dims) == sizes.product(value.dims) == root.rows
+    return value.axis == 0 and is_contiguous(value.rows) and root.dtype.is_integer and is_same
+
+
+def ends_of(call: Call) -> list[Value] | None:
+    """The running sum of the rows' lengths."""
+    lengths = call.inputs[0]
+    is_plain = not call.attribute("exclusive") and not call.attribute("reverse")
+    if not is_plain or lengths.dtype not in (tf.int32, tf.int64) or lengths.axis is None:
+        return None
+    if lengths.rank != 1 or not _are_lengths(lengths) or call.is_paid:
+        return None
+    port = call.builder.row(call.copy, *map(call.views.true, call.inputs))
+    return [_side(call, port, Fence(lengths.rows, counted_by(call, lengths)), "ends")]
+
+
+def close_fence(call: Call) -> Value | None:
+    """`concat([[0], ends])`."""
+    first, *rest = call.inputs[:-1]
+    fence = rest[0].fence if len(rest) == 1 else None
+    if not fence or fence.side != "ends" or first.shape != (1,) or not first.is_zeros:
+        return None
+    port = call.builder.row(call.copy, *map(call.views.local, call.inputs))
+    return splits(call.views, port, first.dtype, fence.rows, fence.entries)
+
+
+def repeated(call: Call) -> Dim | None:
+    """`tf.repeat` selects by `sequence_mask(lengths, max(lengths))`, which keeps `sum(lengths)`."""
+    less = call.inputs[0].before(*_VIEWS).made_by("Less")
+    counter = less and less.inputs[0].made_by("Range")
+    if not counter or not counter.inputs[0].is_zeros or counter.inputs[2].constant != 1:
+        return None
+    longest, lengths = counter.inputs[1].before("Cast"), less.inputs[1]
+    while guard := longest.made_by("Maximum"):
+        longest = guard.inputs[1 if guard.inputs[0].is_zeros else 0]
+    maximum = longest.made_by("Max")
+    if not maximum or maximum.inputs[0].before(*_VIEWS) is not lengths.before(*_VIEWS):
+        return None
+    return counted_by(call, lengths) if _are_lengths(lengths) else None
+
+
+def to_tensor(call: Call) -> list[Value]:
+    """Pads to the longest row of the batch, unless a length is given."""
+    _, values, default, *partitions = call.inputs
+    fences = [value.fence for value in partitions if value.fence and value.axis is None]
+    inner = [*(fence.rows for fence in fences[1:]), values.rows]
+    if len(fences) != len(partitions) or values.axis != 0 or default.has_rows:
+        raise Unproven
+    if any(fence.entries != rows for fence, rows in zip(fences, inner, strict=True)):
+        raise Unproven
+    builder, ports = call.builder, [call.views.local(value) for value in partitions]
+    wanted = call.sizes(0) if call.inputs[0].rank else [-1] * (len(fences) + values.rank)
+    if wanted[0] not in (-1, fences[0].rows):
+        raise Unproven
+
+    def longest(port: Port) -> Dim:
+        def make() -> Port:
+            own = lambda s: tf.cast(tf.reduce_max(tf.pad(s[1:] - s[:-1], [[1, 0]])), "int32")  # noqa: E731
+            return builder.meet(Reduced("Max", tf.int32, ()), builder.row(own, port))
+
+        return call.counting.symbol(make)
+
+    natural = [fences[0].rows, *map(longest, ports), *values.dims[1:]]
+    shape = [own if dim == -1 else dim for dim, own in zip(wanted, natural, strict=True)]
+    size = call.counting.of(shape, TRUE, call.inputs[0].dtype, local_at=[0])
+    return call.rows([size, *map(call.views.true, (values, default)), *ports], [shape], [0])
+
+
+RULES = table({to_tensor: "RaggedTensorToTensor"})

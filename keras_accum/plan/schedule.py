@@ -1,0 +1,115 @@
+"""Puts each meet into a loop, and all that runs once between the loops. It knows no TensorFlow."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Sequence
+
+from keras_accum.plan.nodes import Kind, Node, Port
+
+
+@dataclasses.dataclass
+class Loop:
+    """Attributes:
+    nodes: Its row ops and meets, in order.
+    reads: What it takes from earlier loops, and of that what no later one will (`frees`).
+    keeps: What it leaves for later ones.
+    before: What runs once, ahead of it.
+    """
+
+    nodes: list[Node]
+    reads: list[Port] = dataclasses.field(default_factory=list)
+    frees: list[Port] = dataclasses.field(default_factory=list)
+    keeps: list[Port] = dataclasses.field(default_factory=list)
+    before: list[Node] = dataclasses.field(default_factory=list)
+
+    @property
+    def meets(self) -> list[Node]:
+        return [node for node in self.nodes if node.kind is Kind.MEET]
+
+
+def needed(nodes: Sequence[Node], roots: Iterable[Node]) -> list[Node]:
+    """The nodes that the roots need. Coming after a node is no need of it, but for a meet."""
+    live = set(roots)
+    for node in reversed(nodes):
+        if node in live:
+            live.update(port.node for port in node.ports())
+            live.update(node.after if node.kind is Kind.MEET else ())
+    for node in live:
+        node.after = [earlier for earlier in node.after if earlier in live]
+    return [node for node in nodes if node in live]
+
+
+def row_parents(node: Node) -> list[Node]:
+    return [parent for parent in node.parents() if parent.kind is Kind.ROW]
+
+
+def meets_by_loop(nodes: Sequence[Node]) -> list[list[Node]]:
+    """The fewest loops. A meet that has a choice joins the loop that computes its inputs anyway."""
+    first: dict[Node, int] = {}
+
+    def ready(node: Node) -> int:
+        return max((first[p] + (p.kind is Kind.MEET) for p in node.parents()), default=0)
+
+    for node in nodes:
+        first[node] = ready(node)
+    meets = [node for node in nodes if node.kind is Kind.MEET]
+    count = max((first[meet] + 1 for meet in meets), default=0)
+    last = {node: count - (node.kind is Kind.MEET) for node in nodes}
+    for node in reversed(nodes):
+        for parent in node.parents():
+            last[parent] = min(last[parent], last[node] - (parent.kind is Kind.MEET))
+
+    home: dict[Node, int] = {}
+    for meet in sorted((meet for meet in meets if first[meet] == last[meet]), key=first.__getitem__):
+        _claim(meet, first[meet], home)
+    loops: list[list[Node]] = [[] for _ in range(count)]
+    for node in nodes:
+        first[node] = ready(node)
+        if node.kind is Kind.MEET:
+            first[node] = min(max(first[node], _latest_input(node, home)), last[node])
+            _claim(node, first[node], home)
+            loops[first[node]].append(node)
+    return [loop for loop in loops if loop]
+
+
+def _claim(meet: Node, loop: int, home: dict[Node, int]) -> None:
+    """Notes that what the meet needs is computed in this loop, unless an earlier one has it."""
+    frontier = row_parents(meet)
+    while frontier:
+        if home.get(node := frontier.pop(), loop + 1) > loop:
+            home[node] = loop
+            frontier += row_parents(node)
+
+
+def _latest_input(meet: Node, home: dict[Node, int]) -> int:
+    latest, seen, frontier = 0, set(), row_parents(meet)
+    while frontier:
+        if (node := frontier.pop()) in home:
+            latest = max(latest, home[node])
+        elif node not in seen:
+            seen.add(node)
+            frontier += row_parents(node)
+    return latest
+
+
+def place_between(nodes: Sequence[Node], loops: Sequence[Loop], early: Collection[Node] = ()) -> list[Node]:
+    """Gives each loop what must run ahead of it, and returns what can wait until after the last.
+
+    So a step that fails in a loop has changed as little as it can. Checks that are `early` run as
+    soon as they can instead, ahead of the writes that they guard.
+    """
+    position: dict[Node, int] = {}
+    for i, loop in reversed(list(enumerate(loops))):
+        position.update(dict.fromkeys(loop.nodes, i))
+    for node in nodes:
+        if node.kind is Kind.ONCE:
+            parents = node.parents()
+            position[node] = max((position[p] + (p.kind is Kind.MEET) for p in parents), default=0)
+    latest = {n: position[n] if n.kind is not Kind.ONCE or n in early else len(loops) for n in position}
+    for node in reversed(nodes):
+        for parent in node.parents() if node in latest else ():
+            latest[parent] = min(latest[parent], latest[node])
+    rest: list[Node] = []
+    for node in nodes:
+        if node.kind is Kind.ONCE:
+            (loops[latest[node]].before if latest[node] < len(loops) else rest).append(node)
+    return rest

@@ -1,0 +1,269 @@
+"""Sizes as polynomials over what only a run can tell, such as the number of rows.
+
+Two sizes that are equal here are equal for every batch. That is what lets a rule prove that a
+reshape keeps rows apart.
+"""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from keras_accum.plan.nodes import Port
+
+Lazy: TypeAlias = Callable[[], Port]
+_numbers = itertools.count()
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Symbol:
+    """A number that is known at run time.
+
+    Attributes:
+        whole: Gives it between the loops. In a block, nothing does.
+        inside: Gives it within a loop, if that is cheaper or differs between replicas.
+        grows: Whether it depends on the number of rows.
+        is_size: Whether it counts something. Other numbers may be negative, or overflow.
+        least: Its smallest value, if it is a size.
+        typical: A guess, for estimates of memory.
+        cursor_of: For the counter of a loop over rows, those rows.
+        is_trial: Whether it belongs to the body of a `while`, and means nothing outside it.
+    """
+
+    whole: Lazy | None
+    inside: Lazy | None = None
+    grows: bool = False
+    is_size: bool = True
+    least: int = 0
+    typical: float = 32.0
+    cursor_of: "Dim | None" = None
+    is_trial: bool = False
+    number: int = dataclasses.field(default_factory=_numbers.__next__)
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class Space(Symbol):
+    """Entries that micro-batches share out in order: the batch's rows, or those a mask lets by.
+
+    As a symbol it is their number in the whole batch.
+
+    Attributes:
+        count: Gives the micro-batch's number.
+        offset: Gives the number in all micro-batches before it.
+        is_even: Whether the shares follow from the total alone, in proportion to the batch's.
+    """
+
+    count: Lazy
+    offset: Lazy
+    is_even: bool = False
+
+    @functools.cached_property
+    def local(self) -> Symbol:
+        """What a block sees in its place."""
+        return Symbol(None, self.count, least=self.least, typical=self.typical)
+
+
+Monomial: TypeAlias = tuple[Symbol, ...]
+
+
+class Part(NamedTuple):
+    """A stretch of an axis, as if reshaped from `(outer, space, inner)`."""
+
+    outer: "Dim"
+    space: Space
+    inner: "Dim"
+
+    def size(self) -> "Dim":
+        return self.outer * Size.of(self.space) * self.inner
+
+
+class Size:
+    """A polynomial that is no constant. Arithmetic gives an `int` where it can.
+
+    One that grows with the rows also remembers, as `parts`, how an axis of that length is laid out.
+    """
+
+    def __init__(self, terms: Mapping[Monomial, int], parts: tuple[Part, ...] | None) -> None:
+        self.terms = terms
+        self.symbols = {symbol for monomial in terms for symbol in monomial}
+        self._parts = parts
+        self._hash = hash(frozenset(terms.items()))
+
+    @staticmethod
+    def of(symbol: Symbol) -> "Size":
+        return Size({(symbol,): 1}, None)
+
+    @functools.cached_property
+    def parts(self) -> tuple[Part, ...] | None:
+        spaces = [symbol for symbol in self.symbols if isinstance(symbol, Space)]
+        if self._parts or len(spaces) != 1:
+            return self._parts
+        inner = _quotient(self, Size.of(spaces[0]))
+        if inner is None or grows(inner) or min(terms_of(inner).values()) < 0:
+            return None
+        return (Part(1, spaces[0], inner),)
+
+    def __add__(self, other: "Dim") -> "Dim":
+        terms = collections.Counter(self.terms)
+        terms.update(terms_of(other))
+        if other == 0:
+            return self
+        theirs = parts_of(other)
+        return _make(terms, _merged(self.parts + theirs) if self.parts and theirs else None)
+
+    def __mul__(self, other: "Dim") -> "Dim":
+        if isinstance(other, Size) and other.parts and not self.parts:
+            return other * self
+        terms: dict[Monomial, int] = collections.defaultdict(int)
+        for (a, x), (b, y) in itertools.product(self.terms.items(), terms_of(other).items()):
+            terms[tuple(sorted(a + b, key=operator.attrgetter("number")))] += x * y
+        parts = None
+        if self._parts and not grows(other) and (least(other) or 0) >= 0:
+            parts = tuple(part._replace(inner=part.inner * other) for part in self._parts)
+        return _make(terms, parts)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> "Dim":
+        return self * -1
+
+    def __sub__(self, other: "Dim") -> "Dim":
+        return self + -other
+
+    def __rsub__(self, other: "Dim") -> "Dim":
+        return -self + other
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Size) and self.terms == other.terms
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        def name(symbol: Symbol) -> str:
+            return f"{'rows' if isinstance(symbol, Space) else 's'}{symbol.number}"
+
+        return "+".join("*".join([str(k), *map(name, m)]) for m, k in self.terms.items())
+
+
+Dim: TypeAlias = int | Size
+
+
+def _make(terms: Mapping[Monomial, int], parts: tuple[Part, ...] | None = None) -> Dim:
+    terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    return Size(terms, parts) if terms.keys() - {()} else terms.get((), 0)
+
+
+def _merged(parts: Iterable[Part]) -> tuple[Part, ...]:
+    merged: list[Part] = []
+    for part in parts:
+        if merged and merged[-1][1:] == part[1:]:
+            part = part._replace(outer=merged.pop().outer + part.outer)
+        merged.append(part)
+    return tuple(merged)
+
+
+def terms_of(dim: Dim) -> Mapping[Monomial, int]:
+    return dim.terms if isinstance(dim, Size) else {(): dim}
+
+
+def symbols_of(dims: Iterable[Any]) -> set[Symbol]:
+    return {symbol for dim in dims if isinstance(dim, Size) for symbol in dim.symbols}
+
+
+def parts_of(dim: Any) -> tuple[Part, ...] | None:
+    """How micro-batches share an axis of this length, if they can."""
+    return dim.parts if isinstance(dim, Size) else None
+
+
+def laid_out(parts: Iterable[Part]) -> Dim:
+    """The length of an axis with these parts."""
+    parts = _merged(parts)
+    return _make(terms_of(sum(part.size() for part in parts)), parts)
+
+
+def grows(dim: Any) -> bool:
+    return any(symbol.grows for symbol in symbols_of([dim]))
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return functools.reduce(operator.mul, dims, 1)
+
+
+def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    """None unless it is a whole number for every batch."""
+    result, parts = _quotient(dividend, divisor), parts_of(dividend)
+    if result is None or not parts or grows(divisor):
+        return result
+    for field in ("inner", "outer"):
+        shares = [_quotient(getattr(part, field), divisor) for part in parts]
+        if None not in shares:
+            return laid_out(p._replace(**{field: s}) for p, s in zip(parts, shares, strict=True))
+    return result
+
+
+def _quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    if divisor == 0:
+        return None
+    if dividend == 0:
+        return 0
+    # Any term of the divisor, times the quotient's only term, is a term of the dividend.
+    below, factor = next(iter(terms_of(divisor).items()))
+    candidates = {}
+    for monomial, own in terms_of(dividend).items():
+        rest = collections.Counter(monomial)
+        rest.subtract(below)
+        if min(rest.values(), default=0) >= 0 and own % factor == 0:
+            candidates[tuple(rest.elements())] = own // factor
+    tries = [_make(candidates), *(_make({m: k}) for m, k in candidates.items())]
+    return next((result for result in tries if result * divisor == dividend), None)
+
+
+def least(dim: Dim) -> int | None:
+    """A lower bound, if there is one."""
+    terms = terms_of(dim)
+    if any(k < 0 or not all(s.is_size for s in m) for m, k in terms.items() if m):
+        return None
+    return sum(k * math.prod(symbol.least for symbol in m) for m, k in terms.items())
+
+
+def estimate(dim: Dim, rows: int = 1) -> float:
+    """A guess at its value in a batch of so many rows."""
+    return sum(
+        factor * math.prod(s.typical * (rows if s.grows else 1) for s in monomial)
+        for monomial, factor in terms_of(dim).items()
+    )
+
+
+def localized(dim: Dim) -> Dim:
+    """The size as a block sees it."""
+    return sum(
+        product([k, *(Size.of(s.local if isinstance(s, Space) else s) for s in monomial)])
+        for monomial, k in terms_of(dim).items()
+    )
+
+
+def same_layout(first: Dim, second: Dim) -> bool:
+    """Whether micro-batches get the same entries of two axes, given that their lengths agree."""
+    ours, theirs = parts_of(first), parts_of(second)
+    if not ours or not theirs:
+        return False
+    return ours == theirs or (len(ours) == len(theirs) == 1 and ours[0][:2] == theirs[0][:2])
+
+
+def between(dim: Dim, begin: Dim, end: Dim) -> Dim | None:
+    """The length of a stretch of an axis, if it begins and ends where parts do."""
+    pieces = list(_pieces(parts_of(dim) or ()))
+    edges = list(itertools.accumulate((piece.size() for piece in pieces), initial=0))
+    if begin not in edges or end not in edges or edges.index(begin) >= edges.index(end):
+        return None
+    return laid_out(pieces[edges.index(begin) : edges.index(end)])
+
+
+def _pieces(parts: Iterable[Part]) -> Iterator[Part]:
+    for part in parts:
+        yield from [part._replace(outer=1)] * part.outer if isinstance(part.outer, int) else [part]

@@ -1,0 +1,140 @@
+"""How the micro-batches' results of a meet combine. A total is carried through its loop."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum.statistics import moments
+
+StaticShape = Sequence[int | None]
+State = list[tf.Tensor]
+
+
+class Total:
+    """A meet that only has to have run."""
+
+    shape: StaticShape = ()
+
+    def start(self) -> State:
+        return []
+
+    def add(self, state: State, *parts: tf.Tensor) -> State:
+        return state
+
+    def finish(self, state: State) -> tf.Tensor | None:
+        """One replica's result."""
+        return None
+
+    def merge(self, results: tf.Tensor) -> tf.Tensor:
+        """The result over all replicas, from theirs along a new first axis."""
+        raise NotImplementedError
+
+
+_WAYS: dict[str, tuple[Callable[..., Any], Callable[..., Any], Callable[[tf.DType], Any]]] = {
+    "Sum": (tf.add, tf.reduce_sum, lambda _: 0),
+    "Prod": (tf.multiply, tf.reduce_prod, lambda _: 1),
+    "Max": (tf.maximum, tf.reduce_max, lambda t: -float("inf") if t.is_floating else t.min),
+    "Min": (tf.minimum, tf.reduce_min, lambda t: float("inf") if t.is_floating else t.max),
+    "Any": (tf.logical_or, tf.reduce_any, lambda _: False),
+    "All": (tf.logical_and, tf.reduce_all, lambda _: True),
+}
+
+
+def wide(dtype: tf.DType) -> tf.DType:
+    """The type that sums of this type are kept in."""
+    return tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
+
+
+@dataclasses.dataclass(eq=False)
+class Reduced(Total):
+    """Parts combine entry by entry, in one of `_WAYS`. Several meets may share one sum.
+
+    A sum also takes its part as rows and their numbers, which it scatters.
+
+    Attributes:
+        storage: The number of the capture whose variable holds the sum, if one is lent.
+    """
+
+    way: str
+    dtype: tf.DType
+    shape: StaticShape
+    storage: int | None = None
+
+    def neutral(self) -> tf.Tensor:
+        return tf.constant(_WAYS[self.way][2](self.dtype), self.dtype)
+
+    def start(self) -> State:
+        # Where the shape is unknown, the first part decides it.
+        return [self.neutral() if None in self.shape else tf.fill(self.shape, self.neutral())]
+
+    def add(self, state: State, *parts: tf.Tensor) -> State:
+        part = tf.cast(parts[0], self.dtype)
+        if len(parts) == 2:
+            return [tf.tensor_scatter_nd_add(state[0], parts[1][:, None], part)]
+        return [_WAYS[self.way][0](state[0], part)]
+
+    def finish(self, state: State) -> tf.Tensor:
+        total, rank = state[0], len(self.shape)
+        if None in self.shape:  # Without any micro-batch it is still a scalar.
+            empty = [dim or 0 for dim in self.shape]
+            total = tf.broadcast_to(total, tf.concat([tf.shape(total), empty], 0)[:rank])
+        total.set_shape(self.shape)
+        return total
+
+    def merge(self, results: tf.Tensor) -> tf.Tensor:
+        return _WAYS[self.way][1](results, axis=0)
+
+
+@dataclasses.dataclass(eq=False)
+class Pooled(Total):
+    """Moments, from each micro-batch's counts, means and variances. Layers can lie side by side."""
+
+    shape: StaticShape
+
+    def start(self) -> State:
+        return [tf.zeros(self.shape, "float64")]
+
+    def add(self, state: State, *parts: tf.Tensor) -> State:
+        rows = [tf.cast(tf.concat(parts[i::3], 0), "float64") for i in range(3)]
+        return [moments.merge(state[0], tf.stack(rows))]
+
+    def finish(self, state: State) -> tf.Tensor:
+        return tf.ensure_shape(state[0], self.shape)
+
+    def merge(self, results: tf.Tensor) -> tf.Tensor:
+        return moments.pool(results)
+
+
+@dataclasses.dataclass(eq=False)
+class Joined(Total):
+    """Parts lie end to end along their first axis."""
+
+    dtype: tf.DType
+    shape: StaticShape
+
+    def start(self) -> State:
+        pieces = tf.raw_ops.EmptyTensorList(
+            element_shape=[-1], max_num_elements=-1, element_dtype=self.dtype
+        )
+        return [pieces, tf.constant([0, *(dim or 0 for dim in self.shape[1:])])]
+
+    def add(self, state: State, *parts: tf.Tensor) -> State:
+        pieces, shape = state
+        # Flat, so that a replica without any micro-batch can join its none.
+        flat = tf.reshape(parts[0], [-1])
+        rows = shape * ([1] + [0] * (len(self.shape) - 1))
+        return [
+            tf.raw_ops.TensorListPushBack(input_handle=pieces, tensor=flat),
+            rows + tf.shape(parts[0]),
+        ]
+
+    def finish(self, state: State) -> tf.Tensor:
+        flat, _ = tf.raw_ops.TensorListConcatV2(
+            input_handle=state[0],
+            element_shape=[-1],
+            leading_dims=tf.zeros(0, "int64"),
+            element_dtype=self.dtype,
+        )
+        return tf.ensure_shape(tf.reshape(flat, state[1]), [None, *self.shape[1:]])

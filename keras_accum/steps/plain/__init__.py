@@ -1,0 +1,1 @@
+"""The lesser path of split mode, for a step that runs eagerly or cannot be traced."""

@@ -1,0 +1,161 @@
+"""Plans one of a model's steps: what it is traced within, and why that can fail."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_accum import _internals, plan
+from keras_accum.optimizer import AccumulatingOptimizer, accumulator_of
+from keras_accum.optimizer.accumulator import Accumulator
+from keras_accum.plan import blocks, inputs, markers, places
+from keras_accum.plan.inputs import Signature
+from keras_accum.plan.program import Program
+from keras_accum.settings import Settings
+from keras_accum.statistics.capture import batch_norms
+from keras_accum.steps.step import Run, has_own_step, is_keras, running
+
+
+class NoPlan(Exception):
+    """The step takes the plain loop. Its argument says why."""
+
+
+def make(
+    model: keras.Model,
+    settings: Settings,
+    phase: str,
+    method: Run,
+    signature: Signature,
+    rows: int | None,
+) -> Program:
+    """Raises `NoPlan`, or an error for a step that has no other path."""
+    _check_layers(model, settings)
+    is_own, reached = has_own_step(model, phase), []
+    if model.run_eagerly and not is_own:
+        raise NoPlan("the model runs eagerly")
+
+    def inherited(name: str, run: Run, data: Any) -> Any:
+        reached.append(is_keras(run, name) and name == phase)
+        return run(data)
+
+    def step(data: Any) -> Any:
+        with (
+            running(model, inherited),
+            blocks.marking(model, is_pooled(model, settings)),
+            _updating_at_once(model) if settings.split else contextlib.nullcontext(),
+        ):
+            return method(data)
+
+    # A step that was written for micro-batches may hold their size.
+    suspects = {rows, None if is_own else settings.micro_batch_size} - {None, 1}
+    try:
+        function = plan.trace(model, step, signature)
+        if model.run_eagerly and any(reached):
+            raise NoPlan("the model runs eagerly")
+    except (places.Refused, NoPlan):
+        raise
+    except Exception as error:
+        if phase != "train" or not is_own or any(reached) or _calls_mixins(model):
+            raise NoPlan(places.why_untraceable(error)) from error
+        if not _is_about_tracing(error) and not (model.run_eagerly or _traces(model, step, signature, rows)):
+            raise
+        raise _no_other_path(model, places.why_untraceable(error)) from error
+    try:
+        return plan.make_program(model, function, signature, settings.keep_every, suspects)
+    except places.ConstantRows as error:
+        if phase != "train" or not is_own or any(reached):
+            raise NoPlan(str(error)) from error
+        raise _no_other_path(model, str(error)) from None
+
+
+def is_pooled(model: keras.Model, settings: Settings) -> Callable[[keras.Layer], bool]:
+    """Renormalisation has no pooled form, and a synchronised layer asks for all replicas' rows."""
+    is_shared = _internals.replicas_of(model.distribute_strategy) > 1
+    return lambda layer: not (
+        settings.exact or getattr(layer, "renorm", False) or (is_shared and layer.synchronized)
+    )
+
+
+def _check_layers(model: keras.Model, settings: Settings) -> None:
+    for layer in _internals.all_layers(model) if settings.split else ():
+        if isinstance(layer, keras.layers.RNN) and layer.stateful:
+            raise places.Refused(
+                f"Layer '{layer.name}' is stateful: it holds a state for each row of the batch, so "
+                "the batch cannot be split. Use `stateful=False` and pass `initial_state`, or "
+                "feed smaller batches without `micro_batch_size`."
+            )
+
+
+@contextlib.contextmanager
+def _updating_at_once(model: keras.Model) -> Iterator[None]:
+    """The gradients that the compiled optimizer gets are those of a whole window."""
+    if not isinstance(getattr(model, "optimizer", None), AccumulatingOptimizer):
+        yield
+        return
+    accumulator = accumulator_of(model.optimizer)
+
+    def receive(_: Any, gradients: Sequence[Any], variables: Sequence[Any], weight: Any) -> None:
+        gradients = list(map(_dense, gradients, variables))
+        for gradient, index in zip(gradients, accumulator.indices(variables), strict=True):
+            markers.mark("lend", [gradient, _internals.tf_variable(accumulator.window.sums[index]).handle])
+        accumulator.update_now(gradients, variables, weight)
+
+    with _internals.intercept(accumulator, "receive", receive), _dropping_statistics(model, accumulator):
+        yield
+
+
+def _dense(gradient: Any, variable: Any) -> tf.Tensor:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, variable.shape[0])
+    return tf.convert_to_tensor(gradient)
+
+
+@contextlib.contextmanager
+def _dropping_statistics(model: keras.Model, accumulator: Accumulator) -> Iterator[None]:
+    """A window that is dropped for its gradient takes its moving statistics with it."""
+    layers = [layer for layer in batch_norms(model) if layer.trainable and accumulator.guarded()]
+    variables = [variable for layer in layers for variable in layer.non_trainable_weights]
+    before = [tf.convert_to_tensor(variable) for variable in variables]
+    skipped = tf.convert_to_tensor(accumulator.skipped) if variables else None
+    yield
+    for variable, old in zip(variables, before, strict=True):
+        variable.assign(tf.where(accumulator.skipped > skipped, old, variable))
+
+
+def _is_about_tracing(error: BaseException) -> bool:
+    return "symbolic" in str(error).lower() or isinstance(error, tf.errors.OperatorNotAllowedInGraphError)
+
+
+def _traces(model: keras.Model, step: Run, signature: Signature, rows: int | None) -> bool:
+    """Whether it does with a known number of rows. If not, the error is the step's own."""
+    specs = [
+        inputs.with_shape(spec, [rows, *spec.shape[1:]]) if has_rows else spec
+        for spec, has_rows in zip(signature.specs, signature.has_rows, strict=True)
+    ]
+    try:
+        plan.trace(model, step, Signature(tuple(specs), signature.has_rows, signature.structure))
+    except Exception:
+        return False
+    return True
+
+
+def _calls_mixins(model: keras.Model) -> bool:
+    """Whether a step that failed on its way there was written to call the mixin's `train_step`."""
+    order = type(model).__mro__
+    after = next((i for i, cls in enumerate(order) if getattr(vars(cls).get("train_step"), "as_written", ...) is None), 0)
+    following = next(vars(cls)["train_step"] for cls in order[after + 1 :] if "train_step" in vars(cls))
+    methods = [inspect.unwrap(m) for cls in order[:after] for m in vars(cls).values() if inspect.isfunction(m)]
+    names = {name for method in methods for name in getattr(getattr(method, "__code__", None), "co_names", ())}
+    return is_keras(following, "train") and "train_step" in names
+
+
+def _no_other_path(model: keras.Model, reason: str) -> ValueError:
+    return ValueError(
+        f"`{type(model).__name__}.train_step` cannot be split, because {reason}. Take the number "
+        "of rows from `keras.ops.shape(x)[0]`, use `keras.ops.cond` for an `if` on tensors, and put "
+        "NumPy code into `tf.numpy_function`. Or feed micro-batches, with `accumulation_steps` in "
+        "place of `micro_batch_size`."
+    )

@@ -1,0 +1,117 @@
+"""Takes a batch apart into the replicas' shares, and finds the plan that serves it."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_accum import _data, _distribute, _tensors
+from keras_accum.plan import inputs
+from keras_accum.plan.inputs import Signature
+from keras_accum.plan.program import Program
+
+# How many shapes of batches are remembered.
+_MOST_SHAPES = 256
+
+
+class Batch(NamedTuple):
+    program: Program | None
+    # Those of each replica in this process, one after the other.
+    tensors: list[Any]
+    # The most that any replica has. In a trace, 0 if that is unknown.
+    rows: int
+
+
+class Reader:
+    def __init__(self, strategy: _distribute.Strategy, plan: Callable[[Signature, int | None], Any]) -> None:
+        self._strategy, self._plan = strategy, plan
+        self._is_alone = _distribute.is_default(strategy)
+        self._known: dict[Hashable, tuple[Any, Program | None, int]] = {}
+
+    def read(self, data: Any) -> Batch:
+        own = [data] if self._is_alone else self._shares(data)
+        leaves = [leaf for share in own for leaf in tf.nest.flatten(share)]
+        if not all(isinstance(leaf, _tensors.TENSORS) for leaf in leaves):
+            own = [_tensors.convert(_data.without_optionals(share)) for share in own]
+            leaves = [leaf for share in own for leaf in tf.nest.flatten(share)]
+        tensors = [leaf for leaf in leaves if isinstance(leaf, _tensors.TENSORS)]
+        everyone = self._with_other_workers(own, tensors)
+        key = (*((type(t), t.dtype, t.shape) for share in everyone for t in inputs.tensors(share)),)
+        known = self._known.get(key) if tf.executing_eagerly() else None
+        if known is None or not _is_alike(known[0], own[0], len(leaves) == len(tensors)):
+            signature = Signature.of(everyone)
+            counts = [_count(signature, share) for share in everyone]
+            with _distribute.scope(self._strategy):
+                program = self._plan(signature, None if None in counts else sum(counts))
+            known = signature.structure, program, max(count or 0 for count in counts)
+            if len(self._known) >= _MOST_SHAPES:
+                self._known.clear()
+            if tf.executing_eagerly():
+                self._known[key] = known
+        return Batch(known[1], tensors, known[2])
+
+    def _shares(self, data: Any) -> Sequence[Any]:
+        with _distribute.scope(self._strategy):
+            own, count = _distribute.local(data), len(_distribute.devices())
+        if len(own) == count:
+            return own
+        # `train_on_batch` does not share its batch out.
+        data = _tensors.convert(_data.without_optionals(data))
+        rows = _tensors.count_rows((tuple(inputs.tensors(data)),))
+        edges = [-(-rows * i // count) for i in range(count + 1)]
+        return [_tensors.slice_rows(data, *edges[i : i + 2]) for i in range(count)]
+
+    def _with_other_workers(self, own: Sequence[Any], tensors: Sequence[Any]) -> Sequence[Any]:
+        """All workers must make the same plan, so they tell each other their shapes."""
+        if not _distribute.has_workers(self._strategy):
+            return own
+        dims = [-1 if dim is None else dim for tensor in tensors for dim in tensor.shape]
+        with tf.init_scope():
+            table = self._gather(tf.reshape(tf.constant(dims, "int64"), [len(own), -1])).numpy()
+
+        def specs(row: np.ndarray) -> Any:
+            remaining = (None if dim < 0 else dim for dim in row.tolist())
+
+            def one(leaf: Any) -> Any:
+                if not isinstance(leaf, _tensors.TENSORS):
+                    return leaf
+                return inputs.with_shape(tf.type_spec_from_value(leaf), [next(remaining) for _ in leaf.shape])
+
+            return tf.nest.map_structure(one, own[0])
+
+        return [specs(row) for row in table]
+
+    @functools.cached_property
+    def _gather(self) -> Any:
+        @tf.function(autograph=False, input_signature=[tf.TensorSpec([None, None], "int64")])
+        def gather(table: tf.Tensor) -> tf.Tensor:
+            with _distribute.scope(self._strategy):
+                rows = [table[i : i + 1] for i in range(len(_distribute.devices()))]
+                return _distribute.gather_all(rows)[0]
+
+        return gather
+
+
+def _count(signature: Signature, share: Any) -> Any:
+    pairs = zip(inputs.tensors(share), signature.has_rows, strict=True)
+    return next((tensor.shape[0] for tensor, has_rows in pairs if has_rows), 1)
+
+
+def _is_alike(structure: Any, data: Any, is_all_tensors: bool) -> bool:
+    try:
+        tf.nest.assert_same_structure(structure, data)
+    except (TypeError, ValueError):
+        return False
+    pairs = () if is_all_tensors else zip(tf.nest.flatten(structure), tf.nest.flatten(data), strict=True)
+    return all(isinstance(new, _tensors.TENSORS) if old is ... else old is new or old == new for old, new in pairs)
+
+
+def own_rows(outputs: Any, data: Any) -> Any:
+    """On a replica, its part of outputs that cover all replicas' rows."""
+    if _distribute.replicas() == 1:
+        return outputs
+    rows = _tensors.count_rows(data)
+    start = tf.reduce_sum(_distribute.gather(tf.reshape(rows, [1]))[: _distribute.replica_id()])
+    return _tensors.slice_rows(outputs, start, start + rows)
