@@ -39,7 +39,9 @@ def batches(model: keras.Model, x: Any, y: Any, sample_weight: Any, most: int = 
         found = [keras.utils.pack_x_y_sample_weight(*map(_arrays, (x, y, sample_weight)))]
     result = [_tensors.convert(preprocess(model, without_optionals(batch))) for batch in found]
     if not result or not all(map(_tensors.lengths, result)):
-        raise ValueError("The data has no rows. Pass one batch of arrays, or a data set of batches.")
+        raise ValueError(
+            "The data has no rows. Pass one batch of arrays, or a data set of batches."
+        )
     return result
 
 

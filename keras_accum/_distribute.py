@@ -101,7 +101,9 @@ def as_one_device(strategy: Strategy) -> Iterator[None]:
         if not is_default(strategy):
             default = stack.enter_context(_internals.without_strategy())
             for name in ("extended", "num_replicas_in_sync"):
-                stack.enter_context(intercept(strategy, name, lambda _, n=name: getattr(default, n)))
+                stack.enter_context(
+                    intercept(strategy, name, lambda _, n=name: getattr(default, n))
+                )
             for name in ("scope", "run", "reduce", "gather"):
                 hook = functools.partial(_instead, getattr(default, name))
                 stack.enter_context(intercept(strategy, name, hook))
@@ -250,7 +252,11 @@ def _per_replica(values: Sequence[tf.Tensor]) -> Any:
 def all_copies(variable: tf.Variable) -> list[tf.Variable]:
     """Those of a variable, or of the variable that this is one of."""
     container = _internals.container_of(variable)
-    return list(container.values) if isinstance(container, tf.distribute.DistributedValues) else [variable]
+    return (
+        list(container.values)
+        if isinstance(container, tf.distribute.DistributedValues)
+        else [variable]
+    )
 
 
 def copies(variable: tf.Variable) -> list[tf.Variable]:
@@ -279,7 +285,9 @@ def packed(
     for index, (device, own, entries) in enumerate(zip(devices(), sums, tables, strict=True)):
         with tf.device(device):
             number = replica_number(index)
-            rows = [tf.pad(_as_floats(t)[None], [[number, count - number - 1], [0, 0]]) for t in entries]
+            rows = [
+                tf.pad(_as_floats(t)[None], [[number, count - number - 1], [0, 0]]) for t in entries
+            ]
             sent.append([*own, *([tf.concat(rows, 1)] if rows else [])])
     received = [list(own) for own in sent]
     for dtype in dict.fromkeys(tensor.dtype for tensor in sent[0]):
@@ -349,8 +357,12 @@ def _between_workers(parts: Sequence[tf.Tensor]) -> tf.Tensor:
     if dtype == tf.string:
         flat = [tf.reshape(part, [-1]) for part in parts]
         lengths = _between_workers([tf.strings.length(own) for own in flat])
-        data = _between_workers([tf.io.decode_raw(tf.strings.reduce_join(own), "uint8") for own in flat])
-        text = tf.strings.reduce_join(tf.gather([bytes([i]) for i in range(256)], tf.cast(data, "int32")))
+        data = _between_workers(
+            [tf.io.decode_raw(tf.strings.reduce_join(own), "uint8") for own in flat]
+        )
+        text = tf.strings.reduce_join(
+            tf.gather([bytes([i]) for i in range(256)], tf.cast(data, "int32"))
+        )
         strings = tf.strings.substr(text, tf.cumsum(lengths, exclusive=True), lengths)
         return tf.reshape(strings, tf.concat([[-1], tf.shape(parts[0])[1:]], 0))
     if dtype.is_complex:

@@ -43,7 +43,11 @@ def names(layers: Sequence[keras.Layer | str]) -> str:
 
 
 def pooled(layers: Sequence[keras.Layer | str], can_split: bool = True) -> str:
-    fix = 'Compile with `micro_batch_size` and `batch_norm="exact"`, or freeze' if can_split else "Freeze"
+    fix = (
+        'Compile with `micro_batch_size` and `batch_norm="exact"`, or freeze'
+        if can_split
+        else "Freeze"
+    )
     return (
         f"BatchNormalization in training mode ({names(layers)}) normalises each micro-batch by its "
         f"own moments, so gradients differ from the large batch's. {fix} the layers."

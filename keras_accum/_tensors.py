@@ -18,7 +18,9 @@ def convert(data: Any) -> Any:
     def one(value: Any) -> Any:
         if hasattr(value, "tocoo"):
             own = value.tocoo()
-            return tf.SparseTensor(np.stack([own.row, own.col], 1).astype("int64"), own.data, own.shape)
+            return tf.SparseTensor(
+                np.stack([own.row, own.col], 1).astype("int64"), own.data, own.shape
+            )
         return tf.constant(value) if isinstance(value, np.ndarray | np.generic) else value
 
     return tf.nest.map_structure(one, data)

@@ -71,7 +71,9 @@ def mixins(phase: str) -> Callable[[Callable[[Any], Any]], Any]:
 
 
 def _plain_bound(model: Any, bound: Any) -> Any:
-    owner = next(c for c in type(model).__mro__ if hasattr(vars(c).get(bound.__name__), "python_function"))
+    owner = next(
+        c for c in type(model).__mro__ if hasattr(vars(c).get(bound.__name__), "python_function")
+    )
     return _plain(vars(owner)[bound.__name__]).__get__(model)
 
 
@@ -98,7 +100,9 @@ def _compiling(method: Callable[..., Any], compile_with: Callable[..., None]) ->
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
     def compile(self: Any, *args: Any, **kwargs: Any) -> None:
-        options = {name: kwargs[name] for name in _OPTIONS if name in kwargs and name not in parameters}
+        options = {
+            name: kwargs[name] for name in _OPTIONS if name in kwargs and name not in parameters
+        }
         if not options or not hasattr(self, "_current_step"):
             return method(self, *args, **kwargs)
         if takes_any:

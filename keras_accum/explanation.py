@@ -69,12 +69,18 @@ def explain(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None
     settings = settings_of(model)
     if not settings.split:
         settings = dataclasses.replace(
-            settings, accumulation_steps=None, samples_per_update=None, partial_window="flush", micro_batch_size="auto"
+            settings,
+            accumulation_steps=None,
+            samples_per_update=None,
+            partial_window="flush",
+            micro_batch_size="auto",
         )
     rows = int(_tensors.count_rows(data))
     try:
         with _distribute.scope(model.distribute_strategy):
-            program = planned.make(model, settings, "train", model.train_step, Signature.of([data]), rows)
+            program = planned.make(
+                model, settings, "train", model.train_step, Signature.of([data]), rows
+            )
     except planned.NoPlan as reason:
         return Explanation(1, no_plan=str(reason))
     found = Findings(model, program, rows)

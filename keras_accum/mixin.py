@@ -241,7 +241,9 @@ def _function(model: Any, phase: str, inherited: Any, force: bool) -> Any:
         function = step and step.function(phase)
         is_shared = model.distribute_strategy.num_replicas_in_sync > 1 and phase != "predict"
         if function is None and is_shared:  # Keras's own fails on several workers.
-            run = runner.on_batch(model, getattr(model, f"{phase}_step"), is_eager=model.run_eagerly)
+            run = runner.on_batch(
+                model, getattr(model, f"{phase}_step"), is_eager=model.run_eagerly
+            )
             function = runner.on_iterator(run, model.steps_per_execution)
         if function is None:
             inherited(force)

@@ -173,5 +173,3 @@ def test_a_hidden_layer_is_refused_unless_frozen():
     model.layers[0].trainable = False
     model.compile("sgd", "mse", micro_batch_size=2, **EXACT)
     assert np.isfinite(model.train_on_batch(*regression()))
-
-

@@ -287,7 +287,11 @@ def _building_both(model: keras.Model, twin: keras.Model) -> Hook:
 def clone_in_the_making(model: keras.Model) -> keras.Model | None:
     """If `clone_model` is what asks the model for its `compile` arguments, the clone."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    caller = next(frame for frame in frames if frame.f_locals.get("self") is not model and frame.f_globals["__name__"] != __name__)
+    caller = next(
+        frame
+        for frame in frames
+        if frame.f_locals.get("self") is not model and frame.f_globals["__name__"] != __name__
+    )
     if caller.f_globals["__name__"] != "keras.src.models.cloning":
         return None
     return caller.f_locals.get("cloned_model", caller.f_locals.get("new_model"))

@@ -202,7 +202,9 @@ class Accumulator(tf.Module):
         def across_replicas(started: Any) -> None:
             self._ensure_averages()
             # Control dependencies stay behind in the replicas' threads.
-            with tf.control_dependencies(_distribute.local(started) if _distribute.active() else []):
+            with tf.control_dependencies(
+                _distribute.local(started) if _distribute.active() else []
+            ):
                 self.count_step(added)
                 tf.cond((is_full or reached_steps)(), close, lambda: None)
 
@@ -236,7 +238,9 @@ class Accumulator(tf.Module):
         self._update(scaled, variables, {}, lambda: None)
 
     def _ensure_averages(self) -> None:
-        if self._averages_await_weights and any(map(_internals.averages, update.leaves(self.inner))):
+        if self._averages_await_weights and any(
+            map(_internals.averages, update.leaves(self.inner))
+        ):
             is_first = tf.equal(self.inner.iterations, 0) & tf.equal(self.window.pending, 0)
             tf.cond(is_first, self._start_averages, lambda: None)
 

@@ -63,10 +63,15 @@ def _adam(adam: Any, number: Callable[..., Any], slot: Callable[..., Any], **giv
 def _sgd(sgd: Any, number: Callable[..., Any], slot: Callable[..., Any], **given: Any) -> bool:
     if sgd.momentum:
         tf.raw_ops.ResourceApplyKerasMomentum(
-            accum=slot("momentums"), momentum=number(sgd.momentum), use_nesterov=sgd.nesterov, **given
+            accum=slot("momentums"),
+            momentum=number(sgd.momentum),
+            use_nesterov=sgd.nesterov,
+            **given,
         )
     else:
-        tf.raw_ops.ResourceApplyGradientDescent(var=given["var"], alpha=given["lr"], delta=given["grad"])
+        tf.raw_ops.ResourceApplyGradientDescent(
+            var=given["var"], alpha=given["lr"], delta=given["grad"]
+        )
     return True
 
 

@@ -102,11 +102,17 @@ class SavedState(_internals.Saveable):
             if saved:
                 _assign(self._named(), [saved[v.name] for v in self._named()], "the window")
             if scale:
-                _assign([accumulator.loss_scale.finite_streak, accumulator.loss_scale.scale], scale, "the loss scale")
+                _assign(
+                    [accumulator.loss_scale.finite_streak, accumulator.loss_scale.scale],
+                    scale,
+                    "the loss scale",
+                )
             if sums:
                 accumulator.window.moments.from_array(saved["moments"])
             self.position = Position(*saved["position"].tolist()) if "position" in saved else None
-            self._loaded_at_once = 0 if accumulator.inner.built else min(len(variables), len(arrays))
+            self._loaded_at_once = (
+                0 if accumulator.inner.built else min(len(variables), len(arrays))
+            )
             first = self._loaded_at_once
             _assign(variables[:first], arrays[:first], "the inner optimizer")
             self.waiting_inner, self.waiting_sums = arrays, sums

@@ -58,7 +58,9 @@ class Window(tf.Module):
             dtype = "float64" if variable.dtype == "float64" else "float32"
             with _distribute.beside(_internals.tf_variable(variable)):
                 if is_overwritten(variable):
-                    total = keras.Variable("zeros", variable.shape, dtype, trainable=False, name=name)
+                    total = keras.Variable(
+                        "zeros", variable.shape, dtype, trainable=False, name=name
+                    )
                 else:
                     total = _replica_sum(name, variable.shape, dtype)
             self.sums.append(total)

@@ -50,10 +50,22 @@ def make_program(
         following[:0] = sums.side_by_side(loop)
 
     live = set(nodes)
-    written = {h.whole.node.action.key for h in classifier.state.written & classifier.state.variables.keys()}
+    written = {
+        h.whole.node.action.key
+        for h in classifier.state.written & classifier.state.variables.keys()
+    }
     notes = [note for note in builder.notes if note.node in live]
     return Program(
-        signature, function, classifier.captures, written, nodes, loops, rest, results, notes, builder.in_xla
+        signature,
+        function,
+        classifier.captures,
+        written,
+        nodes,
+        loops,
+        rest,
+        results,
+        notes,
+        builder.in_xla,
     )
 
 
@@ -64,4 +76,6 @@ def classified(
     classifier = Classifier(builder, suspects)
     arguments = inputs.values(classifier, signature)
     arguments += [classifier.capture(tensor) for tensor in function.captured_inputs]
-    return classifier, [classifier.views.whole(v) for v in classifier.visit(function.graph, arguments)]
+    return classifier, [
+        classifier.views.whole(v) for v in classifier.visit(function.graph, arguments)
+    ]

@@ -65,7 +65,9 @@ def by_axes(
         if not all(_is_aligned(call.inputs[i], names[i], name, known_rows) for i in kept):
             kept, results = (), ()
         ports = [
-            call.views.local(value) if i in kept else _port(call, i, own, name, known_rows, shape_inputs)
+            call.views.local(value)
+            if i in kept
+            else _port(call, i, own, name, known_rows, shape_inputs)
             for i, (value, own) in enumerate(zip(call.inputs, names, strict=True))
         ]
         if all(own and list(own).count(name) == 1 for own in outputs):

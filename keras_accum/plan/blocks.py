@@ -46,7 +46,9 @@ def row_wise(layer_or_function: T) -> T:
             use what is returned.
     """
     target: Any = layer_or_function
-    if isinstance(target, keras.Layer) or (isinstance(target, type) and issubclass(target, keras.Layer)):
+    if isinstance(target, keras.Layer) or (
+        isinstance(target, type) and issubclass(target, keras.Layer)
+    ):
         setattr(target, _FLAG, True)
         return layer_or_function
     if not callable(target) or isinstance(target, type):
@@ -73,7 +75,9 @@ def marking(model: keras.Layer, is_pooled: Callable[[keras.Layer], bool]) -> Ite
         for layer in _internals.all_layers(model):
             if isinstance(layer, layers.BatchNormalization) and layer.trainable:
                 hook = functools.partial(_batch_norm, layer, is_pooled(layer))
-                stack.enter_context(_internals.intercept(layer, "call", hook, layers.BatchNormalization))
+                stack.enter_context(
+                    _internals.intercept(layer, "call", hook, layers.BatchNormalization)
+                )
             kind = "vouched" if is_vouched(layer) else "stock" if _is_stock_block(layer) else None
             if kind:
                 hook = functools.partial(_block, kind, layer, layer.name)
@@ -84,7 +88,9 @@ def marking(model: keras.Layer, is_pooled: Callable[[keras.Layer], bool]) -> Ite
 
 
 def _is_stock(layer: keras.Layer) -> bool:
-    return all(type(each).call.__module__.startswith("keras.") for each in _internals.all_layers(layer))
+    return all(
+        type(each).call.__module__.startswith("keras.") for each in _internals.all_layers(layer)
+    )
 
 
 def _is_stock_block(layer: keras.Layer) -> bool:
@@ -92,13 +98,22 @@ def _is_stock_block(layer: keras.Layer) -> bool:
     if isinstance(layer, layers.TextVectorization):
         config = layer.get_config()
         has_width = config["output_mode"] != "int" or config["output_sequence_length"]
-        is_own = any(callable(config[name]) or isinstance(config[name], dict) for name in ("split", "standardize"))
+        is_own = any(
+            callable(config[name]) or isinstance(config[name], dict)
+            for name in ("split", "standardize")
+        )
         return bool(has_width) and not (is_own or config["sparse"] or config["ragged"])
     return isinstance(layer, layers.RNN) and not layer.stateful and _is_stock(layer)
 
 
 def _block(
-    kind: str, owner: keras.Layer, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    kind: str,
+    owner: keras.Layer,
+    name: str,
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """`function(*args, **kwargs)` between edges. `owner` holds the weights that it may use."""
     tensors = [t for t in _parts((args, kwargs)) if t.shape.rank and None in t.shape]
@@ -166,7 +181,9 @@ def _check_results(name: str, results: Any, adds_loss: bool) -> None:
         )
     for result in tf.nest.flatten(results):
         is_dense = isinstance(result, tf.Tensor)
-        if tf.is_tensor(result) and not (is_dense and result.shape.rank and result.shape[0] is None):
+        if tf.is_tensor(result) and not (
+            is_dense and result.shape.rank and result.shape[0] is None
+        ):
             raise Refused(
                 f"'{name}' is marked `row_wise`, so all its results must be dense tensors with one "
                 f"entry for each row. Received a {type(result).__name__} of shape {result.shape}. "

@@ -162,7 +162,9 @@ class Call:
     def weigh(self, node: Any, values: Sequence[Value], is_heavy: bool = False) -> None:
         node.sizes = tuple(value.bytes() for value in values)
         touched = [*node.sizes, *(value.bytes() for value in self.inputs if value.has_rows)]
-        node.work = 0 if self.type in _FREE else max(touched, default=0) * (_HEAVY if is_heavy else 1)
+        node.work = (
+            0 if self.type in _FREE else max(touched, default=0) * (_HEAVY if is_heavy else 1)
+        )
 
     def meet(
         self,
@@ -208,7 +210,9 @@ class Call:
         has_effects = kinds.has_effects or bool(writes)
         action = self.copy
         if any(kinds):
-            is_single = kinds.has_effects and not set(writes) & self.classifier.state.variables.keys()
+            is_single = (
+                kinds.has_effects and not set(writes) & self.classifier.state.variables.keys()
+            )
             draws = "alike" if kinds.draws else None
             action = dataclasses.replace(action, draws=draws, is_single=is_single)
         ports = [views.whole(value) for value in inputs]

@@ -74,7 +74,13 @@ class Classifier:
         if _has_place(op):
             return self._apply(call)
         # Equal ops give one value, which is how two `boolean_mask`s are known to agree.
-        key = call.signature, op.device, markers.marker_of(op), *inputs, *(t.shape for t in op.outputs)
+        key = (
+            call.signature,
+            op.device,
+            markers.marker_of(op),
+            *inputs,
+            *(t.shape for t in op.outputs),
+        )
         return self.builder.cached(key, lambda: self._apply(call))
 
     def _apply(self, call: Call) -> list[Value]:

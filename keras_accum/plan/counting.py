@@ -46,7 +46,9 @@ class Counting:
     def measured(self, inside: Lazy) -> Size:
         """A size that only a loop can see. Between the loops it is the largest that any saw."""
         inside = self.lazily(inside)
-        return self.symbol(lambda: self.builder.meet(Reduced("Max", tf.int32, ()), inside()), inside)
+        return self.symbol(
+            lambda: self.builder.meet(Reduced("Max", tf.int32, ()), inside()), inside
+        )
 
     def derived(
         self, name: Hashable, function: Any, dims: Sequence[Dim], dtype: tf.DType, **facts: Any

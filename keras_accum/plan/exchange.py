@@ -25,7 +25,9 @@ def begin(program: Program, replicas: Sequence[Replica]) -> None:
             replica.lent[key] = copy
             replica.givens[Given("capture", key)] = copy.handle if is_variable else copy
         if is_variable and key in used and _distribute.replicas() > 1:
-            if _distribute.sharing(outer) != "mirrored" and (key in program.written or _distribute.sharing(outer)):
+            if _distribute.sharing(outer) != "mirrored" and (
+                key in program.written or _distribute.sharing(outer)
+            ):
                 loose[key] = copies
 
     def own(replica: Replica) -> list[tf.Tensor]:
@@ -67,9 +69,7 @@ def _stand_in(program: Program, replica: Replica, key: int, values: tf.Tensor) -
         replica.clean_up.append(write_back)
 
 
-def combine(
-    loop: Loop, replicas: Sequence[Replica], parts: Sequence[Mapping[Total, Any]]
-) -> None:
+def combine(loop: Loop, replicas: Sequence[Replica], parts: Sequence[Mapping[Total, Any]]) -> None:
     """Gives each replica the results of the loop's meets, from all replicas' `parts`."""
     totals = [total for total, part in parts[0].items() if part is not None]
     results = [dict(own) for own in parts]
@@ -97,7 +97,9 @@ def _is_plain_sum(total: Total) -> bool:
     return is_sum and None not in total.shape
 
 
-def _gathered(total: Any, replicas: Sequence[Replica], parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def _gathered(
+    total: Any, replicas: Sequence[Replica], parts: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
     """Parts whose shapes may differ, padded to the largest."""
     if isinstance(total, Joined):
         return _distribute.gather_padded(parts, tf.zeros((), total.dtype))

@@ -77,13 +77,17 @@ class Findings:
             if not places.is_gradient(note.op) or _scope(note.op) not in forward:
                 new = finding(self._model, note.op, "runs on all rows at once", size)
                 old = found.setdefault((new.layer, new.file, new.line), new)
-                found[new.layer, new.file, new.line] = dataclasses.replace(old, size=max(old.size, new.size))
+                found[new.layer, new.file, new.line] = dataclasses.replace(
+                    old, size=max(old.size, new.size)
+                )
         return list(found.values())
 
     @property
     def trusted(self) -> list[Finding]:
         found = [
-            dataclasses.replace(finding(self._model, note.op, _TRUST[note.kind]), op=_name(note), kind=note.kind)
+            dataclasses.replace(
+                finding(self._model, note.op, _TRUST[note.kind]), op=_name(note), kind=note.kind
+            )
             for note in self._notes(*_TRUST)
         ]
         return list(dict.fromkeys(found))
@@ -91,22 +95,30 @@ class Findings:
     @property
     def pooled(self) -> list[str]:
         names = {layer.name for layer in _internals.all_layers(self._model)}
-        return list(dict.fromkeys(places.layer_of(n.op, names) or "?" for n in self._notes("pooled")))
+        return list(
+            dict.fromkeys(places.layer_of(n.op, names) or "?" for n in self._notes("pooled"))
+        )
 
     def notices(self) -> Iterator[tuple[Hashable, str]]:
         for found in self.whole:
             if found.size >= _LARGE:
-                yield (found.op, found.layer, found.file, found.line), (
-                    f"{found} runs on all rows at once ({megabytes(found.size)}), because it mixes "
-                    "rows or has no rule. The result is exact, but this memory grows with the "
-                    "batch. If it treats each row by itself, mark its layer or function with "
-                    "`keras_accum.row_wise`."
+                yield (
+                    (found.op, found.layer, found.file, found.line),
+                    (
+                        f"{found} runs on all rows at once ({megabytes(found.size)}), because it mixes "
+                        "rows or has no rule. The result is exact, but this memory grows with the "
+                        "batch. If it treats each row by itself, mark its layer or function with "
+                        "`keras_accum.row_wise`."
+                    ),
                 )
         for note in self._notes("trusted"):
             found = finding(self._model, note.op, "")
-            yield (found.op, found.file, found.line), (
-                f"{found} is code that no graph shows. It runs on each micro-batch, and is "
-                "trusted to treat each row by itself."
+            yield (
+                (found.op, found.file, found.line),
+                (
+                    f"{found} is code that no graph shows. It runs on each micro-batch, and is "
+                    "trusted to treat each row by itself."
+                ),
             )
 
     def loops(self) -> Iterator[Finding | None]:
@@ -119,7 +131,9 @@ class Findings:
 
 def _awaited(loop: Loop, later: Iterable[Loop]) -> Node | None:
     for other in later:
-        needs = ancestry(other.nodes, lambda node, own=set(other.nodes): node.kind is Kind.ONCE or node in own)
+        needs = ancestry(
+            other.nodes, lambda node, own=set(other.nodes): node.kind is Kind.ONCE or node in own
+        )
         if meets := [meet for meet in loop.meets if meet in needs and meet.origin is not None]:
             return min(meets, key=lambda meet: places.is_gradient(meet.origin))
     return None

@@ -18,8 +18,7 @@ _INTEGERS = (tf.int32, tf.int64)
 # Ops that only move entries about, and the inputs that those come from.
 _MOVES: dict[str, slice] = {
     **dict.fromkeys(
-        """BroadcastTo ExpandDims GatherV2 Pad Reshape ReverseV2 Roll Slice SplitV Squeeze
-        StridedSlice Tile Transpose Unpack""".split(),
+        ["BroadcastTo", "ExpandDims", "GatherV2", "Pad", "Reshape", "ReverseV2", "Roll", "Slice", "SplitV", "Squeeze", "StridedSlice", "Tile", "Transpose", "Unpack"],
         slice(0, 1),
     ),
     **dict.fromkeys(("Fill", "Split", "ScatterNd"), slice(1, 2)),
@@ -31,12 +30,10 @@ _MOVES: dict[str, slice] = {
 _REDUCTIONS = {"Prod": "Mul", "Sum": "AddV2", "Max": "Maximum", "Min": "Minimum"}
 _REDUCTIONS |= {"All": "LogicalAnd", "Any": "LogicalOr"}
 _ENTRYWISE = frozenset(
-    """Abs Add AddV2 Cast Equal FloorDiv FloorMod Greater GreaterEqual Less LessEqual LogicalAnd
-    LogicalNot LogicalOr Maximum Minimum Mul Neg NotEqual Select SelectV2 Sub""".split()
+    ["Abs", "Add", "AddV2", "Cast", "Equal", "FloorDiv", "FloorMod", "Greater", "GreaterEqual", "Less", "LessEqual", "LogicalAnd", "LogicalNot", "LogicalOr", "Maximum", "Minimum", "Mul", "Neg", "NotEqual", "Select", "SelectV2", "Sub"]
 )
 _ON_CONSTANTS = frozenset(
-    """Cumprod Cumsum InvertPermutation ListDiff OneHot OnesLike Pow Range Sign TopKV2 Unique Where
-    ZerosLike""".split()
+    ["Cumprod", "Cumsum", "InvertPermutation", "ListDiff", "OneHot", "OnesLike", "Pow", "Range", "Sign", "TopKV2", "Unique", "Where", "ZerosLike"]
 )
 _FOLDED = {*_MOVES, *_REDUCTIONS, *_ENTRYWISE, *_ON_CONSTANTS, "DynamicStitch"}
 
@@ -44,7 +41,9 @@ _FOLDED = {*_MOVES, *_REDUCTIONS, *_ENTRYWISE, *_ON_CONSTANTS, "DynamicStitch"}
 def fold(call: Call) -> list[Value] | None:
     """The op's results as sizes, or None."""
     outputs = call.op.outputs
-    if call.type not in _FOLDED or any((t.shape.num_elements() or 0) > MOST_ENTRIES for t in outputs):
+    if call.type not in _FOLDED or any(
+        (t.shape.num_elements() or 0) > MOST_ENTRIES for t in outputs
+    ):
         return None
     try:
         if call.type in ("Pack", "ConcatV2") and outputs[0].dtype in _INTEGERS:

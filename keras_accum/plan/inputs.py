@@ -46,7 +46,9 @@ class Signature:
         has_rows = [any(length != 1 for length in own) for own in lengths]
         if is_one_row := not any(has_rows):  # A single row, for which it makes no difference.
             has_rows = [bool(column[0].shape.rank) for column in columns]
-        for own in zip(*(own for own, cut in zip(lengths, has_rows, strict=True) if cut), strict=True):
+        for own in zip(
+            *(own for own, cut in zip(lengths, has_rows, strict=True) if cut), strict=True
+        ):
             if len(known := sorted(set(own) - {None})) > 1:
                 raise Refused(f"{DIFFERENT_ROWS} Received: {known[0]} rows and {known[-1]} rows.")
         specs = [_common(column, cut) for column, cut in zip(columns, has_rows, strict=True)]
@@ -58,7 +60,9 @@ class Signature:
         if (self.structure, self.has_rows) != (other.structure, other.has_rows):
             return other
         pairs = list(zip(self.specs, other.specs, strict=True))
-        if any((type(a), a.dtype, a.shape.rank) != (type(b), b.dtype, b.shape.rank) for a, b in pairs):
+        if any(
+            (type(a), a.dtype, a.shape.rank) != (type(b), b.dtype, b.shape.rank) for a, b in pairs
+        ):
             return other
         specs = [_common(pair, cut) for pair, cut in zip(pairs, self.has_rows, strict=True)]
         return dataclasses.replace(self, specs=tuple(specs))
@@ -68,7 +72,9 @@ class Signature:
         if other.is_one_row and len(self.specs) == len(other.specs):
             specs = [
                 with_shape(spec, [1, *spec.shape[1:]]) if theirs and not ours else spec
-                for spec, ours, theirs in zip(other.specs, self.has_rows, other.has_rows, strict=True)
+                for spec, ours, theirs in zip(
+                    other.specs, self.has_rows, other.has_rows, strict=True
+                )
             ]
             other = dataclasses.replace(other, specs=tuple(specs), has_rows=self.has_rows)
         return self.widened(other) == self
@@ -211,7 +217,9 @@ class _Reader:
         own.inside = self.builder.row(from_start, own.inside, self.span[0])  # type: ignore[arg-type]
         own.pointer = Pointer(self.rows, 1 if rank > 1 else None)
         shape = [
-            self.length(lambda shape, i=i: tf.cast(shape[i], "int32"), dense_shape) if dim is None else dim
+            self.length(lambda shape, i=i: tf.cast(shape[i], "int32"), dense_shape)
+            if dim is None
+            else dim
             for i, dim in enumerate(spec.shape[1:], 1)
         ]
         size = self.views.of_entries(entries_array([self.rows, *shape]), tf.int64)

@@ -21,7 +21,10 @@ _DEAR = 4
 
 
 def loops_for(
-    nodes: Sequence[Node], meets: Sequence[Sequence[Node]], pinned: Collection[Port], keep_every: int | str
+    nodes: Sequence[Node],
+    meets: Sequence[Sequence[Node]],
+    pinned: Collection[Port],
+    keep_every: int | str,
 ) -> list[Loop]:
     """`pinned` must have the same bits in every loop."""
     planner = _Planner(nodes, meets, pinned)
@@ -45,7 +48,9 @@ def _row_ports(node: Node) -> list[Port]:
 
 
 class _Planner:
-    def __init__(self, nodes: Sequence[Node], meets: Sequence[Sequence[Node]], pinned: Collection[Port]) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], meets: Sequence[Sequence[Node]], pinned: Collection[Port]
+    ) -> None:
         self.meets, self.pinned = meets, pinned
         self.order = {node: i for i, node in enumerate(nodes)}
         # The first loop that needs each row op, and the ops by that loop.
@@ -69,7 +74,9 @@ class _Planner:
     def must_keep(self, port: Port) -> bool:
         return port in self.pinned or not port.node.is_repeatable
 
-    def cone(self, ports: Iterable[Port], kept: Collection[Port], loop: int) -> tuple[set[Node], set[Port]]:
+    def cone(
+        self, ports: Iterable[Port], kept: Collection[Port], loop: int
+    ) -> tuple[set[Node], set[Port]]:
         """The row ops that give these ports in a loop, and what they read of earlier loops."""
         nodes, reads, frontier = set(), set(), list(ports)
         while frontier:
@@ -125,7 +132,9 @@ class _Planner:
                 return False
         return True
 
-    def loops(self, kept: Collection[Port], refills: Mapping[int, Loop] | None = None) -> list[Loop]:
+    def loops(
+        self, kept: Collection[Port], refills: Mapping[int, Loop] | None = None
+    ) -> list[Loop]:
         loops = []
         for i, meets in enumerate(self.meets):
             if refills and i in refills:
@@ -162,10 +171,14 @@ class _Planner:
         spans = {p: (self.home[p.node], own[-1]) for p, own in uses.items() if p in kept - small}
         peak = max(
             range(len(self.meets)),
-            key=lambda i: sum(_size(port) for port, (first, last) in spans.items() if first <= i < last),
+            key=lambda i: sum(
+                _size(port) for port, (first, last) in spans.items() if first <= i < last
+            ),
         )
         waiting = {port for port, (first, last) in spans.items() if first <= peak < last}
-        chain = sorted(self.cone(waiting, small, peak + 1)[0], key=lambda n: (self.home[n], self.order[n]))
+        chain = sorted(
+            self.cone(waiting, small, peak + 1)[0], key=lambda n: (self.home[n], self.order[n])
+        )
         cuts = _choose(self._cuts(chain, waiting, small), keep_every)
         inputs = {port for _, live in cuts[:-1] for port in live}
         kept = kept | inputs
@@ -182,7 +195,9 @@ class _Planner:
             refills[loop].keeps = self._sorted(own)
         return self.loops(kept, refills)
 
-    def _cuts(self, chain: Sequence[Node], waiting: Collection[Port], small: Collection[Port]) -> list["_Cut"]:
+    def _cuts(
+        self, chain: Sequence[Node], waiting: Collection[Port], small: Collection[Port]
+    ) -> list["_Cut"]:
         """For each loop, the place among its ops where the least has to be kept to go on from."""
         last_use = {port: i for i, node in enumerate(chain) for port in _row_ports(node)}
         best: dict[int, _Cut] = {}
@@ -196,7 +211,10 @@ class _Planner:
             before += sum(_size(port) for port in own if port in waiting)
             live.update(port for port in own if port not in small and node not in self.free)
             live = {port for port in live if last_use.get(port, -1) > i}
-        return [*(cut for cut in best.values() if cut[2] < math.inf), (len(chain), frozenset(), 0.0, before)]
+        return [
+            *(cut for cut in best.values() if cut[2] < math.inf),
+            (len(chain), frozenset(), 0.0, before),
+        ]
 
 
 # A place in the chain of ops, what is live there, its bytes, and the bytes that wait before it.

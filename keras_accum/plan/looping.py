@@ -110,7 +110,9 @@ class _Writer:
 
     def _preferring_kept(self, step: Step) -> Step:
         """An op that runs again for one of its results must not replace another that was kept."""
-        return step._replace(writes=[None if key in self.loop.reads else key for key in step.writes])
+        return step._replace(
+            writes=[None if key in self.loop.reads else key for key in step.writes]
+        )
 
     def _given(self, name: str, i: tf.Tensor) -> Any:
         replica = self.replica
@@ -118,8 +120,16 @@ class _Writer:
             return replica.first_loop + i
         start = i * replica.size
         if name != "count":
-            return start if name == "start" or isinstance(replica.first_row, int) else replica.first_row + start
-        if isinstance(replica.rows, int) and isinstance(replica.size, int) and not replica.rows % replica.size:
+            return (
+                start
+                if name == "start" or isinstance(replica.first_row, int)
+                else replica.first_row + start
+            )
+        if (
+            isinstance(replica.rows, int)
+            and isinstance(replica.size, int)
+            and not replica.rows % replica.size
+        ):
             return tf.constant(replica.size)
         return tf.minimum(replica.size, replica.rows - start)
 
@@ -149,7 +159,11 @@ class _Writer:
                 return total.add(state, *parts)
             part = tf.cast(parts[0], total.dtype)
             if len(parts) == 1:
-                part = part if tuple(total.shape) == variable.shape else tf.reshape(part, variable.shape)
+                part = (
+                    part
+                    if tuple(total.shape) == variable.shape
+                    else tf.reshape(part, variable.shape)
+                )
                 _sums.add(variable, part)
                 return state
             _sums.add(variable, part, parts[1])

@@ -83,7 +83,9 @@ def _plain(step: Step, scope: Scope) -> Any:
     return results
 
 
-def _traced(steps: Sequence[Step], scope: Scope, keys: Sequence[Hashable], depth: int, **options: Any) -> Any:
+def _traced(
+    steps: Sequence[Step], scope: Scope, keys: Sequence[Hashable], depth: int, **options: Any
+) -> Any:
     """A function that runs the steps. It returns those of `keys` that they write, and a token."""
 
     def function() -> Any:
@@ -105,7 +107,9 @@ def _branches(steps: Sequence[Step], scope: Scope, keys: Sequence[Hashable], dep
     """What a branch does not give stays as it was, or is an empty stand-in that no one reads."""
     selector, _, ways = steps[0].guard[depth]
     functions = [
-        _traced([step for step in steps if step.guard[depth].number == number], scope, keys, depth + 1)
+        _traced(
+            [step for step in steps if step.guard[depth].number == number], scope, keys, depth + 1
+        )
         for number in range(ways or 2)
     ]
     like = {i: tensor for f in functions for i, tensor in f.structured_outputs[0].items()}

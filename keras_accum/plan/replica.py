@@ -44,7 +44,8 @@ class Replica:
             self.has_size = size is not None
             # Or a loop on this device would have the whole batch sent over in each round.
             self.givens: dict[Given, Any] = {
-                Given("input", i): _distribute.moved_here(tensor) for i, tensor in enumerate(tensors)
+                Given("input", i): _distribute.moved_here(tensor)
+                for i, tensor in enumerate(tensors)
             }
         # The variables that hold totals, by their number among the captures.
         self.lent: dict[int, tf.Variable] = {}
@@ -77,7 +78,9 @@ class Replica:
         for node in nodes:
             given = node.action
             is_seed = given.name == "seed"
-            self.scope[Port(node)] = tf.constant(self._seed(), "int64") if is_seed else self.givens[given]
+            self.scope[Port(node)] = (
+                tf.constant(self._seed(), "int64") if is_seed else self.givens[given]
+            )
 
     def _copy(self, node: Node, *tensors: tf.Tensor) -> Sequence[tf.Tensor]:
         copy: Copy = node.action

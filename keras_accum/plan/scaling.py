@@ -107,9 +107,15 @@ class Scaling:
         share = _size_factor(call.inputs[0].rows) if is_mean else ONE
         return frozenset(Term(result, times(term.factor, share, -1)) for term in form)
 
-    def _combined(self, call: Call, result: Value, inputs: list[Value], forms: list[frozenset[Term]]) -> Form:
+    def _combined(
+        self, call: Call, result: Value, inputs: list[Value], forms: list[frozenset[Term]]
+    ) -> Form:
         kind = call.type
-        if kind in linear.QUOTIENTS and result.shape == () and _number(call.inputs[1]) in self._suspects:
+        if (
+            kind in linear.QUOTIENTS
+            and result.shape == ()
+            and _number(call.inputs[1]) in self._suspects
+        ):
             forms[1] = frozenset([Term(None, frozenset([(FIXED_ROWS, 1)]))])
         pairs = list(zip(inputs, forms, strict=True))
         varying = [(value, form) for value, form in pairs if not _is_plain(form)]
@@ -126,9 +132,13 @@ class Scaling:
             terms = frozenset().union(*(form for value, form in data if not value.is_zeros))
             if is_rows and any(term.total for term in terms):
                 # Spreading a total over the rows, as a gradient does, makes it their factor.
-                return (len(data) == 1 and _product(PLAIN, terms, 1, True)) or Fault("mixes", call.op)
+                return (len(data) == 1 and _product(PLAIN, terms, 1, True)) or Fault(
+                    "mixes", call.op
+                )
             return terms
-        is_linear = places.is_gradient(call.op) or kind in linear.CARRIERS or markers.marker_of(call.op)
+        is_linear = (
+            places.is_gradient(call.op) or kind in linear.CARRIERS or markers.marker_of(call.op)
+        )
         is_own = all(term.total is None for _, form in varying for term in form)
         # Rounding a gradient to float8 is as linear as it can be.
         if is_own and (is_linear or places.is_made_by(call.op, keras.quantizers.Quantizer)):
@@ -150,7 +160,10 @@ def _size_factor(size: sizes.Dim) -> Factor:
 
 
 def _is_shape(call: Call, value: Value) -> bool:
-    is_number = value.dtype.is_floating or call.type in linear.PRODUCTS | linear.QUOTIENTS | {"Cast", "AddV2"}
+    is_number = value.dtype.is_floating or call.type in linear.PRODUCTS | linear.QUOTIENTS | {
+        "Cast",
+        "AddV2",
+    }
     return value.entries is not None and not is_number
 
 
@@ -168,7 +181,9 @@ def _only_guards(call: Call, count: Value) -> bool:
     if len(numbers) != 1 or numbers[0] is None or count.has_rows:
         return False
     is_count = _is_count(count)
-    limit = 1e-3 if call.type in ("Add", "AddV2") else 1 if call.type == "Maximum" and is_count else 0
+    limit = (
+        1e-3 if call.type in ("Add", "AddV2") else 1 if call.type == "Maximum" and is_count else 0
+    )
     return (call.type in _GUARDS or limit > 0) and 0 <= numbers[0] <= limit
 
 

@@ -59,7 +59,9 @@ def meets_by_loop(nodes: Sequence[Node]) -> list[list[Node]]:
             last[parent] = min(last[parent], last[node] - (parent.kind is Kind.MEET))
 
     home: dict[Node, int] = {}
-    for meet in sorted((meet for meet in meets if first[meet] == last[meet]), key=first.__getitem__):
+    for meet in sorted(
+        (meet for meet in meets if first[meet] == last[meet]), key=first.__getitem__
+    ):
         _claim(meet, first[meet], home)
     loops: list[list[Node]] = [[] for _ in range(count)]
     for node in nodes:
@@ -91,7 +93,9 @@ def _latest_input(meet: Node, home: dict[Node, int]) -> int:
     return latest
 
 
-def place_between(nodes: Sequence[Node], loops: Sequence[Loop], early: Collection[Node] = ()) -> list[Node]:
+def place_between(
+    nodes: Sequence[Node], loops: Sequence[Loop], early: Collection[Node] = ()
+) -> list[Node]:
     """Gives each loop what must run ahead of it, and returns what can wait until after the last.
 
     So a step that fails in a loop has changed as little as it can. Checks that are `early` run as
@@ -104,7 +108,9 @@ def place_between(nodes: Sequence[Node], loops: Sequence[Loop], early: Collectio
         if node.kind is Kind.ONCE:
             parents = node.parents()
             position[node] = max((position[p] + (p.kind is Kind.MEET) for p in parents), default=0)
-    latest = {n: position[n] if n.kind is not Kind.ONCE or n in early else len(loops) for n in position}
+    latest = {
+        n: position[n] if n.kind is not Kind.ONCE or n in early else len(loops) for n in position
+    }
     for node in reversed(nodes):
         for parent in node.parents() if node in latest else ():
             latest[parent] = min(latest[parent], latest[node])

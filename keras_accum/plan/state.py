@@ -96,7 +96,9 @@ class State:
 
         assert value.whole
         port = value.whole
-        return self.builder.cached(("snapshot", value), lambda: self.builder.once(Uncompiled(make), port))
+        return self.builder.cached(
+            ("snapshot", value), lambda: self.builder.once(Uncompiled(make), port)
+        )
 
     def writes(self, op: tf.Operation, inputs: Iterable[Value]) -> list[Value]:
         """The resources that the op may change."""

@@ -31,7 +31,11 @@ def _is_sum(node: Node) -> bool:
 def _behind(port: Port, uses: dict[Node, int]) -> Node | None:
     """The sum that this is but for its type and shape, if nothing else takes it."""
     node = port.node
-    while uses[node] == 1 and node.kind is Kind.ONCE and (node.is_view or _type(node) in ("Reshape", "Cast")):
+    while (
+        uses[node] == 1
+        and node.kind is Kind.ONCE
+        and (node.is_view or _type(node) in ("Reshape", "Cast"))
+    ):
         node = node.inputs[0].node
     return node if uses[node] == 1 and _is_sum(node) and node.action.dtype.is_floating else None
 
@@ -90,7 +94,11 @@ def compared(nodes: Sequence[Node]) -> set[Port]:
     """
     pinned = set()
     for node in nodes:
-        if node.kind is Kind.ROW and _type(node) in _COMPARISONS and node.origin.inputs[0].dtype.is_floating:
+        if (
+            node.kind is Kind.ROW
+            and _type(node) in _COMPARISONS
+            and node.origin.inputs[0].dtype.is_floating
+        ):
             for ours, theirs in itertools.permutations(node.inputs):
                 own = list(_exact_sources(ours))
                 for meet in _picking(theirs):
@@ -110,7 +118,9 @@ def _exact_sources(port: Port) -> Iterator[Port]:
 
 def _picking(port: Port) -> list[Node]:
     """The meets that pick entries, from which this follows without passing through rows."""
-    found = ancestry([port.node], lambda n: n.kind is Kind.ONCE or (n.kind is Kind.ROW and not n.work))
+    found = ancestry(
+        [port.node], lambda n: n.kind is Kind.ONCE or (n.kind is Kind.ROW and not n.work)
+    )
     return [
         node
         for node in found

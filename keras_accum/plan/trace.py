@@ -1,6 +1,5 @@
 """Traces a step as one device would run it on the whole batch, whatever its number of rows."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -49,7 +48,7 @@ def trace(model: keras.Model, step: Callable[[Any], Any], signature: Signature) 
 
 
 _VARIABLE_OPTIONS = frozenset(
-    "initial_value trainable name dtype shape constraint synchronization aggregation".split()
+    ["initial_value", "trainable", "name", "dtype", "shape", "constraint", "synchronization", "aggregation"]
 )
 
 

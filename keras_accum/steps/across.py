@@ -104,7 +104,9 @@ class AcrossSteps(Step):
         assert learner is not None
         learner.added = added = set[int]()
         is_full = self.counter.filling(learner.window, data)
-        logs, _ = learner.learn(data, functools.partial(self._weigh, diagnosis, data), learner.forward)
+        logs, _ = learner.learn(
+            data, functools.partial(self._weigh, diagnosis, data), learner.forward
+        )
         learner.check_gradients()
         self.tell_of_pooling(learner.norms)
         learner.accumulator.end_step(added, is_full, learner.log.close)

@@ -95,7 +95,9 @@ class _Apply:
     place: int
 
 
-def analyse(model: keras.Model, method: Run, shares: Sequence[Any], counts_samples: bool) -> Diagnosis:
+def analyse(
+    model: keras.Model, method: Run, shares: Sequence[Any], counts_samples: bool
+) -> Diagnosis:
     applies: list[_Apply] = []
     in_stock: list[bool] = []
 
@@ -106,12 +108,22 @@ def analyse(model: keras.Model, method: Run, shares: Sequence[Any], counts_sampl
         finally:
             in_stock.pop()
 
-    def receive(accumulator: Any, _: Any, gradients: Sequence[Any], variables: Sequence[Any], weight: Any) -> None:
-        pairs = [pair for pair in zip(gradients, variables, strict=True) if not is_overwritten(pair[1])]
-        tensors = [tf.convert_to_tensor(getattr(gradient, "values", gradient)) for gradient, _ in pairs]
+    def receive(
+        accumulator: Any, _: Any, gradients: Sequence[Any], variables: Sequence[Any], weight: Any
+    ) -> None:
+        pairs = [
+            pair for pair in zip(gradients, variables, strict=True) if not is_overwritten(pair[1])
+        ]
+        tensors = [
+            tf.convert_to_tensor(getattr(gradient, "values", gradient)) for gradient, _ in pairs
+        ]
         handles = [_internals.tf_variable(variable).handle for _, variable in pairs]
         markers.mark("update", [*tensors, *handles], len(applies))
-        applies.append(_Apply(weight is not None, accumulator.reduction == "sum", any(in_stock), id(accumulator)))
+        applies.append(
+            _Apply(
+                weight is not None, accumulator.reduction == "sum", any(in_stock), id(accumulator)
+            )
+        )
 
     def step(data: Any) -> Any:
         applies.clear()
@@ -135,7 +147,13 @@ def analyse(model: keras.Model, method: Run, shares: Sequence[Any], counts_sampl
     except places.Refused:
         return Diagnosis(obstacle="its inputs have different numbers of rows")
     rows = [_tensors.lengths(share) for share in shares]
-    suspects = {n * k for own in rows for n in own if n and n > 1 for k in (1, model.distribute_strategy.num_replicas_in_sync)}
+    suspects = {
+        n * k
+        for own in rows
+        for n in own
+        if n and n > 1
+        for k in (1, model.distribute_strategy.num_replicas_in_sync)
+    }
     try:
         function = plan.trace(model, step, signature)
         classifier, _ = plan.classified(function, signature, Builder(1, False), suspects)
@@ -154,7 +172,9 @@ def _stateful(model: keras.Model) -> Iterator[str]:
 
 
 class _Analysis:
-    def __init__(self, model: keras.Model, classifier: Any, suspects: Any, counts_samples: bool) -> None:
+    def __init__(
+        self, model: keras.Model, classifier: Any, suspects: Any, counts_samples: bool
+    ) -> None:
         self.model, self.classifier, self.counts_samples = model, classifier, counts_samples
         self.scaling = scaling.Scaling(classifier, suspects)
         self.causes: dict[Any, str] = {}
@@ -183,7 +203,9 @@ class _Analysis:
         self.causes.setdefault(fault.kind, _FAULTS[fault.kind].format(**words))
 
     def _basis(self, call: Call, apply: _Apply) -> Any:
-        gradients = [value for value in call.inputs if value.dtype != tf.resource and not value.is_zeros]
+        gradients = [
+            value for value in call.inputs if value.dtype != tf.resource and not value.is_zeros
+        ]
         sums: set[Factor] = set()
         others: set[Factor] = set()
         for value in gradients:
@@ -200,8 +222,15 @@ class _Analysis:
                 "by `keras.ops.shape(x)[0]`."
             )
             return ROWS
-        sums, others = ({frozenset(p for p in f if p[0] != FIXED_ROWS) for f in fs} for fs in (sums, others))
-        counts = [count for factor in sums | others for count, power in factor if power != -1 or len(factor) > 1]
+        sums, others = (
+            {frozenset(p for p in f if p[0] != FIXED_ROWS) for f in fs} for fs in (sums, others)
+        )
+        counts = [
+            count
+            for factor in sums | others
+            for count, power in factor
+            if power != -1 or len(factor) > 1
+        ]
         totals = [count for count in counts if isinstance(count, Value)]
         if counts:
             op = min((t.source.op for t in totals), key=places.is_gradient, default=call.op)
@@ -230,7 +259,11 @@ class _Analysis:
         if count is self.classifier.views.counting.batch:
             return ROWS
         is_total = isinstance(count, Value)
-        if is_total and (found := _LOSS_SCOPE.search(count.source.op.name)) and not self._is_users(count):
+        if (
+            is_total
+            and (found := _LOSS_SCOPE.search(count.source.op.name))
+            and not self._is_users(count)
+        ):
             return int(found[1])
         if not (self.counts_samples or apply.is_weighed or apply.is_summed):
             where = f" ({self.where(count.source.op)})" if is_total else self._selection()
@@ -249,24 +282,35 @@ class _Analysis:
         return stock in inner or places.has_users_frame(inner)
 
     def _selection(self) -> str:
-        calls = [call for call in self.classifier.calls if call.type in ("Where", "DynamicPartition")]
+        calls = [
+            call for call in self.classifier.calls if call.type in ("Where", "DynamicPartition")
+        ]
         return f" ({self.where(calls[-1].op)})" if calls else ""
 
     def _check_writes(self) -> None:
         model, variables = self.model, self.classifier.state.variables
         accumulators = [accumulator_of(optimizer) for optimizer in wrappers(model)]
         signals = _handles(v for a in accumulators for v in (a.updated, a.window.pending))
-        statistics = _handles(v for layer in batch_norms(model) for v in layer.non_trainable_weights)
+        statistics = _handles(
+            v for layer in batch_norms(model) for v in layer.non_trainable_weights
+        )
         harmless = statistics | _handles(a.loss_scale.outstanding for a in accumulators)
         harmless |= _handles([*_internals.seed_states(model), *_internals.global_seeds()])
-        harmless |= _handles(v for layer in _internals.all_layers(model) for v in _internals.metric_variables(layer))
+        harmless |= _handles(
+            v for layer in _internals.all_layers(model) for v in _internals.metric_variables(layer)
+        )
         compiled = _handles(_internals.compiled_metric_variables(model))
         gated = {value for value, variable in variables.items() if id(variable.handle) in signals}
         for call in self.classifier.calls:
             is_gated = not gated.isdisjoint([*call.inputs, *call.selectors])
             if is_gated:
                 gated.update(result for result in call.results if result not in call.inputs)
-            if is_gated or call.options or "PartitionedCall" in call.type or markers.is_marker(call.op):
+            if (
+                is_gated
+                or call.options
+                or "PartitionedCall" in call.type
+                or markers.is_marker(call.op)
+            ):
                 continue
             for handle in self.classifier.state.writes(call.op, call.inputs):
                 key = id(variables[handle].handle) if handle in variables else None
@@ -277,9 +321,15 @@ class _Analysis:
 
     def _check_metric(self, call: Call) -> None:
         form = self.scaling.of(call.inputs[-1])
-        is_ratio = not isinstance(form, Fault) and any(isinstance(c, Value) for t in form for c, _ in t.factor)
+        is_ratio = not isinstance(form, Fault) and any(
+            isinstance(c, Value) for t in form for c, _ in t.factor
+        )
         if is_ratio or (isinstance(form, Fault) and form.kind != "updated" and not self.causes):
-            op = form.op if isinstance(form, Fault) else next(c for t in form for c, _ in t.factor if isinstance(c, Value)).source.op
+            op = (
+                form.op
+                if isinstance(form, Fault)
+                else next(c for t in form for c, _ in t.factor if isinstance(c, Value)).source.op
+            )
             self.causes["metric"] = (
                 f"A metric is a function of the whole batch ({self.where(op)}). Across steps its "
                 f"logs are a mean over micro-batches, and not the large batch's. {_SPLIT}"
@@ -287,7 +337,9 @@ class _Analysis:
 
     def _assigned(self, call: Call) -> None:
         writes = [op for op in nested_ops(call.op) if _internals.written_resources(op)]
-        if all(places.is_made_by(op, keras.random.SeedGenerator, keras.metrics.Mean) for op in writes):
+        if all(
+            places.is_made_by(op, keras.random.SeedGenerator, keras.metrics.Mean) for op in writes
+        ):
             return
         if any(places.is_made_by(op, keras.optimizers.SGD) for op in writes):
             self.causes.setdefault(
@@ -309,5 +361,3 @@ class _Analysis:
 def _handles(variables: Any) -> set[int]:
     copies = (_distribute.all_copies(_internals.tf_variable(variable)) for variable in variables)
     return {id(own[0].handle) for own in copies}
-
-

@@ -38,7 +38,9 @@ class Epochs(keras.callbacks.Callback):
     def _steps(self) -> int | None:
         return (self.params or {}).get("steps")
 
-    def _resume(self, optimizer: AccumulatingOptimizer, then: Position | None, now: Position) -> None:
+    def _resume(
+        self, optimizer: AccumulatingOptimizer, then: Position | None, now: Position
+    ) -> None:
         """For a window that was open before this `fit` began."""
         if then and then.epoch < now.epoch and self._flushes:
             optimizer.flush()  # Its epoch is over.

@@ -24,7 +24,9 @@ def train(step: "AcrossSteps", diagnosis: Diagnosis, method: Run, data: Any) -> 
     with contextlib.ExitStack() as stack:
         stack.enter_context(_distribute.as_one_replica())
         stack.enter_context(watching_losses(model, own.measure))
-        own.calls = stack.enter_context(capture(batch_norms(model), out_of_reach=step.messages.warn))
+        own.calls = stack.enter_context(
+            capture(batch_norms(model), out_of_reach=step.messages.warn)
+        )
         for accumulator in map(accumulator_of, wrappers(model)):
             receive = functools.partial(own.receive, accumulator)
             stack.enter_context(_internals.intercept(accumulator, "receive", receive))
@@ -57,7 +59,12 @@ class _OwnStep:
         return Measure(_tensors.count_rows(self.data), note)(*args, **kwargs)
 
     def receive(
-        self, accumulator: Accumulator, _: Any, gradients: Sequence[Any], variables: Sequence[Any], weight: Any
+        self,
+        accumulator: Accumulator,
+        _: Any,
+        gradients: Sequence[Any],
+        variables: Sequence[Any],
+        weight: Any,
     ) -> None:
         step, window = self.step, accumulator.window
         basis, count = (SAMPLES, weight) if weight is not None else self._averaged_over()
@@ -78,19 +85,26 @@ class _OwnStep:
             accumulator.end_step(added, is_full)
 
     def _averaged_over(self) -> tuple[Any, Any]:
-        basis, recent = self.diagnosis.basis(self._applies), self._terms[self._terms_used :] or self._terms
+        basis, recent = (
+            self.diagnosis.basis(self._applies),
+            self._terms[self._terms_used :] or self._terms,
+        )
         if isinstance(basis, int) and basis < len(self._terms) and self._terms[basis].basis:
             return SAMPLES, self._terms[basis].count
         term = recent[0] if recent and recent[0].basis and not recent[0].may_couple_rows else None
         if basis == SUM:
             return SUM, None
         if basis == ROWS:
-            return ROWS, term.count if term and term.is_per_element else _tensors.count_rows(self.data)
+            return ROWS, term.count if term and term.is_per_element else _tensors.count_rows(
+                self.data
+            )
         if basis is None and term and term.basis != SUM:
             return SAMPLES, term.count
         return SAMPLES, self.step.counter.weight(self.data)
 
-    def _weighed(self, accumulator: Accumulator, basis: Any, count: Any, is_given: bool) -> tuple[Any, Any]:
+    def _weighed(
+        self, accumulator: Accumulator, basis: Any, count: Any, is_given: bool
+    ) -> tuple[Any, Any]:
         """What to multiply the gradients by, and what to add to the window's weight."""
         # A replica without rows may have NaN for a gradient.
         present = tf.cast(tf.sign(_tensors.count_rows(self.data)), "float64")

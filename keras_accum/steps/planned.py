@@ -60,7 +60,9 @@ def make(
     except Exception as error:
         if phase != "train" or not is_own or any(reached) or _calls_mixins(model):
             raise NoPlan(places.why_untraceable(error)) from error
-        if not _is_about_tracing(error) and not (model.run_eagerly or _traces(model, step, signature, rows)):
+        if not _is_about_tracing(error) and not (
+            model.run_eagerly or _traces(model, step, signature, rows)
+        ):
             raise
         raise _no_other_path(model, places.why_untraceable(error)) from error
     try:
@@ -74,8 +76,10 @@ def make(
 def is_pooled(model: keras.Model, settings: Settings) -> Callable[[keras.Layer], bool]:
     """Renormalisation has no pooled form, and a synchronised layer asks for all replicas' rows."""
     is_shared = _internals.replicas_of(model.distribute_strategy) > 1
-    return lambda layer: not (
-        settings.exact or getattr(layer, "renorm", False) or (is_shared and layer.synchronized)
+    return lambda layer: (
+        not (
+            settings.exact or getattr(layer, "renorm", False) or (is_shared and layer.synchronized)
+        )
     )
 
 
@@ -100,10 +104,15 @@ def _updating_at_once(model: keras.Model) -> Iterator[None]:
     def receive(_: Any, gradients: Sequence[Any], variables: Sequence[Any], weight: Any) -> None:
         gradients = list(map(_dense, gradients, variables))
         for gradient, index in zip(gradients, accumulator.indices(variables), strict=True):
-            markers.mark("lend", [gradient, _internals.tf_variable(accumulator.window.sums[index]).handle])
+            markers.mark(
+                "lend", [gradient, _internals.tf_variable(accumulator.window.sums[index]).handle]
+            )
         accumulator.update_now(gradients, variables, weight)
 
-    with _internals.intercept(accumulator, "receive", receive), _dropping_statistics(model, accumulator):
+    with (
+        _internals.intercept(accumulator, "receive", receive),
+        _dropping_statistics(model, accumulator),
+    ):
         yield
 
 
@@ -126,7 +135,9 @@ def _dropping_statistics(model: keras.Model, accumulator: Accumulator) -> Iterat
 
 
 def _is_about_tracing(error: BaseException) -> bool:
-    return "symbolic" in str(error).lower() or isinstance(error, tf.errors.OperatorNotAllowedInGraphError)
+    return "symbolic" in str(error).lower() or isinstance(
+        error, tf.errors.OperatorNotAllowedInGraphError
+    )
 
 
 def _traces(model: keras.Model, step: Run, signature: Signature, rows: int | None) -> bool:
@@ -145,10 +156,28 @@ def _traces(model: keras.Model, step: Run, signature: Signature, rows: int | Non
 def _calls_mixins(model: keras.Model) -> bool:
     """Whether a step that failed on its way there was written to call the mixin's `train_step`."""
     order = type(model).__mro__
-    after = next((i for i, cls in enumerate(order) if getattr(vars(cls).get("train_step"), "as_written", ...) is None), 0)
-    following = next(vars(cls)["train_step"] for cls in order[after + 1 :] if "train_step" in vars(cls))
-    methods = [inspect.unwrap(m) for cls in order[:after] for m in vars(cls).values() if inspect.isfunction(m)]
-    names = {name for method in methods for name in getattr(getattr(method, "__code__", None), "co_names", ())}
+    after = next(
+        (
+            i
+            for i, cls in enumerate(order)
+            if getattr(vars(cls).get("train_step"), "as_written", ...) is None
+        ),
+        0,
+    )
+    following = next(
+        vars(cls)["train_step"] for cls in order[after + 1 :] if "train_step" in vars(cls)
+    )
+    methods = [
+        inspect.unwrap(m)
+        for cls in order[:after]
+        for m in vars(cls).values()
+        if inspect.isfunction(m)
+    ]
+    names = {
+        name
+        for method in methods
+        for name in getattr(getattr(method, "__code__", None), "co_names", ())
+    }
     return is_keras(following, "train") and "train_step" in names
 
 

@@ -25,7 +25,9 @@ class Batch(NamedTuple):
 
 
 class Reader:
-    def __init__(self, strategy: _distribute.Strategy, plan: Callable[[Signature, int | None], Any]) -> None:
+    def __init__(
+        self, strategy: _distribute.Strategy, plan: Callable[[Signature, int | None], Any]
+    ) -> None:
         self._strategy, self._plan = strategy, plan
         self._is_alone = _distribute.is_default(strategy)
         self._known: dict[Hashable, tuple[Any, Program | None, int]] = {}
@@ -77,7 +79,9 @@ class Reader:
             def one(leaf: Any) -> Any:
                 if not isinstance(leaf, _tensors.TENSORS):
                     return leaf
-                return inputs.with_shape(tf.type_spec_from_value(leaf), [next(remaining) for _ in leaf.shape])
+                return inputs.with_shape(
+                    tf.type_spec_from_value(leaf), [next(remaining) for _ in leaf.shape]
+                )
 
             return tf.nest.map_structure(one, own[0])
 
@@ -104,8 +108,15 @@ def _is_alike(structure: Any, data: Any, is_all_tensors: bool) -> bool:
         tf.nest.assert_same_structure(structure, data)
     except (TypeError, ValueError):
         return False
-    pairs = () if is_all_tensors else zip(tf.nest.flatten(structure), tf.nest.flatten(data), strict=True)
-    return all(isinstance(new, _tensors.TENSORS) if old is ... else old is new or old == new for old, new in pairs)
+    pairs = (
+        ()
+        if is_all_tensors
+        else zip(tf.nest.flatten(structure), tf.nest.flatten(data), strict=True)
+    )
+    return all(
+        isinstance(new, _tensors.TENSORS) if old is ... else old is new or old == new
+        for old, new in pairs
+    )
 
 
 def own_rows(outputs: Any, data: Any) -> Any:

@@ -78,7 +78,9 @@ class Split(Step):
         accumulator = accumulator_of(self.optimizer)
         if not tf.executing_eagerly():
             if accumulator.built:  # A failed call that was made by hand has left its sums.
-                tf.cond(accumulator.window.pending > 0, self.optimizer.flush, accumulator.window.clear)
+                tf.cond(
+                    accumulator.window.pending > 0, self.optimizer.flush, accumulator.window.clear
+                )
         elif read(accumulator.window.pending):
             self.optimizer.flush()
 
@@ -94,7 +96,9 @@ class Split(Step):
         """Runs a step that has no plan, on each replica."""
         if self._plain is None:
             size = functools.partial(getattr, self, "size")
-            self._plain = PlainLoop(self.model, self.settings, self.messages, size, self.after_loops)
+            self._plain = PlainLoop(
+                self.model, self.settings, self.messages, size, self.after_loops
+            )
         plain = self._plain
 
         def inherited(phase: str, run: Run, data: Any) -> Any:
@@ -141,7 +145,9 @@ class _Batches:
             for earlier in self.programs:
                 signature = earlier.signature.widened(signature)
             try:
-                program = planned.make(self.model, self.step.settings, self.phase, self.method, signature, rows)
+                program = planned.make(
+                    self.model, self.step.settings, self.phase, self.method, signature, rows
+                )
             except planned.NoPlan as reason:
                 self.reason = str(reason)
                 return None
@@ -182,12 +188,17 @@ class _Batches:
         specs, strategy = program.signature.specs, self.model.distribute_strategy
 
         def step(*tensors: Any) -> Any:
-            own = [tensors[i * len(specs) :][: len(specs)] for i in range(len(_distribute.devices()))]
+            own = [
+                tensors[i * len(specs) :][: len(specs)] for i in range(len(_distribute.devices()))
+            ]
             size = tensors[-1] if self.step.auto else self.step.size
             return program.pack(emit(program, own, size, self.step.after_loops))
 
         with _distribute.scope(strategy):
-            arguments = [*specs * len(_distribute.devices()), *[tf.TensorSpec((), "int32")] * bool(self.step.auto)]
+            arguments = [
+                *specs * len(_distribute.devices()),
+                *[tf.TensorSpec((), "int32")] * bool(self.step.auto),
+            ]
             return tf.function(step, autograph=False).get_concrete_function(*arguments)
 
     def _plainly(self, data: Any) -> Any:
@@ -196,7 +207,12 @@ class _Batches:
             # Each of exact mode's passes would be traced by itself.
             is_eager = self.model.run_eagerly or (step.settings.exact and self.phase == "train")
             body = functools.partial(step.plainly, self.method)
-            function = runner.on_batch(self.model, body, is_eager=is_eager or self.is_by_hand, joins=self.phase == "predict")
+            function = runner.on_batch(
+                self.model,
+                body,
+                is_eager=is_eager or self.is_by_hand,
+                joins=self.phase == "predict",
+            )
             self._plain = step.size, function
         result = self._plain[1](data)
         self._tell_why()

@@ -21,7 +21,9 @@ _running = threading.local()
 
 
 @contextlib.contextmanager
-def running(model: keras.Model, inherited: Inherited = lambda _, run, data: run(data)) -> Iterator[None]:
+def running(
+    model: keras.Model, inherited: Inherited = lambda _, run, data: run(data)
+) -> Iterator[None]:
     """Within it, the model's own methods run as they are written, down to the mixin's."""
     models, key = vars(_running), str(id(model))
     outer = models.get(key)

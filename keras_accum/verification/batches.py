@@ -63,7 +63,9 @@ def join(model: keras.Model, parts: Sequence[Any]) -> Any:
         whole = tf.nest.map_structure(concat, *shifted)
         if _predicts_alike(model, whole, parts):
             return whole
-    raise CannotJoin("their tensors have different numbers of rows, and no way of renumbering their indices gives the same outputs")
+    raise CannotJoin(
+        "their tensors have different numbers of rows, and no way of renumbering their indices gives the same outputs"
+    )
 
 
 def _padded(leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -72,9 +74,16 @@ def _padded(leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return list(leaves)
     # Labels that are to be ignored are negative, and all else pads with zeros.
     is_signed = leaves[0].dtype.is_integer
-    filler = min(0, *(np.min(leaf) for leaf in leaves)) if is_signed else tf.zeros((), leaves[0].dtype)
-    margins = ([[0, 0], *([0, a - b] for a, b in zip(shape[1:], leaf.shape[1:], strict=True))] for leaf in leaves)
-    return [tf.pad(leaf, own, constant_values=filler) for leaf, own in zip(leaves, margins, strict=True)]
+    filler = (
+        min(0, *(np.min(leaf) for leaf in leaves)) if is_signed else tf.zeros((), leaves[0].dtype)
+    )
+    margins = (
+        [[0, 0], *([0, a - b] for a, b in zip(shape[1:], leaf.shape[1:], strict=True))]
+        for leaf in leaves
+    )
+    return [
+        tf.pad(leaf, own, constant_values=filler) for leaf, own in zip(leaves, margins, strict=True)
+    ]
 
 
 def _renumbered(parts: Sequence[Any]) -> Iterator[list[Any]]:
@@ -95,7 +104,10 @@ def _renumbered(parts: Sequence[Any]) -> Iterator[list[Any]]:
         yield [
             tf.nest.pack_sequence_as(
                 part,
-                [leaf if own is None else leaf + sum(own[:k]) for leaf, own in zip(leaves, chosen, strict=True)],
+                [
+                    leaf if own is None else leaf + sum(own[:k])
+                    for leaf, own in zip(leaves, chosen, strict=True)
+                ],
             )
             for k, (part, leaves) in enumerate(zip(parts, flat, strict=True))
         ]

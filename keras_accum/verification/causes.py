@@ -60,7 +60,9 @@ def _split(step: Step, data: Any) -> tuple[Findings | None, str | None]:
     model, rows = step.model, int(_tensors.count_rows(data))
     settings = step.settings if step.settings.split else Settings(micro_batch_size="auto")
     try:
-        program = planned.make(model, settings, "train", model.train_step, Signature.of([data]), rows)
+        program = planned.make(
+            model, settings, "train", model.train_step, Signature.of([data]), rows
+        )
     except planned.NoPlan:
         return None, None
     except ValueError as refusal:
@@ -71,7 +73,11 @@ def _split(step: Step, data: Any) -> tuple[Findings | None, str | None]:
 def _of_split(step: Step, findings: Findings | None) -> Iterator[str]:
     if findings is None:
         reason = step.messages.said.get(("no plan", "train"), "").partition(" It runs as")[0]
-        fix = "" if step.settings.whole_batch_loss else " If the loss couples rows, `whole_batch_loss=True` does too."
+        fix = (
+            ""
+            if step.settings.whole_batch_loss
+            else " If the loss couples rows, `whole_batch_loss=True` does too."
+        )
         if not step.pooled or step.messages.warned:
             yield f"{reason} So all but Keras's own losses are taken for means over rows. Making it traceable mends that.{fix}"
         return

@@ -28,7 +28,9 @@ def of_gradients(ours: Outcome, reference: Outcome) -> float:
             return math.inf
         for first, second in zip(own, theirs, strict=True):
             difference = _vector(first.get(key, 0) - second.get(key, 0) for key in first | second)
-            errors.append(_relative(np.linalg.norm(difference), np.linalg.norm(_vector(second.values()))))
+            errors.append(
+                _relative(np.linalg.norm(difference), np.linalg.norm(_vector(second.values())))
+            )
     return max(errors)
 
 
@@ -42,7 +44,9 @@ def of_changes(ours: Outcome, reference: Outcome, keys: Collection[int]) -> floa
             differences.append(_vector([other]) - _vector([after]))
             moves.append(_vector([after]) - _vector([before]))
             is_float = tf.as_dtype(after.dtype).is_floating
-            spacing = {2: 2.0**-7, 4: 2.0**-23, 8: 2.0**-52}[after.dtype.itemsize] if is_float else 0
+            spacing = (
+                {2: 2.0**-7, 4: 2.0**-23, 8: 2.0**-52}[after.dtype.itemsize] if is_float else 0
+            )
             floors.append(_vector([after]) * spacing * (differences[-1] != 0))
     difference, size, floor = (np.linalg.norm(_vector(v)) for v in (differences, moves, floors))
     return _relative(difference - 2 * floor, size)
@@ -56,5 +60,7 @@ def of_logs(ours: Outcome, reference: Outcome) -> float:
         first, second = (_vector(tf.nest.flatten(own)) for own in (ours.logs[name], value))
         if not np.array_equal(first, second, equal_nan=True):
             # A value near zero is a difference of larger ones, and rounds as those do.
-            errors.append(_relative(np.linalg.norm(first - second), max(np.linalg.norm(second), 0.1)))
+            errors.append(
+                _relative(np.linalg.norm(first - second), max(np.linalg.norm(second), 0.1))
+            )
     return max(errors)

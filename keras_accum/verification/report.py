@@ -53,7 +53,9 @@ class Report:
     def __str__(self) -> str:
         lines = [f"{'':<19}{'error':>9}{'allowed':>9}"]
         for name, error in self._errors().items():
-            verdict = "ok" if error <= self.tolerance else "unknown" if math.isnan(error) else "differs"
+            verdict = (
+                "ok" if error <= self.tolerance else "unknown" if math.isnan(error) else "differs"
+            )
             lines.append(f"{name:<19}{error:>9.1e}{self.tolerance:>9.0e}  {verdict}")
         lines.append(f"Accumulation is {'exact' if self else 'not exact'} on this batch.")
         if any(cause.startswith(causes.UNKNOWN) for cause in self.causes):
@@ -122,7 +124,11 @@ def _noise_off(model: keras.Model) -> Iterator[None]:
             is_stock = type(layer).call.__module__.startswith(("keras.", "keras_hub."))
             mixes_rows = isinstance(layer, keras.layers.MixUp | keras.layers.CutMix)
             is_noise = is_stock and _internals.seed_generators(layer) and not batch_norms(layer)
-            if is_noise and not mixes_rows and "training" in inspect.signature(layer.call).parameters:
+            if (
+                is_noise
+                and not mixes_rows
+                and "training" in inspect.signature(layer.call).parameters
+            ):
                 stack.enter_context(_state.in_mode(layer, training=False))
         yield
 

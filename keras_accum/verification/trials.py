@@ -47,7 +47,9 @@ class _StandIn(keras.Optimizer):
     """
 
     def __init__(self, real: keras.Optimizer, scale: float | None) -> None:
-        super().__init__(float(real.learning_rate.numpy()), loss_scale_factor=scale, name="stand_in")
+        super().__init__(
+            float(real.learning_rate.numpy()), loss_scale_factor=scale, name="stand_in"
+        )
         self.iterations.assign(real.iterations.numpy())
         vars(self)["noted"] = []
 
@@ -56,20 +58,28 @@ class _StandIn(keras.Optimizer):
         pairs = [(g, v) for g, v in pairs if not is_overwritten(v)]  # type: ignore[assignment]
         # A wrapper unscales by itself, and takes the factor off while it calls.
         dense = [
-            tf.zeros(v.shape, "float64") if g is None else tf.cast(tf.convert_to_tensor(g), "float64") / (self.loss_scale_factor or 1)
+            tf.zeros(v.shape, "float64")
+            if g is None
+            else tf.cast(tf.convert_to_tensor(g), "float64") / (self.loss_scale_factor or 1)
             for g, v in pairs
         ]
         weights = [tf.cast(variable, "float64") for _, variable in pairs]
         names = [id(_internals.tf_variable(variable)) for _, variable in pairs]
-        tf.numpy_function(lambda *arrays: self.noted.append(dict(zip(names, arrays, strict=True))), dense, [])
-        rate = tf.math.divide_no_nan(_STEP * tf.linalg.global_norm(weights), tf.linalg.global_norm(dense))
+        tf.numpy_function(
+            lambda *arrays: self.noted.append(dict(zip(names, arrays, strict=True))), dense, []
+        )
+        rate = tf.math.divide_no_nan(
+            _STEP * tf.linalg.global_norm(weights), tf.linalg.global_norm(dense)
+        )
         for (_, variable), weight, gradient in zip(pairs, weights, dense, strict=True):
             variable.assign(tf.cast(weight - rate * gradient, variable.dtype))
         self.iterations.assign_add(1)
 
 
 def optimizers(model: keras.Model) -> list[keras.Optimizer]:
-    found = [o for layer in _internals.all_layers(model) for o in _internals.held(layer, keras.Optimizer)]
+    found = [
+        o for layer in _internals.all_layers(model) for o in _internals.held(layer, keras.Optimizer)
+    ]
     return list({id(optimizer): optimizer for optimizer in found}.values())
 
 
@@ -98,7 +108,9 @@ class Trials:
 
     def _scale(self, optimizer: keras.Optimizer) -> float | None:
         if isinstance(optimizer, AccumulatingOptimizer):
-            scale = float(optimizer.loss_scale) if accumulator_of(optimizer).loss_scale.enabled else 0
+            scale = (
+                float(optimizer.loss_scale) if accumulator_of(optimizer).loss_scale.enabled else 0
+            )
         else:
             scale = float(optimizer.scale_loss(tf.constant(1.0)))
         return None if scale in (0, 1) else scale / self._relief
@@ -110,7 +122,9 @@ class Trials:
             for real in optimizers(self._model):
                 stand_ins.append(stand_in := _StandIn(real, self._scale(real)))
                 if isinstance(real, AccumulatingOptimizer):
-                    own = Accumulator(stand_in, steps, None, reduction=real.reduction, track_norm=real.track_norm)
+                    own = Accumulator(
+                        stand_in, steps, None, reduction=real.reduction, track_norm=real.track_norm
+                    )
                     own.loss_scale.follow_model(False)
                     stack.enter_context(standing_in(real, own))
                     continue
@@ -142,14 +156,20 @@ class Trials:
                 changes = {key: (before[key], variable.numpy()) for key, variable in known.items()}
             finally:
                 rollback.restore()
-            ours = [v for a in accumulators for v in (*a.counters(), *a.window.state(), a.updated, a.norm)]
+            ours = [
+                v
+                for a in accumulators
+                for v in (*a.counters(), *a.window.state(), a.updated, a.norm)
+            ]
             ours += [v for stand_in in stand_ins for v in stand_in.variables]
             for variable in ours:
                 if variable is not None:
                     changes.pop(id(_internals.tf_variable(variable).handle), None)
             is_skipped = any(a.skipped.numpy() for a in accumulators)
         noted = [stand_in.noted for stand_in in stand_ins]
-        is_finite = all(np.isfinite(g).all() for own in noted for update in own for g in update.values())
+        is_finite = all(
+            np.isfinite(g).all() for own in noted for update in own for g in update.values()
+        )
         return Outcome(noted, changes, logs, step, is_skipped or not is_finite)
 
 
@@ -174,7 +194,12 @@ def _prepared(
         functions, captured = [functools.partial(step, batch) for batch in batches], []
     else:
         function = tf.function(step, autograph=False)
-        captured = [t for batch in batches for t in function.get_concrete_function(batch).captured_inputs]
+        captured = [
+            t for batch in batches for t in function.get_concrete_function(batch).captured_inputs
+        ]
         functions = [functools.partial(function, batch) for batch in batches]
     own = [_distribute.all_copies(_internals.tf_variable(v))[0] for v in [*model.weights, *raw]]
-    return functions, [*(v for v in map(_internals.variable_behind, captured) if v is not None), *own]
+    return functions, [
+        *(v for v in map(_internals.variable_behind, captured) if v is not None),
+        *own,
+    ]

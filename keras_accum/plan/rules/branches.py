@@ -60,7 +60,10 @@ def _needs_opening(call: Call) -> bool:
         return False
     is_special = call.builder.replicas > 1 and traits(call.op).calls_python
     return is_special or any(
-        value.has_rows or value.counts_rows or value.content or (call.builder.is_trial and value.terms)
+        value.has_rows
+        or value.counts_rows
+        or value.content
+        or (call.builder.is_trial and value.terms)
         for value in call.inputs
     )
 
@@ -105,7 +108,11 @@ class _Merging:
             with builder.within(outer):
                 return self._join(Kind.ONCE, self.call.views.whole, options)
 
-        content = value.content if value.dtype == tf.variant and value.made_by("OptionalFromValue") else value
+        content = (
+            value.content
+            if value.dtype == tf.variant and value.made_by("OptionalFromValue")
+            else value
+        )
         return Value(value.dtype, value.shape, content=content, rebuild=whole)
 
     def _shape(self, options: Sequence[Value], tensor: tf.Tensor, axis: int | None) -> Any:
@@ -116,7 +123,10 @@ class _Merging:
         outer = sizes.symbols_of(
             dim
             for value in self.call.inputs
-            for dim in [*(value.shape or ()), *(() if value.entries is None else value.entries.flat)]
+            for dim in [
+                *(value.shape or ()),
+                *(() if value.entries is None else value.entries.flat),
+            ]
         ) | {self.call.counting.batch}
         return refined(
             [
@@ -171,7 +181,7 @@ class _Merging:
 
 def optional(call: Call) -> list[Value]:
     (content,) = call.inputs if len(call.inputs) == 1 else (None,)
-    if content is None or (call.is_local and not call.builder.is_trial):
+    if content is None:
         raise Unproven
     whole = lambda: call.builder.once(call.copy, call.views.whole(content))  # noqa: E731
     return [Value(tf.variant, (), content=content, rebuild=whole, source=call)]

@@ -27,7 +27,9 @@ def assign(call: Call) -> list[Value]:
     handle, value = call.inputs
     call.uncut()
     if not value.has_rows and not sizes.symbols_of(value.shape or ()) and value.shape is not None:
-        call.classifier.state.hold(handle, Value(value.dtype, value.shape, whole=call.views.whole(value)))
+        call.classifier.state.hold(
+            handle, Value(value.dtype, value.shape, whole=call.views.whole(value))
+        )
     return []
 
 
@@ -45,7 +47,10 @@ def look_up(call: Call) -> list[Value]:
     variable = call.classifier.state.variables.get(handle)
     if variable is None or not indices.has_rows or call.attribute("batch_dims"):
         raise Unproven
-    call.inputs = [call.classifier.state.read(handle, variable.dtype, tuple(variable.shape)), indices]
+    call.inputs = [
+        call.classifier.state.read(handle, variable.dtype, tuple(variable.shape)),
+        indices,
+    ]
     call.type, call.copy = "Gather", Own(tf.gather)
     return indexing.gather(call)
 
@@ -54,13 +59,23 @@ def scatter_add(call: Call) -> list[Value]:
     """An optimizer's sparse update: the rows are summed first, and the variable changes once."""
     handle, indices, updates = call.inputs
     variable = call.classifier.state.variables.get(handle)
-    if variable is None or indices.axis is None or not updates.rank or call.is_local or call.is_paid:
+    if (
+        variable is None
+        or indices.axis is None
+        or not updates.rank
+        or call.is_local
+        or call.is_paid
+    ):
         raise Unproven
     shape = tuple(variable.shape)
     data = call.views.as_rows(updates, indices.axis, indices.rows)
     parts = indexing.flat_rows(call, data, call.views.true(indices), shape)
     total = call.total(parts, shape, like=variable)
-    op = tf.raw_ops.AssignAddVariableOp if call.type.endswith("Add") else tf.raw_ops.AssignSubVariableOp
+    op = (
+        tf.raw_ops.AssignAddVariableOp
+        if call.type.endswith("Add")
+        else tf.raw_ops.AssignSubVariableOp
+    )
     action = lambda handle, value: op(resource=handle, value=value)  # noqa: E731
     call.classifier.state.write(handle, action, call.views.whole(total))
     return []

@@ -91,7 +91,10 @@ def equal(call: Call) -> list[Value]:
     first, second = call.inputs
     if first is not second or first.dtype != tf.bool or first.rank:
         # Shapes that do not broadcast may be an answer here, and no error.
-        if not call.attribute("incompatible_shape_error", True) and call.op.outputs[0].shape.rank is None:
+        if (
+            not call.attribute("incompatible_shape_error", True)
+            and call.op.outputs[0].shape.rank is None
+        ):
             if first.shape != second.shape and first.rank and second.rank:
                 raise Unproven
         return entrywise(call)

@@ -69,7 +69,11 @@ def _target(call: Call, dims: Sequence[Dim], depth: int) -> int | None:
 def gather(call: Call) -> list[Value]:
     params, indices = call.inputs[:2]
     (axis,) = call.axes(2, params.rank) if call.type == "GatherV2" else (0,)
-    batch = call.attribute("batch_dims", 0) % (indices.rank + 1) if call.attribute("batch_dims", 0) >= 0 else indices.rank + call.attribute("batch_dims")
+    batch = (
+        call.attribute("batch_dims", 0) % (indices.rank + 1)
+        if call.attribute("batch_dims", 0) >= 0
+        else indices.rank + call.attribute("batch_dims")
+    )
     before = [None if i == axis else i for i in range(params.rank)]
     own = [*range(batch), *range(-indices.rank + batch, 0)]
     after = [*before[:axis], *own[batch:], *before[axis + 1 :]]
@@ -81,7 +85,11 @@ def gather(call: Call) -> list[Value]:
         if indices.pointer and indices.axis is not None:
             pointers = moved(call, [0], before, after)
             part = (call.views.local if pointers else call.views.true)(params)
-            ports = [part, pointing(call, indices, params.rows), *map(call.views.true, call.inputs[2:])]
+            ports = [
+                part,
+                pointing(call, indices, params.rows),
+                *map(call.views.true, call.inputs[2:]),
+            ]
             (result,) = call.rows(ports, [shape], [axis + indices.axis])
             result.pointer = pointers and pointers[1][0]
             return [result]
@@ -107,15 +115,29 @@ def crop_and_resize(call: Call) -> list[Value]:
     views = call.views
     if call.type == "CropAndResize":
         image, boxes, indices, size = call.inputs
-        ports = [views.true(image), _beside(call, boxes, _rows(indices)), pointing(call, indices, image.rows), views.true(size)]
+        ports = [
+            views.true(image),
+            _beside(call, boxes, _rows(indices)),
+            pointing(call, indices, image.rows),
+            views.true(size),
+        ]
         shape = [indices.rows, None, None, image.dims[3]]
     elif call.type == "CropAndResizeGradImage":
         gradient, boxes, indices, size = call.inputs
         shape = call.sizes(3)
-        ports = [*(_beside(call, v, _rows(indices)) for v in (gradient, boxes)), pointing(call, indices, shape[0]), views.local(size)]
+        ports = [
+            *(_beside(call, v, _rows(indices)) for v in (gradient, boxes)),
+            pointing(call, indices, shape[0]),
+            views.local(size),
+        ]
     else:
         gradient, image, boxes, indices = call.inputs
-        ports = [_beside(call, gradient, _rows(indices)), views.true(image), _beside(call, boxes, indices), pointing(call, indices, image.rows)]
+        ports = [
+            _beside(call, gradient, _rows(indices)),
+            views.true(image),
+            _beside(call, boxes, indices),
+            pointing(call, indices, image.rows),
+        ]
         shape = [indices.rows, 4]
     if call.type != "CropAndResizeGradImage" and image.axis != 0:
         raise Unproven
@@ -137,10 +159,18 @@ def segment(call: Call) -> list[Value]:
     way = call.type.removeprefix("UnsortedSegment")
     shape = [length, *data.dims[ids.rank :]]
     if ids.pointer and sizes.parts_of(length):
-        ports = _beside(call, data, _rows(ids)), pointing(call, ids, length), call.views.local(call.inputs[2])
+        ports = (
+            _beside(call, data, _rows(ids)),
+            pointing(call, ids, length),
+            call.views.local(call.inputs[2]),
+        )
         return call.rows(ports, [shape], [0])
     names = list(range(data.rank))
-    meet = functools.partial(_scatter_sum, call, ids.rank) if way == "Sum" and isinstance(length, int) else None
+    meet = (
+        functools.partial(_scatter_sum, call, ids.rank)
+        if way == "Sum" and isinstance(length, int)
+        else None
+    )
     inputs, output = [names, names[: ids.rank]], ["s", *names[ids.rank :]]
     return by_axes(call, inputs, [output], lengths={"s": length}, way=way, meet=meet)
 
@@ -196,7 +226,9 @@ def where(call: Call) -> list[Value]:
     if mask.axis != 0 or call.is_paid:
         return call.uncut([[None, mask.rank]])
     found = builder.row(call.copy, call.views.true(mask))
-    rows = ragged.repeated(call) or _selection(call, mask.rows, call.views.true(mask), tf.math.count_nonzero)
+    rows = ragged.repeated(call) or _selection(
+        call, mask.rows, call.views.true(mask), tf.math.count_nonzero
+    )
     (result,) = call.rows([found], [[rows, mask.rank]], [0], tf.identity, can_run_whole=False)
     result.pointer = Pointer(mask.rows, 1 if mask.rank > 1 else None)
     return [result]
@@ -215,7 +247,9 @@ def _selection(call: Call, rows: Dim, tensor: Port, count: Any, key: Any = None)
             piece = tensor if is_contiguous(rows) else tensor[edges[i] : edges[i + 1]]
             return tf.cast(count(piece), "int32")
 
-        lazy = lambda: call.builder.row(in_piece, tensor, call.counting.of(edges, LOCAL), sizes=(0,))  # noqa: E731
+        lazy = lambda: call.builder.row(
+            in_piece, tensor, call.counting.of(edges, LOCAL), sizes=(0,)
+        )
         return Size.of(call.counting.ragged(lazy, sizes.estimate(pieces[i])))
 
     return call.builder.cached((tensor, key), lambda: sum(space(i) for i in range(len(pieces))))
@@ -227,10 +261,17 @@ def dynamic_partition(call: Call) -> list[Value]:
         raise Unproven
     port, rest = call.views.true(partitions), data.dims[partitions.rank :]
     shapes = [
-        [_selection(call, partitions.rows, port, lambda p, i=i: tf.math.count_nonzero(p == i), i), *rest]
+        [
+            _selection(
+                call, partitions.rows, port, lambda p, i=i: tf.math.count_nonzero(p == i), i
+            ),
+            *rest,
+        ]
         for i in range(len(call.op.outputs))
     ]
-    pointer = data.pointer if data.pointer and data.pointer.axis is None and data.axis == 0 else None
+    pointer = (
+        data.pointer if data.pointer and data.pointer.axis is None and data.axis == 0 else None
+    )
     part = call.views.local(data) if pointer else _beside(call, data, partitions)
     if pointer and not sizes.same_layout(data.rows, partitions.rows):
         raise Unproven

@@ -43,7 +43,9 @@ def _items(call: Call) -> Items:
 def _is_cursor(call: Call, index: int, items: Items) -> bool:
     entries = call.inputs[index].entries
     rows = loops.cursor_rows(entries.item()) if entries is not None else None
-    return bool(rows) and loops.is_one_row(call, "index", entries.item(), None, 1, items.length or rows)  # type: ignore[union-attr]
+    return bool(rows) and loops.is_one_row(
+        call, "index", entries.item(), None, 1, items.length or rows
+    )  # type: ignore[union-attr]
 
 
 def _zeros_with_rows(call: Call, shape: Value) -> Value | None:
@@ -188,7 +190,10 @@ def add_n(call: Call) -> list[Value]:
     known: Sequence[Any] = [value.items for value in call.inputs if value.items]
     if not known or len({items.along_rows for items in known}) > 1:
         raise Unproven
-    if any(not value.items and not value.made_by("ZerosLike", "TensorListReserve") for value in call.inputs):
+    if any(
+        not value.items and not value.made_by("ZerosLike", "TensorListReserve")
+        for value in call.inputs
+    ):
         raise Unproven
     item = None
     for items in known:

@@ -122,7 +122,10 @@ def stand_in(call: Call, value: Value, port: Port) -> Value:
 
 def loop(call: Call) -> list[Value]:
     body, condition = bodies(call.op)
-    kept = [_source(result) is argument for argument, result in zip(body.inputs, body.outputs, strict=True)]
+    kept = [
+        _source(result) is argument
+        for argument, result in zip(body.inputs, body.outputs, strict=True)
+    ]
     is_in_block = call.is_local
     try:
         if is_in_block or not any(v.has_rows or v.counts_rows for v in call.inputs):
@@ -130,7 +133,10 @@ def loop(call: Call) -> list[Value]:
         results = _Proof(call, body, condition, kept).results()
     except Unproven:
         results = call.uncut()
-    return [old if is_kept else new for old, new, is_kept in zip(call.inputs, results, kept, strict=True)]
+    return [
+        old if is_kept else new
+        for old, new, is_kept in zip(call.inputs, results, kept, strict=True)
+    ]
 
 
 def _source(tensor: tf.Tensor) -> tf.Tensor:
@@ -151,7 +157,11 @@ class _Proof:
         if not self.call.inputs[index].is_zeros or step.type not in ("Add", "AddV2"):
             return False
         counter, increment = map(_source, step.inputs)
-        known = {id(t): v.constant for t, v, kept in zip(self.body.inputs, self.call.inputs, self.kept, strict=True) if kept}
+        known = {
+            id(t): v.constant
+            for t, v, kept in zip(self.body.inputs, self.call.inputs, self.kept, strict=True)
+            if kept
+        }
         amount = known.get(id(increment), tf.get_static_value(increment))
         is_scalar = self.call.inputs[index].shape == () and counter.dtype.is_integer
         return counter is self.body.inputs[index] and is_scalar and bool(amount == 1)
@@ -176,7 +186,10 @@ class _Proof:
         node = call.in_loop(ports).node
         results = [self._result(i, fact, node) for i, fact in enumerate(facts)]
         call.weigh(node, results, is_heavy=True)
-        node.sizes = tuple(float("inf") if value.items else size for value, size in zip(results, node.sizes, strict=True))
+        node.sizes = tuple(
+            float("inf") if value.items else size
+            for value, size in zip(results, node.sizes, strict=True)
+        )
         return results
 
     def _carried(self, value: Value) -> Port:
@@ -207,7 +220,9 @@ class _Proof:
             elif cursor and i in self.counters:
                 arguments.append(self.views.of_entries(entries_array(cursor), fact.dtype))
             else:
-                plain = fact if self.kept[i] else dataclasses.replace(fact, entries=None, pointer=None)
+                plain = (
+                    fact if self.kept[i] else dataclasses.replace(fact, entries=None, pointer=None)
+                )
                 arguments.append(stand_in(self.call, plain, self.builder.row(None)))
         return arguments
 
@@ -222,7 +237,9 @@ class _Proof:
             arguments = self._arguments(facts, cursor)
             results = self.classifier.visit(self.body, arguments)
             self.sums = {i for i in range(len(facts)) if self._terms(i, arguments, results)}
-            widened = [self._widened(i, facts[i], arguments[i], results[i]) for i in range(len(facts))]
+            widened = [
+                self._widened(i, facts[i], arguments[i], results[i]) for i in range(len(facts))
+            ]
             is_settled = all(_is_same(*pair) for pair in zip(facts, widened, strict=True))
             facts = widened
             if is_settled:
@@ -238,7 +255,11 @@ class _Proof:
         terms = _added(results[index], total) or []
         if self.rows:
             return terms if all(t.is_local or not t.has_rows for t in terms) else []
-        return terms if any(t.terms for t in terms) and all(t.terms or t.is_zeros for t in terms) else []
+        return (
+            terms
+            if any(t.terms for t in terms) and all(t.terms or t.is_zeros for t in terms)
+            else []
+        )
 
     def _widened(self, index: int, fact: Value, argument: Value, result: Value) -> Value:
         if self.kept[index] or index in self.sums or (self.rows and index in self.counters):
@@ -258,7 +279,9 @@ class _Proof:
             return dataclasses.replace(fact, shape=None)
         shape: Any = [
             known if before == after or i == fact.axis else None
-            for i, (known, before, after) in enumerate(zip(fact.dims, argument.dims, result.dims, strict=True))
+            for i, (known, before, after) in enumerate(
+                zip(fact.dims, argument.dims, result.dims, strict=True)
+            )
         ]
         return dataclasses.replace(fact, shape=tuple(shape))
 
@@ -279,7 +302,11 @@ class _Proof:
             ports.append(views.whole(test) if test.has_rows else views.true(test))
         own = set(self.builder.nodes)
         effects = [root for root in self.builder.roots if not root.is_check]
-        starts = [n for root in effects for n in (root.after if not root.outputs and not root.is_effect else [root])]
+        starts = [
+            n
+            for root in effects
+            for n in (root.after if not root.outputs and not root.is_effect else [root])
+        ]
         needed = ancestry([*(port.node for port in ports), *starts], own.__contains__)
         totals = {port.node for i in self.sums for port in [arguments[i].whole] if port}
         is_shared = not self.rows and any(_is_shared_draw(node) for node in needed & own)
@@ -332,7 +359,9 @@ def _is_own_row(result: Value, argument: Value) -> bool:
     if result is argument or result.made_by("TensorListPushBack", "TensorListPopBack"):
         return result is argument or result.source.inputs[0] is argument
     if call := result.made_by("TensorListSetItem"):
-        return bool(result.items and result.items.along_rows) and _is_own_row(call.inputs[0], argument)
+        return bool(result.items and result.items.along_rows) and _is_own_row(
+            call.inputs[0], argument
+        )
     call = result.made_by("Add", "AddV2", "AddN")
     others = [value for value in call.inputs if not value.is_one_row] if call else []
     return len(others) == 1 and result.has_rows and _is_own_row(others[0], argument)

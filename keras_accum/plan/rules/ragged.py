@@ -53,14 +53,20 @@ def counted_by(call: Call, lengths: Value) -> Dim:
     lengths = lengths.before(*_VIEWS)
     if difference := lengths.made_by("Sub"):
         ends, starts = (value.fence for value in difference.inputs)
-        if ends and starts and (ends, starts) == (ends._replace(side="ends"), ends._replace(side="starts")):
+        if (
+            ends
+            and starts
+            and (ends, starts) == (ends._replace(side="ends"), ends._replace(side="starts"))
+        ):
             return ends.entries
 
     def count() -> Port:
         total = lambda tensor: tf.cast(tf.reduce_sum(tensor), "int32")  # noqa: E731
         return call.builder.row(total, call.views.true(lengths), sizes=(0,))
 
-    return call.builder.cached(("entries", lengths), lambda: Size.of(call.counting.ragged(count, 8)))
+    return call.builder.cached(
+        ("entries", lengths), lambda: Size.of(call.counting.ragged(count, 8))
+    )
 
 
 def _are_lengths(value: Value) -> bool:

@@ -41,7 +41,10 @@ def _unbroadcast(call: Call) -> list[Value]:
         raise Unproven
     answers = was_broadcast(source, source.results.index(axes))
     names = [f"u{i}" if answer is None else i for i, (_, answer) in enumerate(answers)]
-    output = [name if answer is False else f"r{name}" for name, (_, answer) in zip(names, answers, strict=True)]
+    output = [
+        name if answer is False else f"r{name}"
+        for name, (_, answer) in zip(names, answers, strict=True)
+    ]
     lengths = {n: dim for n, (dim, _) in zip(output, answers, strict=True) if isinstance(n, str)}
     return by_axes(call, [names], [output], lengths=lengths, way="Sum")
 

@@ -57,11 +57,17 @@ def was_broadcast(call: Call, side: int) -> list[tuple[Dim, bool | None]]:
 def broadcast_gradient_args(call: Call) -> list[Value]:
     views, results = call.views, []
     inside = call.builder.row(call.copy, *map(views.local, call.inputs), outputs=2, sizes=(0, 0))
-    whole = None if call.is_local else call.builder.once(call.copy, *map(views.whole, call.inputs), outputs=2)
+    whole = (
+        None
+        if call.is_local
+        else call.builder.once(call.copy, *map(views.whole, call.inputs), outputs=2)
+    )
     for side, tensor in enumerate(call.op.outputs):
         answers = [answer for _, answer in was_broadcast(call, side)]
         if None not in answers:
-            results.append(views.of_entries(entries_array(np.flatnonzero(answers).tolist()), tensor.dtype))
+            results.append(
+                views.of_entries(entries_array(np.flatnonzero(answers).tolist()), tensor.dtype)
+            )
             continue
         value = Value(tensor.dtype, None, is_local=call.is_local, source=call)
         value.whole = whole and Port(whole.node, side)
@@ -165,7 +171,9 @@ def _rows_after_reshape(
     if None in shape[axis + 1 :]:
         raise Unproven
     after = sizes.product(value.dims[value.axis + 1 :]), sizes.product(shape[axis + 1 :])
-    scaled = [part._replace(inner=_per_row(call, part.inner * after[0], after[1])) for part in parts]
+    scaled = [
+        part._replace(inner=_per_row(call, part.inner * after[0], after[1])) for part in parts
+    ]
     rows = sizes.laid_out(scaled)
     if growing and rows != target[axis]:
         raise Unproven

@@ -46,7 +46,9 @@ def concat(call: Call) -> list[Value]:
     dims = [value.dims[axis] for value in values]
     if all(value.axis != axis for value in values):
         names = _but(rank, axis)
-        pointers = _pointer_among(call, values, axis, dims) or moved(call, range(len(values)), names, names)
+        pointers = _pointer_among(call, values, axis, dims) or moved(
+            call, range(len(values)), names, names
+        )
         inputs, output = [names] * len(values), _but(rank, axis, "c")
         return by_axes(call, inputs, [output], lengths={"c": sum(dims)}, pointers=pointers)
     cut = [value for value, dim in zip(values, dims, strict=True) if dim != 0]
@@ -67,7 +69,9 @@ def _pointer_among(call: Call, values: Sequence[Value], axis: int, dims: Sequenc
     if sizes.symbols_of(dims) or all(value.pointer for value in values):
         return None
     for i, value in enumerate(values):
-        if value.pointer and (value.pointer.axis == axis or (value.pointer.axis is None and dims[i] == 1)):
+        if value.pointer and (
+            value.pointer.axis == axis or (value.pointer.axis is None and dims[i] == 1)
+        ):
             column = sum(dims[:i]) + value.pointer.column
             return [i], [value.pointer._replace(axis=axis, column=column)]
     return None
@@ -78,7 +82,9 @@ def pack(call: Call) -> list[Value]:
     axis = call.attribute("axis") % (len(names) + 1)
     output = [*names[:axis], "p", *names[axis:]]
     pointers = moved(call, range(len(values)), names, output)
-    if not pointers and not any(value.pointer and value.pointer.axis is not None for value in values):
+    if not pointers and not any(
+        value.pointer and value.pointer.axis is not None for value in values
+    ):
         pointers = _pointer_among(call, values, axis, [1] * len(values))
     inputs = [names] * len(values)
     return by_axes(call, inputs, [output], lengths={"p": len(values)}, pointers=pointers)
@@ -155,7 +161,9 @@ def split(call: Call) -> list[Value]:
         stretches = [sizes.between(dim, *edge) for edge in edges]  # type: ignore[misc]
     if None in stretches:
         return call.uncut([_with(value, axis, length) for length in lengths])
-    ports = [call.views.true(each) if each is value else call.views.local(each) for each in call.inputs]
+    ports = [
+        call.views.true(each) if each is value else call.views.local(each) for each in call.inputs
+    ]
     return call.rows(ports, [_with(value, axis, rows) for rows in stretches], [axis] * count)
 
 
@@ -173,14 +181,22 @@ class Cut(NamedTuple):
     stride: Dim = 1
 
     def is_all(self, dim: Dim) -> bool:
-        return self.kind == "range" and self.begin in (None, 0) and self.end in (None, dim) and self.stride == 1
+        return (
+            self.kind == "range"
+            and self.begin in (None, 0)
+            and self.end in (None, dim)
+            and self.stride == 1
+        )
 
 
 def cuts_of(call: Call, rank: int) -> list[Cut]:
     if call.type == "Slice":
         pairs = enumerate(zip(call.sizes(1), call.sizes(2), strict=True))
         return [Cut("range", i, begin, None if n == -1 else begin + n) for i, (begin, n) in pairs]
-    masks = {k: call.attribute(f"{k}_mask") for k in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")}
+    masks = {
+        k: call.attribute(f"{k}_mask")
+        for k in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+    }
     cuts: list[Any] = []
     for i, (begin, end, stride) in enumerate(zip(*map(call.sizes, (1, 2, 3)), strict=True)):
         has = {name for name, mask in masks.items() if mask >> i & 1}
@@ -189,7 +205,15 @@ def cuts_of(call: Call, rank: int) -> list[Cut]:
         elif "new_axis" in has or "shrink_axis" in has:
             cuts.append(Cut("new" if "new_axis" in has else "index", i, begin))
         else:
-            cuts.append(Cut("range", i, None if "begin" in has else begin, None if "end" in has else end, stride))
+            cuts.append(
+                Cut(
+                    "range",
+                    i,
+                    None if "begin" in has else begin,
+                    None if "end" in has else end,
+                    stride,
+                )
+            )
     at = cuts.index(...) if ... in cuts else len(cuts)
     cuts = [cut for cut in cuts if cut is not ...]
     cuts[at:at] = [Cut("range")] * (rank - sum(cut.kind != "new" for cut in cuts))

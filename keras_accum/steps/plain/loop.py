@@ -36,7 +36,9 @@ class PlainLoop(Learner):
         self.settings, self._size, self._after_loops = settings, size, after_loops
 
     def cut(self, data: Any) -> MicroBatches:
-        return MicroBatches(data, self._size(), self.model.jit_compile and not tf.executing_eagerly())
+        return MicroBatches(
+            data, self._size(), self.model.jit_compile and not tf.executing_eagerly()
+        )
 
     def train(self, data: Any) -> dict[str, Any]:
         self.added = added = set[int]()

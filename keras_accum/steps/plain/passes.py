@@ -19,7 +19,9 @@ class _Reached(BaseException):
     """Ends a forward pass early. Keras would rewrite an `Exception` on its way out."""
 
 
-def train(step: Learner, batches: MicroBatches, found: Survey, fit_outputs: Callable[..., Any]) -> Any:
+def train(
+    step: Learner, batches: MicroBatches, found: Survey, fit_outputs: Callable[..., Any]
+) -> Any:
     """Adds the whole batch to the window, and returns the metrics' logs."""
     norms, first = batch_norms(step.model), _state.Snapshot(found.written)
 
@@ -58,7 +60,11 @@ def train(step: Learner, batches: MicroBatches, found: Survey, fit_outputs: Call
     while gradients:
         first.restore()
         gradient = gradients.pop()
-        more = _totals(batches.map(back, pooled[: len(gradients)], gradient + tf.zeros_like(pooled[len(gradients)])))
+        more = _totals(
+            batches.map(
+                back, pooled[: len(gradients)], gradient + tf.zeros_like(pooled[len(gradients)])
+            )
+        )
         gradients = [ours + theirs for ours, theirs in zip(gradients, more, strict=True)]
     last.restore()
     step.window.moments.add(list(map(Call, found.norms, pooled)))

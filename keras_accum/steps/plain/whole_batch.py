@@ -63,7 +63,9 @@ def _portion(item: Added, x: Any, batches: MicroBatches) -> tf.Tensor:
     value = tf.cast(value, "float64" if value.dtype == "float64" else "float32")
     if item.is_sum:
         return value
-    share = tf.cast(_tensors.count_rows((x,)), value.dtype) / tf.cast(batches.total_rows, value.dtype)
+    share = tf.cast(_tensors.count_rows((x,)), value.dtype) / tf.cast(
+        batches.total_rows, value.dtype
+    )
     return tf.math.multiply_no_nan(value, share)
 
 

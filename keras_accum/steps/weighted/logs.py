@@ -29,12 +29,15 @@ class LossLog:
             _distribute.once(self._create)
 
     def _create(self) -> None:
-        self._open = _distribute.create(self.model.distribute_strategy, lambda: tf.Variable(
+        self._open = _distribute.create(
+            self.model.distribute_strategy,
+            lambda: tf.Variable(
                 tf.zeros((len(_internals.loss_trackers(self.model)), 4), "float64"),
                 trainable=False,
                 synchronization=tf.VariableSynchronization.ON_READ,
                 aggregation=tf.VariableAggregation.SUM,
-            ))
+            ),
+        )
 
     def add(self, loss: Loss, share: Share | None = None) -> None:
         """Logs a micro-batch, or without a `share` a whole window."""
