@@ -211,5 +211,6 @@ def test_fit_goes_on_after_an_interruption():
     stop = keras.callbacks.LambdaCallback(on_train_batch_begin=interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.fit(batches, callbacks=[stop], verbose=0, shuffle=False)
-    model.fit(batches.skip(1), verbose=0, shuffle=False)
+    with pytest.warns(UserWarning, match="still holds 1 micro-batches.*reset"):
+        model.fit(batches.skip(1), verbose=0, shuffle=False)
     assert_matches(model, reference, logs=False)

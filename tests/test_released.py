@@ -55,6 +55,7 @@ class NeedsItsRows(layers.Layer):
         return shape
 
 
+@pytest.mark.untraceable
 @pytest.mark.parametrize("mode", ["split", "across", {"batch_norm": "exact"}], ids=str)
 def test_a_layer_that_needs_its_rows_as_a_number(mode):
     make = around(NeedsItsRows, norm, norm) if isinstance(mode, dict) else around(NeedsItsRows)
@@ -75,6 +76,7 @@ class MadeForFourRows(NeedsItsRows):
         return ops.reshape(x, (4, -1)) * ops.ones((4, 5))
 
 
+@pytest.mark.untraceable
 def test_a_layer_that_holds_the_micro_batch_size():
     reference = train_reference(around(layers.Identity), regression(16), EVEN, loss="mse")
     keras.utils.set_random_seed(0)
@@ -105,7 +107,7 @@ def test_a_numpy_function_sees_only_micro_batches():
     assert max(seen) == 4
 
 
-@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("eager", [False, pytest.param(True, marks=pytest.mark.untraceable)])
 @pytest.mark.parametrize("mode", ["split", "across"])
 def test_a_train_step_that_calls_the_mixins(mode, eager):
     class Doubling(AccumulationMixin, keras.Sequential):
@@ -133,6 +135,7 @@ def test_train_step_called_by_hand(traced):
     assert_close([logs["loss"]], reference.history.history["loss"])
 
 
+@pytest.mark.untraceable
 def test_an_own_test_step_that_cannot_be_traced_runs_on_each_part():
     class Own(keras.Sequential):
         def test_step(self, data):

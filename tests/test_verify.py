@@ -77,8 +77,8 @@ def test_batch_normalization():
 def test_a_loss_that_couples_rows():
     x, y = regression()
     model, y = keras.Sequential([mlp(), layers.Activation("sigmoid")]), (y > 0).astype("float32")
-    assert_blames(verify(compiled(model, "dice", **ACROSS), x, y), "whole_batch_loss=True")
-    assert verify(compiled(model, "dice", **SPLIT, whole_batch_loss=True), x, y)
+    assert_blames(verify(compiled(model, "dice", **ACROSS), x, y), "`micro_batch_size`")
+    assert verify(compiled(model, "dice", **SPLIT), x, y)
 
 
 def test_outputs_with_different_masks():
@@ -97,8 +97,8 @@ def test_a_subclass_with_its_own_loss():
             return ops.var(y_pred)
 
     model, (x, _) = Spread(mlp().layers), regression()
-    assert_blames(verify(compiled(model, None, **SPLIT), x), "couples rows")
-    assert verify(compiled(model, None, **SPLIT, whole_batch_loss=True), x)
+    assert not verify(compiled(model, None, **ACROSS), x)
+    assert verify(compiled(model, None, **SPLIT), x)
 
 
 class Center(layers.Layer):

@@ -128,6 +128,11 @@ def _function(graph: tf.Graph, name: str) -> Any:
     return graph._get_function(name) or _function(graph.outer_graph, name)
 
 
+def is_function(op: tf.Operation) -> bool:
+    """Whether its type is a function's name, as TensorFlow 1 made its calls."""
+    return not hasattr(tf.raw_ops, op.type) and op.graph._is_function(op.type)
+
+
 def function_graph(op: tf.Operation, name: str, inputs: Sequence[tf.Tensor]) -> tf.Graph:
     """The graph of a function that `op` calls on `inputs`."""
     traced = getattr(_function(op.graph, name), "_cached_graph", None)

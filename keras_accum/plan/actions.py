@@ -85,7 +85,9 @@ CALLING = frozenset(
 
 def bodies(op: tf.Operation) -> Iterator[tf.Graph]:
     """The graphs of the functions that an op calls, in the order of their attributes' names."""
-    if op.type in CALLING:
+    if _internals.is_function(op):
+        yield _internals.function_graph(op, op.type, op.inputs)
+    elif op.type in CALLING:
         inputs = op.inputs[1:] if op.type.endswith(("If", "Case")) else op.inputs
         for function in _internals.called_functions(op.node_def.attr):
             yield _internals.function_graph(op, function.name, inputs)

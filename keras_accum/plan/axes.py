@@ -103,6 +103,9 @@ def _rows(
     if len({name for _, name, _ in found}) != 1:
         raise Unproven
     _, name, rows = min(found, key=lambda entry: entry[0])
+    # Either may turn out to have length 1, and outside a loop nothing would check that.
+    if call.is_paid and any(dim != rows for _, _, dim in found):
+        raise Unproven
     if not (isinstance(name, int) or (isinstance(name, str) and name.isupper())):
         raise Unproven
     return name, rows

@@ -2,6 +2,7 @@
 
 import graphlib
 import heapq
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -86,7 +87,7 @@ class Classifier:
     def _apply(self, call: Call) -> list[Value]:
         inputs = call.inputs
         try:
-            results = rules.blocks.marker(call) or fold(call) or rules.find(call.type)(call)
+            results = rules.blocks.marker(call) or fold(call) or rules.find(call.op)(call)
         except (Refused, ConstantRows):
             raise
         except (Unproven, *SURPRISES):
@@ -115,7 +116,7 @@ def _in_order(graph: tf.Graph) -> Iterator[tf.Operation]:
         frontier += sources - needed
         needed |= sources
     placed = [number[op] for op in ops if _has_place(op)]
-    for earlier, later in zip(placed, placed[1:], strict=False):
+    for earlier, later in itertools.pairwise(placed):
         sorter.add(later, earlier)
     sorter.prepare()
     ready: list[int] = []

@@ -71,8 +71,10 @@ class Counting:
 
     def broadcast(self, first: Dim, second: Dim) -> Dim:
         """The length that two axes broadcast to."""
+        is_open = sizes.grows(first) and sizes.grows(second)
+        is_open = is_open and not sizes.same_layout(first, second)
         for ours, theirs in ((first, second), (second, first)):
-            if theirs == 1 or sizes.parts_of(ours):
+            if theirs == 1 or (sizes.parts_of(ours) and not is_open):
                 return ours
         if first == second or isinstance(first, int) or isinstance(second, int):
             return first if isinstance(first, int) else second

@@ -24,6 +24,7 @@ _MOVES: dict[str, slice] = {
     **dict.fromkeys(("Fill", "Split", "ScatterNd"), slice(1, 2)),
     "ConcatV2": slice(0, -1),
     "Pack": slice(None),
+    "PadV2": slice(0, 3, 2),
     "TensorScatterUpdate": slice(0, 3, 2),
     "TensorStridedSliceUpdate": slice(0, 5, 4),
 }
@@ -46,7 +47,9 @@ def fold(call: Call) -> list[Value] | None:
     ):
         return None
     try:
-        if call.type in ("Pack", "ConcatV2") and outputs[0].dtype in _INTEGERS:
+        # A random crop takes its offsets modulo what is left over, which for the rows is 1.
+        is_offset = call.type == "FloorMod" and call.inputs[1].entries is not None
+        if (call.type in ("Pack", "ConcatV2") or is_offset) and outputs[0].dtype in _INTEGERS:
             arrays = [call.views.entries(value) for value in call.inputs]
         elif all(value.entries is not None for value in call.inputs):
             arrays = [value.entries for value in call.inputs]  # type: ignore[misc]
@@ -127,7 +130,8 @@ def _entry(call: Call, kind: str, *dims: Dim) -> Dim:
     are_sizes = all(symbol.is_size for symbol in sizes.symbols_of(dims))
     if not sizes.symbols_of(dims) and kind in _CONSTANTS:
         return int(_CONSTANTS[kind](*dims))
-    is_safe = are_sizes or kind.startswith(("Select", "Logical"))
+    is_safe = are_sizes or kind.startswith(("Select", "Logical")) 
+    is_safe |= kind == "FloorMod" and dims[1] == 1
     if is_safe and (result := _SIMPLER.get(kind, _never)(call, *dims)) is not None:
         return result
     target = call.op.outputs[0].dtype

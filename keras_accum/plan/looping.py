@@ -66,7 +66,7 @@ class _Writer:
             return i + 1, [scope[key] for key in keys], list(own.values())
 
         any_shape = tf.TensorShape(None)
-        shapes = [any_shape if None in key[0].shape else t.shape for key, t in carried.items()]  # type: ignore[index]
+        shapes = [shape for total in self.totals for shape in self._shapes(total)]
         done, state, handles = tf.while_loop(
             lambda i, *_: i < count,
             body,
@@ -148,6 +148,12 @@ class _Writer:
             return total.start()
         # The rows that were touched are the only ones to clear.
         return _ROW_NUMBERS.start() if all(self._scatters(total)) else []
+
+    def _shapes(self, total: Total) -> list[tf.TensorShape]:
+        """What holds of its state in every round."""
+        if isinstance(total, Reduced) and total.storage is None:
+            return [tf.TensorShape(total.shape)]
+        return [self.carried[key].shape for key in self.keys[total]]
 
     def _adding(self, meet: Node) -> Step:
         total, keys = meet.action, self.keys[meet.action]

@@ -95,6 +95,12 @@ def is_made_by(op: tf.Operation, *examples: type) -> bool:
     return any(frame.filename.startswith(folders) for frame in op.traceback.get_user_frames())
 
 
+def is_within(op: tf.Operation, function: str) -> bool:
+    """Whether the op was made within a function of that name in Keras or TensorFlow."""
+    frames = op.traceback or ()
+    return any(f.name == function and f.filename.startswith(_LIBRARIES) for f in frames)
+
+
 def why_untraceable(error: BaseException) -> str:
     if isinstance(error, ConstantRows):
         return str(error)

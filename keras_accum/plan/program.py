@@ -67,8 +67,8 @@ class Program:
         """The results, nested as the step returns them."""
         structure, remaining = self.function.structured_outputs, iter(tensors)
         leaves = tf.nest.flatten(structure, expand_composites=True)
-        filled = [
-            leaf if leaf is None else tf.ensure_shape(next(remaining), leaf.shape)
-            for leaf in leaves
-        ]
+        filled = [leaf if leaf is None else next(remaining) for leaf in leaves]
+        for tensor, leaf in zip(filled, leaves, strict=True):
+            if leaf is not None:
+                tensor.set_shape(leaf.shape)
         return tf.nest.pack_sequence_as(structure, filled, expand_composites=True)

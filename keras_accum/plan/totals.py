@@ -66,22 +66,19 @@ class Reduced(Total):
         return tf.constant(_WAYS[self.way][2](self.dtype), self.dtype)
 
     def start(self) -> State:
-        # Where the shape is unknown, the first part decides it.
-        return [self.neutral() if None in self.shape else tf.fill(self.shape, self.neutral())]
+        # Where a length is unknown, the first part decides it.
+        return [tf.fill([1 if dim is None else dim for dim in self.shape], self.neutral())]
 
     def add(self, state: State, *parts: tf.Tensor) -> State:
         part = tf.cast(parts[0], self.dtype)
         if len(parts) == 2:
             return [tf.tensor_scatter_nd_add(state[0], parts[1][:, None], part)]
-        return [_WAYS[self.way][0](state[0], part)]
+        total = _WAYS[self.way][0](state[0], part)
+        total.set_shape(self.shape)
+        return [total]
 
     def finish(self, state: State) -> tf.Tensor:
-        total, rank = state[0], len(self.shape)
-        if None in self.shape:  # Without any micro-batch it is still a scalar.
-            empty = [dim or 0 for dim in self.shape]
-            total = tf.broadcast_to(total, tf.concat([tf.shape(total), empty], 0)[:rank])
-        total.set_shape(self.shape)
-        return total
+        return state[0]
 
     def merge(self, results: tf.Tensor) -> tf.Tensor:
         return _WAYS[self.way][1](results, axis=0)

@@ -62,12 +62,15 @@ class Views:
         if not (is_few and value.dtype.is_integer) or (value.has_rows and not value.is_local):
             raise Unproven
 
+        floor = value.made_by("Maximum")
+        is_size = bool(floor) and any(operand.is_zeros for operand in floor.inputs)
+
         def entry(index: tuple[int, ...]) -> Size:
             def lazy(port: Port | None) -> Any:
                 pick = (lambda tensor: tensor[index]) if index else tf.identity
                 return port and (lambda: self.builder.compute(pick, port))
 
-            return self.counting.symbol(lazy(value.whole), lazy(value.inside), is_size=False)
+            return self.counting.symbol(lazy(value.whole), lazy(value.inside), is_size=is_size)
 
         def make() -> np.ndarray:
             return entries_array([entry(index) for index in np.ndindex(*shape)], shape)  # type: ignore[arg-type]
@@ -214,7 +217,8 @@ class Views:
 
     def reject_constant(self, rows: Dim) -> None:
         """For rows whose number has turned out to be a constant."""
-        if self.counting.batch not in sizes.symbols_of([rows]):
+        # A branch may be meant for just that number.
+        if self.counting.batch not in sizes.symbols_of([rows]) or self.builder.forks:
             raise Unproven
         op = self.builder.origin
         assert op is not None

@@ -102,14 +102,14 @@ class AcrossSteps(Step):
     def _stock(self, diagnosis: Diagnosis, data: Any) -> dict[str, Any]:
         learner = self.learner
         assert learner is not None
-        learner.added = added = set[int]()
+        learner.added = set()
         is_full = self.counter.filling(learner.window, data)
         logs, _ = learner.learn(
             data, functools.partial(self._weigh, diagnosis, data), learner.forward
         )
         learner.check_gradients()
         self.tell_of_pooling(learner.norms)
-        learner.accumulator.end_step(added, is_full, learner.log.close)
+        learner.accumulator.end_step(learner.added, is_full, learner.log.close)
         return learner.with_losses(logs)
 
     def _weigh(self, diagnosis: Diagnosis, data: Any, loss: Loss) -> weighting.Share:

@@ -170,7 +170,8 @@ class _Examination:
         layers = _internals.all_layers(model)
         # Seeds move with each micro-batch, and metrics show in the logs.
         metrics = [variable for layer in layers for variable in _internals.metric_variables(layer)]
-        ignored = _keys([*_internals.seed_states(model), *_internals.global_seeds(), *metrics])
+        seeds = [*_internals.seed_states(model), *_internals.global_seeds()]
+        ignored = _keys([*seeds, *metrics]) | reference.metrics
         others = [[key] for key in keys - statistics - weights - ignored]
         errors = [distances.of_changes(ours, reference, group) for group in (weights, *others)]
         # Across steps, a step of the user's own logs whatever it does for each micro-batch.

@@ -30,6 +30,7 @@ class Outcome:
     gradients: For each optimizer, that of each of its updates.
     changes: For each variable that the step uses, by its handle's `id`, its value before and after.
     step: What accumulated, if the mixin did.
+    metrics: The keys among `changes` that belong to the model's metrics.
     """
 
     gradients: list[list[np.ndarray]]
@@ -37,6 +38,7 @@ class Outcome:
     logs: Any
     step: Step | None
     has_overflowed: bool
+    metrics: set[int]
 
 
 class _StandIn(keras.Optimizer):
@@ -170,7 +172,8 @@ class Trials:
         is_finite = all(
             np.isfinite(g).all() for own in noted for update in own for g in update.values()
         )
-        return Outcome(noted, changes, logs, step, is_skipped or not is_finite)
+        metrics = {id(_internals.tf_variable(v).handle) for v in model.metrics_variables}
+        return Outcome(noted, changes, logs, step, is_skipped or not is_finite, metrics)
 
 
 def _instead(function: Callable[..., Any], _: Any, *args: Any, **kwargs: Any) -> Any:

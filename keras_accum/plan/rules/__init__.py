@@ -6,6 +6,7 @@ line in the table at the end of its family's file. An op without a rule runs who
 
 import tensorflow as tf
 
+from keras_accum import _internals
 from keras_accum.plan.axes import Rule
 from keras_accum.plan.call import Call
 from keras_accum.plan.rules import (
@@ -36,5 +37,9 @@ _FAMILIES = (
 RULES: dict[str, Rule] = {kind: rule for f in _FAMILIES for kind, rule in f.RULES.items()}
 
 
-def find(kind: str) -> Rule:
-    return RULES.get(kind) or (Call.uncut if hasattr(tf.raw_ops, kind) else unseen.trusted)
+def find(op: tf.Operation) -> Rule:
+    if op.type in RULES:
+        return RULES[op.type]
+    if _internals.is_function(op):
+        return branches.inline
+    return Call.uncut if hasattr(tf.raw_ops, op.type) else unseen.trusted

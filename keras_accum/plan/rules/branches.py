@@ -149,7 +149,7 @@ class _Merging:
             lead = min(cut, key=lambda option: option.whole is not None)
             axis, rows = lead.axis or 0, lead.rows
             shape = self._shape(options, tensor, axis)
-            if shape is None or (shape[axis] is None and not self._is_outer(rows)):
+            if shape is None or shape[axis] != rows:
                 raise Unproven
             value = Value(tensor.dtype, (*shape[:axis], rows, *shape[axis + 1 :]), axis)
             value.inside = self._join(Kind.ROW, lambda o: views.as_rows(o, axis, rows), options)
@@ -160,10 +160,6 @@ class _Merging:
         else:
             return self._without_rows(options, tensor)
         return views.complete(value)
-
-    def _is_outer(self, rows: Any) -> bool:
-        known = sizes.symbols_of(dim for value in self.call.inputs for dim in value.shape or ())
-        return sizes.symbols_of([rows]) <= known | {self.call.counting.batch}
 
     def _without_rows(self, options: Sequence[Value], tensor: tf.Tensor) -> Value:
         views = self.call.views

@@ -79,8 +79,14 @@ def select(call: Call) -> list[Value]:
     test = condition.made_by("Less")
     if test and test.inputs[0] is options[1] and test.inputs[1].is_zeros:
         pointer = options[1].pointer
-        if pointer and pointer.axis is None and pointer.stride == 1:
+        if pointer and pointer.axis is None:
             return [options[1]]
+    # `vectorized_map` takes row 0 for all if there is just one.
+    test, numbers = condition.made_by("Greater"), options[0].before("Reshape").made_by("Range")
+    if test and numbers and options[0].pointer and options[1].is_zeros and not condition.rank:
+        is_one = test.inputs[1].constant is not None and test.inputs[1].constant == 1
+        if is_one and test.inputs[0] is numbers.inputs[1]:
+            return [options[0]]
     if call.type == "Select" and condition.rank == 1:
         names = list(range(options[0].rank))
         return by_axes(call, [names[:1], names, names], [names])
@@ -113,6 +119,8 @@ def _true_after(tensor: tf.Tensor) -> tf.Tensor:
 def multiply(call: Call) -> list[Value]:
     """Row numbers times a row's length point into the flattened tensor."""
     for i, (value, factor) in enumerate((call.inputs, call.inputs[::-1])):
+        if value.pointer and (column := _unit_column(value, factor)) is not None:
+            return _on_pointer(call, i, value.pointer._replace(axis=value.rank - 1, column=column))
         if value.pointer and value.pointer.axis is None and factor.entries is not None:
             scale = factor.entries.flat[0]
             if factor.entries.size == 1 and scale != 0 and sizes.least(scale) is not None:
@@ -123,9 +131,35 @@ def multiply(call: Call) -> list[Value]:
     return entrywise(call)
 
 
+def _unit_column(numbers: Value, factor: Value) -> int | None:
+    """`numbers[:, None] * [1, 0, 0]` puts them into one column of several."""
+    vector = factor.constant
+    is_plain = numbers.pointer and numbers.pointer.axis is None and numbers.dims[-1] == 1
+    if not is_plain or vector is None or vector.ndim != 1 or vector.size < 2:
+        return None
+    return int(vector.argmax()) if vector.min() == 0 and vector.sum() == 1 else None
+
+
+def _is_zero_column(value: Value, column: int) -> bool:
+    """On its last axis, which tiling and new axes in front leave as it is."""
+    root = value
+    while (call := root.made_by("Tile", "ExpandDims")) and call.inputs[0].rank:
+        if call.inputs[0].dims[-1] != root.dims[-1] or root.dims[-1] == 1:
+            return False
+        root = call.inputs[0]
+    if root.entries is not None:
+        return root.rank > 0 and root.dims[-1] != 1 and not root.entries[..., column].any()
+    packed = root.made_by("Pack")
+    is_last = packed and packed.attribute("axis") % root.rank == root.rank - 1
+    return bool(is_last and len(packed.inputs) > 1 and packed.inputs[column].is_zeros)
+
+
 def add(call: Call) -> list[Value]:
-    """A position within its row may be added to such a number."""
+    """A position within its row may be added to such a number, and anything to other columns."""
     for i, (value, other) in enumerate((call.inputs, call.inputs[::-1])):
+        is_column = value.pointer and value.pointer.axis == value.rank - 1 >= other.rank - 1
+        if is_column and not other.pointer and _is_zero_column(other, value.pointer.column):
+            return _on_pointer(call, i, value.pointer)
         if value.pointer and value.pointer.stride != 1 and not other.pointer:
             (result,) = _on_pointer(call, i, value.pointer)
             if result.pointer and result.inside:
@@ -149,6 +183,13 @@ def _on_pointer(call: Call, index: int, pointer: object) -> list[Value]:
     return [result]
 
 
+def maximum(call: Call) -> list[Value]:
+    """The gradient of a segment op clips its indices at 0, and no pointer is negative."""
+    value, floor = call.inputs
+    is_same = value.pointer and value.pointer.axis is None and value.shape == floor.shape
+    return [value] if is_same and floor.is_zeros else entrywise(call)
+
+
 def subtract(call: Call) -> list[Value]:
     first, second = (value.pointer for value in call.inputs)
     if first and first.axis is None and same_pointer(first, second):
@@ -169,6 +210,7 @@ RULES = table(
         multiply: "Mul",
         add: "Add AddV2",
         subtract: "Sub",
+        maximum: "Maximum",
         entrywise: """
             Abs Acos Acosh Angle ApproximateEqual Asin Asinh Atan Atan2 Atanh BesselI0 BesselI0e
             BesselI1 BesselI1e BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e BesselY0
@@ -178,7 +220,7 @@ RULES = table(
             FakeQuantWithMinMaxVars Floor FloorDiv FloorMod FresnelCos FresnelSin Greater
             GreaterEqual Igamma IgammaGradA Igammac Imag Inv InvGrad Invert IsFinite IsInf IsNan
             LeakyRelu LeakyReluGrad LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot
-            LogicalOr Maximum Minimum Mod MulNoNan Ndtri Neg NextAfter NotEqual Polygamma
+            LogicalOr Minimum Mod MulNoNan Ndtri Neg NextAfter NotEqual Polygamma
             PopulationCount Pow RandomGammaGrad Real RealDiv Reciprocal ReciprocalGrad Relu Relu6
             Relu6Grad ReluGrad RightShift Rint Round Rsqrt RsqrtGrad Selu SeluGrad Sigmoid
             SigmoidGrad Sign Sin Sinh Softplus SoftplusGrad Softsign SoftsignGrad Spence Sqrt

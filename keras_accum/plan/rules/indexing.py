@@ -158,6 +158,7 @@ def segment(call: Call) -> list[Value]:
     (length,) = call.sizes(2)
     way = call.type.removeprefix("UnsortedSegment")
     shape = [length, *data.dims[ids.rank :]]
+    ids = ragged.unpadded(call, ids)
     if ids.pointer and sizes.parts_of(length):
         ports = (
             _beside(call, data, _rows(ids)),

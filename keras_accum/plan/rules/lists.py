@@ -79,9 +79,10 @@ def from_tensor(call: Call) -> list[Value]:
     tensor = call.inputs[0]
     if tensor.axis is None:
         raise Unproven
-    port = _run(call, (0, call.views.true(tensor)))
+    is_numbers = tensor.made_by("Range") and tensor.pointer and tensor.pointer.stride == 1
+    port = _run(call, (0, (call.views.local if is_numbers else call.views.true)(tensor)))
     item = Value(tensor.dtype, tensor.dims[1:], tensor.axis - 1 if tensor.axis else None, port)
-    item.is_local = tensor.axis == 0
+    item.is_local, item.pointer = tensor.axis == 0, tensor.pointer if is_numbers else None
     return [_list(call, Items(tensor.dims[0], item, tensor.axis == 0), port)]
 
 
@@ -120,6 +121,8 @@ def get_item(call: Call) -> list[Value]:
         return [_taken(call, items, _run(call, (1, _index(call))), call.inputs[2])]
     if not _is_cursor(call, 1, items):
         raise Unproven
+    if items.item and items.item.pointer:  # `map_fn` over the rows' numbers.
+        return [call.views.of_entries(call.views.entries(call.inputs[1]), items.item.dtype)]
     return loops.one_row(call, items.item and items.item.shape, [call.inputs[0].inside])
 
 
@@ -146,11 +149,11 @@ def set_item(call: Call) -> list[Value]:
 
 
 def push(call: Call) -> list[Value]:
-    items, item = _items(call), call.inputs[1]
-    held = loops.held_ports(call, item)
-    port = call.builder.row(call.copy, call.views.local(call.inputs[0]), *held)
-    if not call.builder.is_trial or items.along_rows:
+    """A `while` keeps what its gradient needs like this, with rows or without."""
+    handle, item = call.inputs
+    if not call.builder.is_trial or (handle.items and handle.items.along_rows):
         raise Unproven
+    port = call.builder.row(call.copy, call.views.local(handle), *loops.held_ports(call, item))
     return [_list(call, Items(None, item), port)]
 
 
@@ -180,6 +183,8 @@ def zeros_like(call: Call) -> list[Value]:
     value = call.inputs[0]
     if value.content:
         return [dataclasses.replace(value, source=call)]
+    if value.is_local:
+        raise Unproven
     return [_list(call, _items(call))]
 
 

@@ -96,7 +96,12 @@ def _form(value: Value | None) -> Any:
 
 def held_ports(call: Call, value: Value) -> list[Port]:
     """What must be verbatim for a list or the next round to get the right tensor."""
-    return held_ports(call, value.content) if value.content else [call.views.local(value)]
+    if value.content:
+        return held_ports(call, value.content)
+    symbols = None if value.entries is None else sizes.symbols_of(value.entries.flat)
+    if symbols is not None and all(s.cursor_of or not s.is_trial for s in symbols):
+        return []  # They come out as the same sizes, and are looked at where they are used.
+    return [call.views.local(value)]
 
 
 def stand_in(call: Call, value: Value, port: Port) -> Value:
@@ -312,7 +317,8 @@ class _Proof:
         is_shared = not self.rows and any(_is_shared_draw(node) for node in needed & own)
         if needed & totals or is_shared or len(self.classifier.cursors) > 1:
             raise Unproven
-        if not all(node.is_verbatim for node in needed):
+        # The result of an earlier meet is handed to the `while` like any other input.
+        if not all(n.is_verbatim or (n.kind is Kind.MEET and n not in own) for n in needed):
             raise Unproven
 
     def _result(self, index: int, fact: Value, node: Node) -> Value:

@@ -3,6 +3,7 @@
 Splits are a `Fence`. A loop has those of its micro-batch, counted from its own first entry.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -112,31 +113,81 @@ def repeated(call: Call) -> Dim | None:
     return counted_by(call, lengths) if _are_lengths(lengths) else None
 
 
+def unpadded(call: Call, ids: Value) -> Value:
+    """The gradient of `to_tensor` pads the entries' numbers with -1, and picks them out again."""
+    picked = ids.made_by("GatherV2")
+    padded = picked and picked.inputs[0].before("Reshape").made_by("RaggedTensorToTensor")
+    pointer = padded and padded.inputs[1].pointer
+    if not pointer or ids.whole or ids.axis is None or padded.inputs[2].constant != -1:
+        return ids
+    start = call.counting.span((sizes.parts_of(pointer.target) or ())[0])[0]
+    port = call.builder.row(lambda at, by: at - tf.cast(by, at.dtype), call.views.true(ids), start)
+    return Value(ids.dtype, ids.shape, ids.axis, port, pointer=pointer)
+
+
+def split_strings(call: Call) -> list[Value]:
+    """Its result is sparse, and as wide as the batch's longest row."""
+    strings, builder = call.inputs[0], call.builder
+    if strings.axis != 0 or call.inputs[1].has_rows or not is_contiguous(strings.rows):
+        raise Unproven
+    node = builder.row(call.copy, *map(call.views.true, call.inputs), outputs=3).node
+    rows = Size.of(call.counting.ragged(lambda: builder.row(tf.size, Port(node, 1)), 8))
+    width = _largest(call, lambda: builder.row(lambda shape: shape[1], Port(node, 2)))
+    indices = Value(tf.int64, (rows, 2), 0, Port(node), pointer=Pointer(strings.rows, 1))
+    shape = call.views.of_entries(entries_array([strings.rows, width]), tf.int64)
+    return [indices, Value(tf.string, (rows,), 0, Port(node, 1)), shape]
+
+
+def _longest(lengths: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_max(tf.pad(lengths, [[1, 0]]))
+
+
+def _largest(call: Call, own: Callable[[], Port]) -> Dim:
+    def make() -> Port:
+        total = Reduced("Max", tf.int32, ())
+        return call.builder.once(tf.nn.relu, call.builder.meet(total, own()))
+
+    return call.counting.symbol(make)
+
+
 def to_tensor(call: Call) -> list[Value]:
     """Pads to the longest row of the batch, unless a length is given."""
     _, values, default, *partitions = call.inputs
-    fences = [value.fence for value in partitions if value.fence and value.axis is None]
-    inner = [*(fence.rows for fence in fences[1:]), values.rows]
-    if len(fences) != len(partitions) or values.axis != 0 or default.has_rows:
+    if values.axis != 0 or default.has_rows:
         raise Unproven
-    if any(fence.entries != rows for fence, rows in zip(fences, inner, strict=True)):
+    is_numbered = call.attribute("row_partition_types")[0] == b"FIRST_DIM_SIZE"
+    rows, lengths = (_by_row_numbers if is_numbered else _by_splits)(call, values, partitions)
+    longest = [
+        _largest(call, lambda own=own: call.builder.row(_longest, own))  # type: ignore[misc]
+        for own in lengths
+    ]
+    natural = [rows, *longest, *values.dims[1:]]
+    wanted = call.sizes(0) if call.inputs[0].rank else [-1] * len(natural)
+    if wanted[0] not in (-1, rows):
         raise Unproven
-    builder, ports = call.builder, [call.views.local(value) for value in partitions]
-    wanted = call.sizes(0) if call.inputs[0].rank else [-1] * (len(fences) + values.rank)
-    if wanted[0] not in (-1, fences[0].rows):
-        raise Unproven
-
-    def longest(port: Port) -> Dim:
-        def make() -> Port:
-            own = lambda s: tf.cast(tf.reduce_max(tf.pad(s[1:] - s[:-1], [[1, 0]])), "int32")  # noqa: E731
-            return builder.meet(Reduced("Max", tf.int32, ()), builder.row(own, port))
-
-        return call.counting.symbol(make)
-
-    natural = [fences[0].rows, *map(longest, ports), *values.dims[1:]]
     shape = [own if dim == -1 else dim for dim, own in zip(wanted, natural, strict=True)]
     size = call.counting.of(shape, TRUE, call.inputs[0].dtype, local_at=[0])
-    return call.rows([size, *map(call.views.true, (values, default)), *ports], [shape], [0])
+    ports = [size, *map(call.views.true, (values, default)), *map(call.views.local, partitions)]
+    return call.rows(ports, [shape], [0])
 
 
-RULES = table({to_tensor: "RaggedTensorToTensor"})
+def _by_splits(call: Call, values: Value, partitions: list[Value]) -> tuple[Dim, list[Port]]:
+    """The rows, and for each ragged axis the micro-batch's lengths."""
+    fences = [value.fence for value in partitions if value.fence and value.axis is None]
+    inner = [*(fence.rows for fence in fences[1:]), values.rows]
+    if len(fences) != len(partitions) or [fence.entries for fence in fences] != inner:
+        raise Unproven
+    ports = map(call.views.local, partitions)
+    return fences[0].rows, [call.builder.row(lambda s: s[1:] - s[:-1], port) for port in ports]
+
+
+def _by_row_numbers(call: Call, values: Value, partitions: list[Value]) -> tuple[Dim, list[Port]]:
+    (rows,), numbers = call.sizes(3), partitions[-1]
+    is_own = numbers.pointer == Pointer(rows) and numbers.shape == values.dims[:1]
+    if len(partitions) != 2 or not is_own or not is_contiguous(rows):
+        raise Unproven
+    lengths = call.builder.row(lambda n: tf.unique_with_counts(n).count, call.views.local(numbers))
+    return rows, [lengths]
+
+
+RULES = table({to_tensor: "RaggedTensorToTensor", split_strings: "StringSplit StringSplitV2"})

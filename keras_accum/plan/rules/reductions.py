@@ -126,7 +126,7 @@ def bincount(call: Call) -> list[Value]:
 
 RULES = table(
     {
-        reduce: "Sum Mean Prod Max Min All Any EuclideanNorm",
+        reduce: "Sum Mean Prod Max Min All Any EuclideanNorm ReduceJoin",
         arg_extreme: "ArgMax ArgMin",
         top_k: "TopKV2",
         bias_add_grad: "BiasAddGrad",
@@ -135,6 +135,6 @@ RULES = table(
         "... - -> +": "HistogramFixedWidth",
         "..._ - -> ...": "NthElement",
         "B_ B - -> B": "InTopKV2",
-        "B_ Bv -> Bv": "LowerBound UpperBound",
+        "B_ BV -> BV": "LowerBound UpperBound",
     }
 )

@@ -326,6 +326,10 @@ def range_(call: Call) -> list[Value]:
     if call.op.outputs[0].dtype not in (tf.int32, tf.int64):
         raise Unproven
     (start,), (limit,), (step,) = (call.sizes(i) for i in range(3))
+    if start != 0 and step == 1 and sizes.parts_of(limit - start):
+        dtype, counting = call.op.outputs[0].dtype, call.counting
+        ports = counting.positions(limit - start), counting.of(start, TRUE, dtype)
+        return call.rows(ports, [[limit - start]], [0], lambda at, by: tf.cast(at, dtype) + by)
     is_count = start == 0 and not sizes.grows(step) and sizes.least(limit) is not None
     length = sizes.quotient(limit, step) if is_count else None
     if length is None or not sizes.parts_of(length) or not sizes.parts_of(limit):

@@ -16,6 +16,7 @@ from keras_accum.plan.axes import by_axes, moved, same_pointer, table
 from keras_accum.plan.call import Call
 from keras_accum.plan.counting import TRUE
 from keras_accum.plan.nodes import Port
+from keras_accum.plan.places import is_within
 from keras_accum.plan.rules import loops, ragged
 from keras_accum.plan.sizes import Dim
 from keras_accum.plan.values import Pointer, Unproven, Value
@@ -281,6 +282,9 @@ def slice_(call: Call) -> list[Value]:
         if axis in places:
             shape[places[axis]] = 1
         return loops.one_row(call, shape, [value.inside, *_bounds_at_cursor(call, cuts[axis])])
+    # Where it does not know the number of images, Keras takes it to be 1.
+    if cuts[axis].kind == "index" and is_within(call.op, "elastic_transform"):
+        call.views.reject_constant(value.rows)
     try:
         shape[places[axis]] = _stretch(cuts[axis], value.rows)
     except (Unproven, KeyError):

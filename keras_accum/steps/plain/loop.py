@@ -41,7 +41,7 @@ class PlainLoop(Learner):
         )
 
     def train(self, data: Any) -> dict[str, Any]:
-        self.added = added = set[int]()
+        self.added = set()
         batches = self.cut(data)
         found = survey(self, self.settings, batches, training=True)
         self.build()
@@ -58,8 +58,8 @@ class PlainLoop(Learner):
                 passed = self._after_loops()
             with tf.control_dependencies([] if passed is None else [passed]):
                 self.log.close()
-                self.accumulator.count_step(added)
-                self.accumulator.close(added)
+                self.accumulator.count_step(self.added)
+                self.accumulator.close(self.added)
 
         _distribute.once(finish, batches.last_loop)
         return self.with_losses(logs)

@@ -47,7 +47,8 @@ class Learner:
         self.accumulator = accumulator_of(model.optimizer)
         self.window = self.accumulator.window
         self.log = LossLog(model)
-        # The variables that have had a gradient in the step that is being traced.
+        # The variables that have had a gradient in the step that is being traced. Replicas take
+        # turns and each starts it anew, so it is to be read where it is used.
         self.added: set[int] = set()
         # The BatchNormalization layers that the last pass ran in training mode.
         self.norms: list[keras.Layer] = []

@@ -1,0 +1,161 @@
+"""Each rule against its op on the whole input: results, gradients, and what runs whole."""
+
+import cases
+import expressions
+import keras
+import namespaces
+import numpy as np
+import pytest
+import stock
+import tensorflow as tf
+from planning import Planned, check, tensors
+from reference import OLDEST_KERAS, TESTS
+
+from keras_accum.plan import rules
+from keras_accum.plan.inputs import Signature
+
+slow = pytest.mark.slow
+
+
+def in_groups(items, size, quick=1):
+    """One plan for each group is far quicker than one for each. Every `quick`-th is not slow."""
+    starts = range(0, len(items), size)
+    return [
+        pytest.param(items[i : i + size], id=str(i), marks=[slow] if n % quick else [])
+        for n, i in enumerate(starts)
+    ]
+
+
+def check_cases(group, rows=(7,), whole=(), **options):
+    planned, data = expressions.plan_of(group, **{"helpers": cases.HELPERS, **options})
+    for count in rows:
+        planned.check(data(count))
+    if whole is not None:
+        assert expressions.run_whole(planned, group) <= set(whole)
+    return planned, data
+
+
+@pytest.mark.parametrize("group", in_groups(cases.ROW_WISE, 9))
+def test_what_treats_rows_apart_stays_in_micro_batches(group):
+    check_cases(group, rows=(7, 1, 2, 40))
+
+
+@pytest.mark.parametrize("group", in_groups(cases.MIXING, 9))
+def test_what_mixes_rows_is_exact(group):
+    check_cases(group, rows=(7, 1, 2), whole=None)
+
+
+@pytest.mark.parametrize("group", in_groups(cases.ROW_WISE + cases.MIXING, 6, quick=5))
+def test_on_two_replicas(group, mirrored):
+    """With one row or two, the first replica has none."""
+    check_cases(group, rows=(7, 2), whole=None, strategy=mirrored)
+
+
+@pytest.mark.parametrize("group", in_groups(cases.FOR_XLA, 6, quick=4))
+def test_under_xla(group):
+    check_cases(group, xla=True)
+
+
+@pytest.mark.skipif(OLDEST_KERAS, reason="The table is for the newest signatures.")
+@pytest.mark.parametrize("group", in_groups(list(namespaces.cases()), 30, quick=3))
+def test_the_functions_of_keras_and_tensorflow(group):
+    check_cases(group)
+
+
+def test_the_docs_list_the_functions_that_run_whole():
+    page = (TESTS.parent / "docs" / "split.md").read_text()
+    tables = namespaces.WHOLE, namespaces.NEED_THE_ROWS
+    names = {name for table in tables for text in table.values() for name in text.split()}
+    assert {name for name in names if f"`{name}`" not in page} == set()
+
+
+def made(module, group, more=""):
+    """The objects by name, and a call of each."""
+    known = {"layers": keras.layers, "ops": keras.ops, "module": module}
+    objects = {name: eval(f"module.{name}({arguments})", known) for name, arguments, _ in group}
+    return objects, {name: f"{name}({call}{more})" for name, _, call in group}
+
+
+@pytest.mark.parametrize("group", in_groups(stock.layer_cases(), 6, quick=4))
+def test_the_layers_of_keras(group):
+    layers, calls = made(keras.layers, group, ", training=True")
+    if "Normalization" in layers:  # Built within a trace, it fails in stock Keras too.
+        layers["Normalization"].build((None, 4))
+    whole = [calls[name] for name in stock.MIXING_LAYERS & calls.keys()]
+    for is_augmenting in (False, True):
+        if own := [call for call in calls.values() if ("255" in call) == is_augmenting]:
+            options = {"helpers": layers, "layers": layers.values()}
+            check_cases(own, whole=whole, gradients=not is_augmenting, **options)
+
+
+@pytest.mark.parametrize("group", in_groups(stock.loss_cases(), 12))
+def test_the_losses_of_keras(group):
+    losses, calls = made(keras.losses, group, ", sample_weight=v")
+    whole = [calls[name] for name in stock.MIXING_LOSSES & calls.keys()]
+    check_cases(list(calls.values()), whole=whole, helpers=losses)
+
+
+@pytest.mark.parametrize("weights", ["", pytest.param(", sample_weight=v", marks=slow)])
+@pytest.mark.parametrize("group", in_groups(stock.metric_cases(), 16))
+def test_the_metrics_of_keras(group, weights):
+    metrics, calls = made(keras.metrics, group, weights)
+    check_cases(list(calls.values()), helpers=metrics, gradients=False)
+
+
+def test_each_rule_is_for_an_op_that_exists():
+    missing = {kind for kind in rules.RULES if not hasattr(tf.raw_ops, kind)}
+    assert missing == set()
+
+
+def test_an_op_without_a_rule_runs_whole(monkeypatch):
+    monkeypatch.delitem(rules.RULES, "Tanh")
+    planned = check(lambda x: tf.reduce_sum(tf.tanh(x)), expressions.inputs()["x"])
+    assert planned.whole == ["Tanh"]
+
+
+@pytest.mark.parametrize(
+    ("case", "loops"),
+    [
+        ("tf.tanh(x @ w(4, 4))", 1),
+        ("tf.reduce_mean(x * w(4)) / tf.reduce_mean(y)", 2),
+        ("tf.tanh(x * w(4) - tf.reduce_mean(x * w(4), 0))", 3),
+    ],
+)
+def test_the_fewest_loops(case, loops):
+    assert check_cases([case])[0].loops == loops
+
+
+def test_shares_that_are_padded_to_different_lengths(mirrored):
+    """A count of elements is each share's own, so the reference is the mean over those."""
+    short, long = np.full((2, 3), 2, "float32"), np.full((3, 5), 4, "float32")
+    signature = Signature.of([tensors([short]), tensors([long])])
+    planned = Planned(lambda x: (tf.reduce_mean(x), x), None, mirrored, signature=signature)
+    mean, joined = planned.run(None, 2, shares=[[short], [long]])
+    assert mean.numpy() == pytest.approx((6 * 2 + 15 * 4) / 21)
+    np.testing.assert_array_equal(joined, np.concatenate([np.pad(short, [[0, 0], [0, 2]]), long]))
+
+
+def test_tf_random_draws_the_large_batchs_numbers_from_its_seed():
+    def noisy(x):
+        return x + tf.random.normal(tf.shape(x), seed=1)
+
+    x = expressions.inputs()["x"]
+    planned = Planned(noisy, [x])
+    for _ in range(2):
+        np.testing.assert_allclose(planned.run([x]), planned.traced(tf.constant(x)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", ["tf.shape(x)", "[4]"])
+@pytest.mark.parametrize("draw", ["tf.random.uniform({})", "tf.random.gamma({}, 2.0)"])
+def test_every_loop_and_replica_sees_the_same_draw(draw, shape, strategy):
+    def twice(x):
+        noise = eval(draw.format(shape)) + 0 * x
+        return noise, noise + tf.reduce_mean(noise)
+
+    x = expressions.inputs()["x"]
+    tf.random.set_seed(None)
+    planned = Planned(twice, [x], strategy)
+    first, second = planned.run([x])
+    np.testing.assert_allclose(second, first + np.mean(first), rtol=1e-5)
+    assert len(np.unique(first, axis=0)) == (1 if shape == "[4]" else len(x))
+    assert not np.allclose(planned.run([x])[0], first)
