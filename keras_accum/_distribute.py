@@ -166,6 +166,10 @@ def local(value: Any) -> tuple[Any, ...]:
     return current().experimental_local_results(value)
 
 
+def is_shared_out(data: Any) -> bool:
+    return any(isinstance(leaf, tf.distribute.DistributedValues) for leaf in tf.nest.flatten(data))
+
+
 def exchange(gradients: list[tf.Tensor]) -> list[tf.Tensor]:
     """Sums gradients over replicas. Nothing else moves data of the model's size."""
     if replicas() == 1:

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_accum import _internals
 from keras_accum.settings import Settings
 from keras_accum.steps.step import inherited_of
 
@@ -48,7 +49,7 @@ def _run(step: Any, phase: str, method: Any, args: Any, kwargs: Any) -> Any:
 def _plain(method: Any) -> Any:
     """A step under `@tf.function` as a function again: its graph must be ours to watch."""
     python = getattr(method, "python_function", None)
-    return method if python is None else tf.autograph.to_graph(python)
+    return method if python is None else _internals.with_autograph(python)
 
 
 def mixins(phase: str) -> Callable[[Callable[[Any], Any]], Any]:

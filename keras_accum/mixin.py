@@ -95,9 +95,8 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
         Args:
             data: What `train_step` gets. Under a strategy, one replica's share.
         """
-        return _tensors.count_rows(_tensors.convert(data))
-
-    count_samples.is_default = True  # type: ignore[attr-defined]
+        inherited = getattr(super(), "count_samples", None)
+        return inherited(data) if inherited else _tensors.count_rows(_tensors.convert(data))
 
     def _current_step(self: Any) -> Step | None:
         """Follows an optimizer that was assigned without `compile`."""

@@ -254,3 +254,46 @@ def assert_close(first, second, tolerance=1e-5):
 
 def values(variables):
     return [variable.numpy() for variable in variables]
+
+
+def fitted(cls, *parts, sizes=(10, 11), strategy=None, arguments=None, data=None, **options):
+    """One of `models`, trained on batches of these sizes. Without options it is stock Keras's."""
+    data = cls.data() if data is None else data
+    with scope(strategy):
+        keras.utils.set_random_seed(0)
+        model = cls(*(part() for part in parts))
+        if not model.built:
+            model(take(data, 0, 2)[0])
+        start, xla = state_of(model), options.pop("jit_compile", False)
+        model = keras_accum.with_accumulation(model) if options else model
+        model.compile(**(arguments or cls.arguments)(), **options)
+        model.jit_compile = xla
+    model.fit(dataset(data, sizes), verbose=0, shuffle=False)
+    vars(model)["start"] = start
+    return model
+
+
+def state_of(model):
+    """Its weights, and the TensorFlow variables that it holds."""
+    held = [value for value in vars(model).values() if isinstance(value, tf.Variable)]
+    return values([*model.weights, *held])
+
+
+def optimizers_of(model):
+    held = sorted(vars(model).items())
+    found = [value for _, value in held if isinstance(value, keras.Optimizer)]
+    return [inner(optimizer) for optimizer in found if optimizer.iterations.numpy()]
+
+
+def assert_same_model(ours, reference, tolerance=FLOAT32, logs=True):
+    assert error(state_of(ours), state_of(reference), reference.start) <= tolerance
+    assert_replicas_agree(ours.weights)
+    for first, second in zip(optimizers_of(ours), optimizers_of(reference), strict=True):
+        assert first.iterations.numpy() == second.iterations.numpy()
+        # Under a strategy Keras makes slots for all weights, also those that are never updated.
+        slots = [[v for v in values(own.variables) if v.ndim and v.any()] for own in (first, second)]
+        assert error(*slots, [0 * slot for slot in slots[0]]) <= tolerance
+        assert_replicas_agree(first.variables)
+    if logs:
+        assert ours.history.history.keys() == reference.history.history.keys()
+        assert_close(ours.history.history.values(), reference.history.history.values(), tolerance)

@@ -1,22 +1,29 @@
 """`verify`, on models that are exact and on models that are wrong in each known way."""
 
 import keras
+import models
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers, ops
 from reference import (
     assert_same,
     batch_norm_first,
+    cut,
+    dataset,
     mlp,
     regression,
     scope,
+    state_of,
     tagger,
     tokens,
     values,
     with_statistics,
 )
+from test_across import Graphs, graphs
 
 from keras_accum import AccumulatingOptimizer, AccumulationMixin, verify, with_accumulation
+from keras_accum.plan import rules
 
 ACROSS, SPLIT = {"accumulation_steps": 4}, {"micro_batch_size": 4}
 CROSSENTROPY = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)
@@ -137,3 +144,77 @@ def test_what_cannot_be_verified():
         verify(model, x[:1], y[:1])
     with pytest.raises(ValueError, match="not finite"):
         verify(model, x, y * np.nan)
+
+
+class AlwaysNoisy(layers.Layer):
+    def call(self, x):
+        return x + 3 * keras.random.normal(ops.shape(x))
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def test_noise_cannot_hide_an_error():
+    body = [layers.Dense(4), layers.BatchNormalization(), AlwaysNoisy(), layers.Dense(2)]
+    report = verify(compiled(keras.Sequential([keras.Input((4,)), *body]), **SPLIT), *regression(16))
+    assert not report and report.tolerance == 1e-4 and "cannot be told" in str(report)
+
+
+def own(cls, **options):
+    model = with_accumulation(cls())
+    model.compile(**cls.arguments(), **options)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("cls", "cause"),
+    [(models.Gan, "not wrapped"), (models.Dino, "assigned"), (models.ClippedByHand, "not linear")],
+)
+def test_any_step(cls, cause):
+    data = cls.data() if cls is not models.Gan else (cls.data(),)
+    model = own(cls, **SPLIT)
+    before = state_of(model)
+    assert verify(model, *data)
+    assert_same(state_of(model), before)
+    report = verify(own(cls, **ACROSS), *data)
+    assert not report and cause in str(report)
+
+
+def test_it_checks_the_plan_itself(monkeypatch):
+    monkeypatch.setitem(rules.RULES, "Cumsum", rules.RULES["Tanh"])
+    cumulative = layers.Lambda(lambda x: tf.cumsum(x), lambda shape: shape)
+    assert not verify(compiled(keras.Sequential([mlp(), cumulative]), **SPLIT), *regression())
+
+
+@pytest.mark.parametrize("wrap", [list, lambda parts: dataset(tokens(), (5, 1, 4, 11))])
+def test_ready_made_micro_batches(wrap):
+    parts = wrap(cut(tokens(), (5, 1, 4, 11)))
+    assert verify(compiled(tagger(False), CROSSENTROPY, **ACROSS), parts)
+    assert_blames(verify(own(models.MaskedMean, **ACROSS), parts), "count_samples")
+
+
+def test_a_batch_of_graphs_cannot_be_cut():
+    with pytest.raises(ValueError, match="ready-made micro-batches"):
+        verify(compiled(Graphs(), **ACROSS), *graphs()[0])
+
+
+def test_it_gives_no_advice_that_would_be_refused():
+    class Normalized(Graphs):
+        def __init__(self):
+            super().__init__()
+            self.norm = layers.BatchNormalization()
+
+        def call(self, inputs, training=False):
+            return self.norm(super().call(inputs), training=training)
+
+    report = verify(compiled(Normalized(), **ACROSS), graphs(4))
+    assert_blames(report, "BatchNormalization")
+    assert "micro_batch_size" not in str(report)
+
+
+def test_tensor_float_is_off_while_it_runs():
+    is_enabled, seen = tf.config.experimental.tensor_float_32_execution_enabled, []
+    spy = layers.Lambda(lambda x: seen.append(is_enabled()) or x, lambda shape: shape)
+    model = compiled(keras.Sequential([keras.Input((4,)), spy, layers.Dense(2)]), **SPLIT)
+    assert verify(model, *regression())
+    assert seen and not any(seen) and is_enabled()

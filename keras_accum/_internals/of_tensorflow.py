@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.distribute import distribute_lib, distribute_utils
 from tensorflow.python.eager import context, execute
 from tensorflow.python.eager.polymorphic_function import atomic_function
@@ -21,6 +22,12 @@ _copies = itertools.count()
 
 def in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `tf.function` converts it, so that its ops and errors still lead to its own lines."""
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return tf.__internal__.autograph.tf_convert(function, enabled, user_requested=True)
 
 
 class _NoCopies:

@@ -100,12 +100,11 @@ class _Writer:
                 for step in self.replica.steps([node], lambda _: in_xla):
                     yield self._preferring_kept(step)
             elif node.kind is Kind.MEET and node.inputs:
-                is_stored = self._storage(node.action) is not None
-                step = self._adding(node)._replace(in_xla=in_xla and is_stored)
-                if in_xla and not is_stored:
-                    late.append(step)
-                else:
-                    yield step
+                for step in self._adding(node):
+                    if in_xla and not step.in_xla:
+                        late.append(step)
+                    else:
+                        yield step
         yield from late
 
     def _preferring_kept(self, step: Step) -> Step:
@@ -135,7 +134,7 @@ class _Writer:
 
     # Totals
 
-    def _storage(self, total: Total) -> tf.Variable | None:
+    def _storage(self, total: Total) -> Any:
         if not isinstance(total, Reduced) or total.storage is None:
             return None
         return self.replica.lent[total.storage]
@@ -155,27 +154,27 @@ class _Writer:
             return [tf.TensorShape(total.shape)]
         return [self.carried[key].shape for key in self.keys[total]]
 
-    def _adding(self, meet: Node) -> Step:
+    def _adding(self, meet: Node) -> Iterator[Step]:
+        """Those that add to a variable can be compiled, so that no gradient has to leave XLA."""
         total, keys = meet.action, self.keys[meet.action]
-        variable = self._storage(total)
+        variable, in_xla = self._storage(total), self.replica.program.in_xla
 
-        def add(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        def carry(*tensors: tf.Tensor) -> list[tf.Tensor]:
             state, parts = list(tensors[: len(keys)]), tensors[len(keys) :]
             if variable is None:
                 return total.add(state, *parts)
-            part = tf.cast(parts[0], total.dtype)
-            if len(parts) == 1:
-                part = (
-                    part
-                    if tuple(total.shape) == variable.shape
-                    else tf.reshape(part, variable.shape)
-                )
-                _sums.add(variable, part)
-                return state
-            _sums.add(variable, part, parts[1])
-            return state and _ROW_NUMBERS.add(state, tf.cast(parts[1], "int64"))
+            return _ROW_NUMBERS.add(state, tf.cast(parts[0], "int64"))
 
-        return Step(add, [*keys, *meet.inputs], keys, meet.guard)
+        def store(part: tf.Tensor, rows: tf.Tensor | None = None) -> None:
+            part = tf.cast(part, total.dtype)
+            if rows is None and tuple(total.shape) != variable.shape:
+                part = tf.reshape(part, variable.shape)
+            _sums.add(variable, part, rows)
+
+        if variable is not None:
+            yield Step(store, meet.inputs, (), meet.guard, in_xla)
+        if keys:
+            yield Step(carry, [*keys, *meet.inputs[variable is not None :]], keys, meet.guard)
 
     def finish(self, total: Total) -> tf.Tensor | None:
         state, variable = [self.carried[key] for key in self.keys[total]], self._storage(total)

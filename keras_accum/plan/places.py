@@ -22,6 +22,9 @@ _LIBRARIES = (
 class Refused(ValueError):
     """The step cannot be split at all."""
 
+    # Or AutoGraph, in a user's `tf.function`, would raise an error of its own in its place.
+    __init__ = Exception.__init__
+
 
 class ConstantRows(ValueError):
     """The step holds its number of rows as a constant."""

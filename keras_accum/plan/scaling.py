@@ -32,7 +32,7 @@ class Term(NamedTuple):
 
 
 class Fault(NamedTuple):
-    """`kind` is "mixes", "nonlinear" or "updated"."""
+    """`kind` is "mixes", "nonlinear", "padded" or "updated"."""
 
     kind: str
     op: tf.Operation
@@ -40,6 +40,7 @@ class Fault(NamedTuple):
 
 Form = frozenset[Term] | Fault
 PLAIN: Form = frozenset([Term(None)])
+_HINGE = "convert_binary_labels_to_hinge"
 _GUARDS = frozenset({"Greater", "NotEqual", "Equal", "Less"})
 
 
@@ -88,12 +89,18 @@ class Scaling:
 
     def _form(self, call: Call, result: Value) -> Form:
         is_trivial = call.type == "Equal" and call.inputs[0] is call.inputs[1]
+        # Keras's hinge losses look whether the labels are all 0 and 1, as they are in every batch.
+        is_trivial |= call.type == "All" and places.is_within(call.op, _HINGE)
         if is_trivial or call.type in ("ZerosLike", "OnesLike"):
             return PLAIN
         inputs = [value for value in call.inputs if not _is_shape(call, value)]
         forms = [self.of(value) for value in inputs]
         if faults := [form for form in forms if isinstance(form, Fault)]:
             return faults[0]
+        if call.type == "ReadVariableOp":
+            return forms[0]
+        if call.type == "Mean" and _longest(call.inputs[0]) - _longest(result):
+            return Fault("padded", call.op)
         if call.op in self._whole and any(value.grows for value in call.inputs):
             return Fault("mixes", call.op)
         is_meet = any(value.has_rows for value in inputs) and not result.has_rows
@@ -144,6 +151,10 @@ class Scaling:
         if is_own and (is_linear or places.is_made_by(call.op, keras.quantizers.Quantizer)):
             return frozenset().union(*(form for _, form in varying))
         return fault
+
+
+def _longest(value: Value) -> set[sizes.Symbol]:
+    return {symbol for symbol in sizes.symbols_of(value.shape or ()) if symbol.is_longest}
 
 
 def _is_plain(form: frozenset[Term]) -> bool:

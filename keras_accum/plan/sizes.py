@@ -31,6 +31,7 @@ class Symbol:
         least: Its smallest value, if it is a size.
         typical: A guess, for estimates of memory.
         cursor_of: For the counter of a loop over rows, those rows.
+        is_longest: Whether it is the length of the longest row, which the others are padded to.
         is_trial: Whether it belongs to the body of a `while`, and means nothing outside it.
     """
 
@@ -41,6 +42,7 @@ class Symbol:
     least: int = 0
     typical: float = 32.0
     cursor_of: "Dim | None" = None
+    is_longest: bool = False
     is_trial: bool = False
     number: int = dataclasses.field(default_factory=_numbers.__next__)
 

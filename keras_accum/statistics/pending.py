@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_accum import _distribute
+from keras_accum import _distribute, _internals
 from keras_accum.statistics import moments
 from keras_accum.statistics.capture import Call
 
@@ -74,7 +74,9 @@ class PendingMoments(tf.train.experimental.PythonState):
                 ):
                     old = tf.cast(moving, "float64")
                     moved = old * layer.momentum + new * (1.0 - layer.momentum)
-                    moving.assign(tf.cast(tf.where(count > 0, moved, old), moving.dtype))
+                    new = tf.cast(tf.where(count > 0, moved, old), moving.dtype)
+                    # Past the hook that holds back the layer's own update.
+                    _internals.tf_variable(moving).assign(new)
 
     def statistics(self) -> list[keras.Variable]:
         """What `commit` changes."""

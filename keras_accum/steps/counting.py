@@ -24,7 +24,9 @@ class Counter:
 
     @property
     def is_users(self) -> bool:
-        return not getattr(self._model.count_samples, "is_default", False)
+        """Whether the model has a `count_samples` beside the mixin's."""
+        owners = self._model, *type(self._model).__mro__
+        return sum("count_samples" in vars(owner) for owner in owners) > 1
 
     def samples(self, data: Any) -> tf.Tensor:
         count = tf.convert_to_tensor(self._model.count_samples(data))

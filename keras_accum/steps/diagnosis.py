@@ -44,6 +44,8 @@ _FAULTS = {
     "nonlinear": "The step couples rows: {op} is not linear in a sum or a mean over them, such as a "
     "loss or a gradient. Across steps it acts on each micro-batch's own, so the update is not the "
     "large batch's. {fix}",
+    "padded": "A mean ({op}) includes the padding up to the batch's longest row, and a micro-batch "
+    "may have less of that. Mask the padding, or pad to a fixed length. {fix}",
     "updated": "A gradient depends on weights that the step has just updated (at {place}). Across steps "
     "they move only once per window, so the update is not the large batch's. {fix}",
 }

@@ -32,8 +32,9 @@ class Reader:
         self._is_alone = _distribute.is_default(strategy)
         self._known: dict[Hashable, tuple[Any, Program | None, int]] = {}
 
-    def read(self, data: Any) -> Batch:
-        own = [data] if self._is_alone else self._shares(data)
+    def read(self, data: Any, from_replicas: bool = False) -> Batch:
+        """What comes `from_replicas` is their shares, even if all have passed the same."""
+        own = [data] if self._is_alone else self._shares(data, from_replicas)
         leaves = [leaf for share in own for leaf in tf.nest.flatten(share)]
         if not all(isinstance(leaf, _tensors.TENSORS) for leaf in leaves):
             own = [_tensors.convert(_data.without_optionals(share)) for share in own]
@@ -54,10 +55,10 @@ class Reader:
                 self._known[key] = known
         return Batch(known[1], tensors, known[2])
 
-    def _shares(self, data: Any) -> Sequence[Any]:
+    def _shares(self, data: Any, from_replicas: bool) -> Sequence[Any]:
         with _distribute.scope(self._strategy):
             own, count = _distribute.local(data), len(_distribute.devices())
-        if len(own) == count:
+        if len(own) == count and (from_replicas or _distribute.is_shared_out(data)):
             return own
         # `train_on_batch` does not share its batch out.
         data = _tensors.convert(_data.without_optionals(data))

@@ -158,9 +158,9 @@ class _Batches:
             self.step.messages.notice(text, key)
         return program
 
-    def run(self, data: Any) -> Any:
+    def run(self, data: Any, from_replicas: bool = False) -> Any:
         """Eagerly, across replicas."""
-        program, tensors, rows = self._reader.read(data)
+        program, tensors, rows = self._reader.read(data, from_replicas)
         if program is None:
             attempt = functools.partial(self._plainly, data)
             back_up: Any = lambda: _state.Rollback(self.model, self.model.non_trainable_variables)  # noqa: E731
@@ -231,11 +231,11 @@ class _Batches:
         """Within the caller's own `tf.function` or `strategy.run`."""
 
         def across_replicas(data: Any) -> Any:
-            if tf.executing_eagerly():
-                return (self.run(data),) if self._reader.read(data)[0] else None
-            program, tensors, _ = self._reader.read(data)
+            program, tensors, _ = self._reader.read(data, from_replicas=True)
             if program is None:
                 return None
+            if tf.executing_eagerly():
+                return (self.run(data, from_replicas=True),)
             width = len(program.signature.specs)
             own = [tensors[i * width :][:width] for i in range(len(_distribute.devices()))]
             return (program.pack(emit(program, own, self.step.size, self.step.after_loops)),)

@@ -51,7 +51,8 @@ def _causes(examination: Any, parts: Sequence[Any], ours: Outcome) -> Iterator[s
         yield 'The optimizer has `reduction="sum"`. Unless the loss is a sum too, use `"mean"`.'
     for cause in step.messages.warned:
         yield cause if obstacle is None else _messages.without_split(cause)
-    if not step.messages.warned and (unknown := step.messages.said.get("not analysed")):
+    unknown = step.messages.said.get("not analysed")
+    if unknown and not (step.messages.warned or step.pooled or needs_mixin):
         yield unknown.removesuffix(" `keras_accum.verify` can tell.")
 
 

@@ -73,9 +73,12 @@ class _StandIn(keras.Optimizer):
         rate = tf.math.divide_no_nan(
             _STEP * tf.linalg.global_norm(weights), tf.linalg.global_norm(dense)
         )
-        for (_, variable), weight, gradient in zip(pairs, weights, dense, strict=True):
-            variable.assign(tf.cast(weight - rate * gradient, variable.dtype))
-        self.iterations.assign_add(1)
+        scale, variables = self.loss_scale_factor or 1, [variable for _, variable in pairs]
+        steps = [tf.cast(rate * g, v.dtype) * scale for g, v in zip(dense, variables, strict=True)]
+        super().apply(steps, variables)
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        self.assign_sub(variable, gradient)
 
 
 def optimizers(model: keras.Model) -> list[keras.Optimizer]:

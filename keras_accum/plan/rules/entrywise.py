@@ -190,6 +190,15 @@ def maximum(call: Call) -> list[Value]:
     return [value] if is_same and floor.is_zeros else entrywise(call)
 
 
+def minimum(call: Call) -> list[Value]:
+    """`bincount` clips its length from both sides, often to one and the same number."""
+    for limit, other in (call.inputs, call.inputs[::-1]):
+        floor = other.made_by("Maximum")
+        if floor and limit.shape == other.shape == () and limit in floor.inputs:
+            return [limit]
+    return entrywise(call)
+
+
 def subtract(call: Call) -> list[Value]:
     first, second = (value.pointer for value in call.inputs)
     if first and first.axis is None and same_pointer(first, second):
@@ -211,6 +220,7 @@ RULES = table(
         add: "Add AddV2",
         subtract: "Sub",
         maximum: "Maximum",
+        minimum: "Minimum",
         entrywise: """
             Abs Acos Acosh Angle ApproximateEqual Asin Asinh Atan Atan2 Atanh BesselI0 BesselI0e
             BesselI1 BesselI1e BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e BesselY0
@@ -220,7 +230,7 @@ RULES = table(
             FakeQuantWithMinMaxVars Floor FloorDiv FloorMod FresnelCos FresnelSin Greater
             GreaterEqual Igamma IgammaGradA Igammac Imag Inv InvGrad Invert IsFinite IsInf IsNan
             LeakyRelu LeakyReluGrad LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot
-            LogicalOr Minimum Mod MulNoNan Ndtri Neg NextAfter NotEqual Polygamma
+            LogicalOr Mod MulNoNan Ndtri Neg NextAfter NotEqual Polygamma
             PopulationCount Pow RandomGammaGrad Real RealDiv Reciprocal ReciprocalGrad Relu Relu6
             Relu6Grad ReluGrad RightShift Rint Round Rsqrt RsqrtGrad Selu SeluGrad Sigmoid
             SigmoidGrad Sign Sin Sinh Softplus SoftplusGrad Softsign SoftsignGrad Spence Sqrt

@@ -147,7 +147,7 @@ def _largest(call: Call, own: Callable[[], Port]) -> Dim:
         total = Reduced("Max", tf.int32, ())
         return call.builder.once(tf.nn.relu, call.builder.meet(total, own()))
 
-    return call.counting.symbol(make)
+    return call.counting.symbol(make, is_longest=True)
 
 
 def to_tensor(call: Call) -> list[Value]:
