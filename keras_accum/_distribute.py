@@ -74,11 +74,7 @@ def create(strategy: Strategy, make: Callable[[], T]) -> T:
         with tf.init_scope(), _internals.without_lifting(), scope(strategy):
             return make()
 
-    if is_default(strategy) or not _thread.is_one_device:
-        return in_scope()
-    # All that hides the strategy belongs to this thread.
-    with concurrent.futures.ThreadPoolExecutor(1) as executor:
-        return executor.submit(in_scope).result()
+    return afresh(in_scope) if is_hidden() and not is_default(strategy) else in_scope()
 
 
 class _Thread(threading.local):
@@ -122,10 +118,8 @@ def beside(variable: tf.Variable) -> contextlib.AbstractContextManager[Any]:
     return tf.device(variable.device) if is_placed else contextlib.nullcontext()
 
 
-def outside_scope(function: Callable[[], Any]) -> Any:
-    """Calls `function` as if no strategy's scope were open. Scopes belong to a thread."""
-    if not active():
-        return function()
+def afresh(function: Callable[[], T]) -> T:
+    """Calls `function` eagerly, as if no scope, graph or hook were open. Those are a thread's."""
     with concurrent.futures.ThreadPoolExecutor(1) as executor:
         return executor.submit(function).result()
 

@@ -105,6 +105,10 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
             start_accumulating(self, self._accumulation_settings)
         return self._accumulation_step
 
+    def _builds_in_its_step(self: Any) -> bool:
+        """As on one device: a class with its own step, such as a GAN, need not have a `call`."""
+        return self._current_step() is not None and has_own_step(self)
+
     @property
     def micro_batch_size(self) -> int | None:
         """The rows in a micro-batch. With `"auto"`, the size that is in use, once there is one."""

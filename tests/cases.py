@@ -50,9 +50,9 @@ def reversed_gradient(x):
     return x * 2, lambda upstream: -upstream
 
 
-HELPERS = {
-    f.__name__: f for f in (two, experts, routed, recurrent, over_rows)
-} | {"reversed_gradient": reversed_gradient}
+HELPERS = {f.__name__: f for f in (two, experts, routed, recurrent, over_rows)} | {
+    "reversed_gradient": reversed_gradient
+}
 
 MEETS = lines(r"""
     x - tf.reduce_mean(x, 0)

@@ -11,27 +11,55 @@ from keras_accum.plan import classify
 
 # In tests, a rule that trips over its op is a failure.
 classify.SURPRISES = ()
-# Devices can only be set up before TensorFlow starts.
-tf.config.set_visible_devices([], "GPU")
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
-)
+# From the environment, so that they reach the processes that tests start.
+ON_GPU = bool(os.environ.get("KERAS_ACCUM_TEST_GPU"))
+WITHOUT_MERGE_CALL = bool(os.environ.get("KERAS_ACCUM_TEST_NO_MERGE_CALL"))
+
+
+def _two_devices():
+    """They can only be set up before TensorFlow starts. Without a GPU, CPU:0 plays the host."""
+    kind, logical = "GPU" if ON_GPU else "CPU", tf.config.LogicalDeviceConfiguration
+    found = tf.config.list_physical_devices(kind)
+    if not ON_GPU:
+        tf.config.set_visible_devices([], "GPU")
+        tf.config.set_logical_device_configuration(found[0], [logical()] * 3)
+        return ["CPU:1", "CPU:2"]
+    if len(found) == 1:
+        tf.config.set_logical_device_configuration(found[0], [logical(memory_limit=2048)] * 2)
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    return ["GPU:0", "GPU:1"] if found else []
+
+
+DEVICES = _two_devices()
 # Tracing makes many objects, and each collection would visit all of TensorFlow's too.
 gc.freeze()
 gc.set_threshold(50_000)
 
 
+def pytest_sessionstart():
+    if not DEVICES:
+        pytest.exit(
+            "TensorFlow finds no GPU. Install `tensorflow[and-cuda]`, or run `make test`.", 1
+        )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("slow_on_two") and item.callspec.params["strategy"] == "two":
+        is_on_two = hasattr(item, "callspec") and item.callspec.params.get("strategy") == "two"
+        if is_on_two or "mirrored" in item.fixturenames:
+            item.add_marker("replicas")
+        if is_on_two and item.get_closest_marker("slow_on_two"):
             item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")
 def mirrored():
     """One for all tests: a second strategy's collectives can collide with the first one's."""
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = tf.distribute.MirroredStrategy(DEVICES)
+    if WITHOUT_MERGE_CALL:  # As under NCCL.
+        strategy.extended._use_merge_call = lambda: False
+    return strategy
 
 
 @pytest.fixture(params=["one", "two"])
@@ -55,7 +83,7 @@ def float64():
 
 @pytest.fixture(autouse=True)
 def _no_silent_fallback(request, caplog):
-    """A step that loses its plan, or its analysis, could still pass a test that was meant for it."""
+    """A step that loses its plan or its analysis could still pass a test that was meant for it."""
     yield
     if not request.node.get_closest_marker("untraceable"):
         notices = [record.getMessage() for record in caplog.get_records("call")]

@@ -40,7 +40,7 @@ class Own(keras.Model):
 
     def gradients(self, data):
         with tf.GradientTape() as tape:
-            loss = self.objective(*data)
+            loss = self.objective(*data[:2])
             scaled = self.optimizer.scale_loss(loss)
         return loss, tape.gradient(scaled, self.trainable_weights)
 
@@ -163,7 +163,7 @@ class SimClr(Own):
         self.probe_optimizer = sgd()
 
     def train_step(self, data):
-        x, y = data
+        x, y = data[:2]
         with tf.GradientTape() as tape:
             views = ops.concatenate([self.noise(x, training=True) for _ in range(2)])
             left, right = ops.split(ops.normalize(self.net(views)), 2)
@@ -216,7 +216,9 @@ class Moco(Own):
 
     def objective(self, x, y):
         ours = self(x)
-        logits = ops.concatenate([ops.sum(ours * y, 1)[:, None], ours @ tf.transpose(self.queue)], 1)
+        logits = ops.concatenate(
+            [ops.sum(ours * y, 1)[:, None], ours @ tf.transpose(self.queue)], 1
+        )
         self.queue.assign(tf.concat([y, self.queue], 0)[:16])
         return -ops.mean(ops.log_softmax(logits)[:, 0])
 
@@ -371,7 +373,9 @@ class Detector(Stock):
 
     @staticmethod
     def data():
-        return tuple(rng(i).normal(size=(ROWS, n, n, 3)).astype("float32") for i, n in ((0, 4), (1, 2)))
+        return tuple(
+            rng(i).normal(size=(ROWS, n, n, 3)).astype("float32") for i, n in ((0, 4), (1, 2))
+        )
 
     def call(self, x, training=False):
         return self.head(self.net(x, training=training))

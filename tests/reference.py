@@ -291,7 +291,9 @@ def assert_same_model(ours, reference, tolerance=FLOAT32, logs=True):
     for first, second in zip(optimizers_of(ours), optimizers_of(reference), strict=True):
         assert first.iterations.numpy() == second.iterations.numpy()
         # Under a strategy Keras makes slots for all weights, also those that are never updated.
-        slots = [[v for v in values(own.variables) if v.ndim and v.any()] for own in (first, second)]
+        slots = [
+            [v for v in values(own.variables) if v.ndim and v.any()] for own in (first, second)
+        ]
         assert error(*slots, [0 * slot for slot in slots[0]]) <= tolerance
         assert_replicas_agree(first.variables)
     if logs:

@@ -303,7 +303,6 @@ def test_no_false_alarm_on_noise_or_loops(cls):
 def analysed(cases, loss="mse", metrics=()):
     """Traces one step, which warns of whatever the diagnosis finds."""
 
-
     names = [name for name in expressions.inputs(8) if name not in ("sparse", "ids", "ragged")]
     known = {"layers": layers, "ops": ops, "keras": keras}
 
@@ -363,7 +362,9 @@ def test_the_losses_of_keras_warn_only_if_they_couple_rows(name, arguments, call
 
 
 def test_no_false_alarm_on_the_metrics_of_keras():
-    cases = [case for case in stock.metric_cases() if case[2].endswith(", x") and "label" not in case[2]]
+    cases = [
+        case for case in stock.metric_cases() if case[2].endswith(", x") and "label" not in case[2]
+    ]
     metrics = [eval(f"keras.metrics.{name}({arguments})") for name, arguments, _ in cases]
     model, inputs = analysed([], metrics=metrics)
     trace(model, inputs, ops.cast(inputs["b"], "float32"))
@@ -384,7 +385,10 @@ def test_a_step_that_cannot_be_analysed_says_so_and_trains(caplog):
 
 
 def test_has_updated():
-    variable, optimizer = keras.Variable([0.0]), AccumulatingOptimizer("sgd", 2, skip_nonfinite=True)
+    variable, optimizer = (
+        keras.Variable([0.0]),
+        AccumulatingOptimizer("sgd", 2, skip_nonfinite=True),
+    )
     seen = [bool(optimizer.has_updated)]
     for gradient in (1.0, 1.0, 1.0, np.nan, 1.0):
         optimizer.apply([tf.constant([gradient])], [variable])

@@ -1,26 +1,31 @@
 """`batch_norm="exact"`."""
 
 import keras
+import models
 import numpy as np
 import pytest
 from keras import layers, ops
+from planning import tensors
 from reference import (
     FLOAT32,
     FLOAT64,
     MIXED,
     ROWS,
-    assert_close,
+    assert_same_model,
     check,
     error,
+    fitted,
     regression,
     rng,
     tokens,
     train_ours,
     train_reference,
-    values,
 )
 
-from keras_accum import with_accumulation
+from keras_accum import explain, with_accumulation
+from keras_accum.plan.inputs import Signature
+from keras_accum.settings import Settings
+from keras_accum.steps import planned
 
 EXACT = {"batch_norm": "exact"}
 SAME_SIZE = ((10,), (10,))
@@ -80,11 +85,11 @@ def tangled():
     return keras.Model([left, right], [early, layers.Dense(2, name="late")(nested(joined))])
 
 
-@pytest.mark.parametrize("whole_batch_loss", [False, True])
+@pytest.mark.parametrize("run_eagerly", [False, True])
 @pytest.mark.slow_on_two
-def test_a_tangled_graph(whole_batch_loss, strategy):
+def test_a_tangled_graph(run_eagerly, strategy):
     x, y = regression()
-    options = {**EXACT, "whole_batch_loss": whole_batch_loss}
+    options = {**EXACT, "run_eagerly": run_eagerly}
     check(tangled, ((x, y), (y, -y)), options, strategy, windows=SAME_SIZE, loss=["mse", "mae"])
 
 
@@ -109,8 +114,8 @@ def test_masks():
     check(make, (ids, np.abs(labels)), EXACT, windows=SAME_SIZE, loss=loss)
 
 
-def test_recomputed_stages_draw_the_same_dropout_masks():
-    """One micro-batch draws the large batch's masks; several must not depend on `keep_every`."""
+@pytest.mark.parametrize("keep_every", [1, 3])
+def test_every_loop_draws_the_large_batchs_dropout_masks(keep_every):
 
     def make():
         dropout = layers.Dropout(0.3)
@@ -119,13 +124,7 @@ def test_recomputed_stages_draw_the_same_dropout_masks():
             x = norm()(dropout(layers.Dense(6, "tanh")(x)))
         return keras.Model(inputs, layers.Dense(2)(dropout(x)))
 
-    arguments = {"windows": SAME_SIZE, "loss": "mse"}
-    check(make, regression(), {**EXACT, "micro_batch_size": 10}, **arguments)
-    kept, recomputed = (
-        values(train_ours(make, regression(), {**EXACT, "keep_every": n}, **arguments).variables)
-        for n in (1, 3)
-    )
-    assert_close(kept, recomputed)
+    check(make, regression(), {**EXACT, "keep_every": keep_every}, windows=SAME_SIZE, loss="mse")
 
 
 def test_a_u_net_with_dice():
@@ -140,7 +139,7 @@ def test_a_u_net_with_dice():
         return keras.Model(inputs, layers.Conv2D(1, 1, activation="sigmoid")(merged))
 
     x = rng().normal(size=(ROWS, 8, 8, 1)).astype("float32")
-    options = {**EXACT, "micro_batch_size": 2, "whole_batch_loss": True}
+    options = {**EXACT, "micro_batch_size": 2}
     check(make, (x, (x > 0.5).astype("float32")), options, windows=SAME_SIZE, loss="dice")
 
 
@@ -154,22 +153,79 @@ def test_resnet_50(float64):
     check(make, data, options, None, FLOAT32 / 100, windows=((6,),), loss=loss)
 
 
-class Block(layers.Layer):
-    def __init__(self):
-        super().__init__(name="block")
-        self.norm = norm(name="inside")
+class Residual(layers.Layer):
+    def __init__(self, make_norm=norm):
+        super().__init__()
+        self.dense, self.norm = layers.Dense(6), make_norm()
 
     def build(self, shape):
+        self.dense.build(shape)
         self.norm.build(shape)
 
-    def call(self, x):
-        return self.norm(x)
+    def call(self, x, training=False):
+        for _ in range(2):
+            x += ops.tanh(self.norm(self.dense(x), training=training))
+        return x
 
 
-def test_a_hidden_layer_is_refused_unless_frozen():
-    model = with_accumulation(keras.Sequential([keras.Input((4,)), Block(), layers.Dense(2)]))
-    with pytest.raises(ValueError, match=r"'inside' is hidden in 'block'.*freeze.*pooled"):
-        model.compile("sgd", "mse", micro_batch_size=2, **EXACT)
-    model.layers[0].trainable = False
+class OwnNorm(models.RunningMean):
+    def call(self, x, training=False):
+        return super().call(x, training) - ops.mean(x, 0) / ops.sqrt(ops.var(x, 0) + 0.1)
+
+
+def renorm():
+    clipping = {"rmax": 2.0, "rmin": 0.5, "dmax": 1.0}
+    return norm(renorm=True, renorm_clipping=clipping, renorm_momentum=0.5)
+
+
+WITH_RENORM = pytest.mark.skipif(not hasattr(norm(), "renorm"), reason="needs a newer Keras")
+
+
+@pytest.mark.parametrize(
+    ("cls", "part"),
+    [
+        (models.Stock, Residual),
+        (models.Own, norm),
+        (models.Detector, norm),
+        pytest.param(models.SharpnessAware, norm, marks=pytest.mark.slow),
+        pytest.param(models.Stock, lambda: Residual(OwnNorm), marks=pytest.mark.slow),
+        pytest.param(models.Stock, renorm, marks=WITH_RENORM),
+    ],
+)
+@pytest.mark.slow_on_two
+def test_wherever_the_layer_sits(cls, part, strategy):
+    model = fitted(cls, part, strategy=strategy, micro_batch_size=3, **EXACT)
+    assert_same_model(model, fitted(cls, part))
+    assert not explain(model, *cls.data()).whole
+
+
+def test_a_frozen_layer_needs_no_further_loop():
+    model = with_accumulation(models.Stock(Residual()))
     model.compile("sgd", "mse", micro_batch_size=2, **EXACT)
-    assert np.isfinite(model.train_on_batch(*regression()))
+    assert explain(model, *regression()).loops > 2
+    model.net.layers[1].norm.trainable = False
+    assert explain(model, *regression()).loops == 1
+
+
+def test_a_gan_whose_critic_normalises_real_and_fake_rows_together():
+    class Normalized(models.Gan):
+        def __init__(self):
+            super().__init__()
+            self.critic = models.net(4, 1, norm())
+
+    assert_same_model(fitted(Normalized, micro_batch_size=3, **EXACT), fitted(Normalized))
+
+
+@pytest.mark.parametrize("keep_every", [1, 2, "auto"])
+def test_each_kept_tensor_is_freed_by_its_last_reader(keep_every):
+    model, data = with_accumulation(residual(4)), regression()
+    model.compile("sgd", "mse")
+    settings = Settings(micro_batch_size=2, keep_every=keep_every, **EXACT)
+    loops = planned.make(
+        model, settings, "train", model.train_step, Signature.of([tensors(data)]), 0
+    ).loops
+    held = set()
+    for loop in loops:
+        assert held >= set(loop.reads) >= set(loop.frees)
+        held = held - set(loop.frees) | set(loop.keeps)
+    assert not held and any(loop.keeps for loop in loops)

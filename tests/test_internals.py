@@ -22,27 +22,48 @@ def ids(items):
     return [id(item) for item in items]
 
 
-def test_each_name_has_a_contract_here():
-    own = [
-        n
-        for n, v in vars(_internals).items()
-        if getattr(v, "__module__", "").endswith("_internals")
+PACKAGE = pathlib.Path(keras_accum.__file__).parent
+
+
+def test_each_name_is_called_by_a_test_here():
+    modules = [ast.parse(path.read_text()) for path in (PACKAGE / "_internals").glob("of_*.py")]
+    nodes = [node for module in modules for node in module.body]
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    used = {
+        node.attr
+        for node in ast.walk(ast.parse(pathlib.Path(__file__).read_text()))
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "_internals"
+    }
+    assert len(own) > 40 and {name for name in own - used if not name.startswith("_")} == set()
+
+
+def test_no_other_module_uses_private_names():
+    """Beside imports, that is any private attribute which the package does not define itself."""
+    trees = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+    outside = [
+        n for p, tree in trees.items() if "_internals" not in p.parts for n in ast.walk(tree)
     ]
-    source = pathlib.Path(__file__).read_text()
-    assert [name for name in own if f"_internals.{name}" not in source] == []
+    imports = " ".join(
+        ast.unparse(n) for n in outside if isinstance(n, ast.Import | ast.ImportFrom)
+    )
+    assert "keras.src" not in imports and "tensorflow.python" not in imports
+    stored = [n for n in outside if isinstance(getattr(n, "ctx", None), ast.Store)]
+    defined = {getattr(n, "attr", None) or getattr(n, "id", None) for n in stored}
+    defined |= {node.name for node in outside if isinstance(node, ast.FunctionDef)} | {"_replace"}
+    read = {node.attr for node in outside if isinstance(node, ast.Attribute)}
+    private = {name for name in read if name.startswith("_") and not name.endswith("__")}
+    assert private - defined <= {"_fields"} and "__internal__" not in read
 
 
-def test_no_other_module_imports_private_ones():
-    for path in pathlib.Path(keras_accum.__file__).parent.rglob("*.py"):
-        imports = [
-            n
-            for n in ast.walk(ast.parse(path.read_text()))
-            if isinstance(n, ast.Import | ast.ImportFrom)
-        ]
-        text = " ".join(map(ast.unparse, imports))
-        assert path.name == "_internals.py" or not (
-            "keras.src" in text or "tensorflow.python" in text
-        )
+def test_a_hook_on_a_base_class_is_reached_by_super():
+    class Twice(layers.Identity):
+        def call(self, x):
+            return 2 * super().call(x)
+
+    layer = Twice()
+    with intercept(layer, "call", lambda original, x: original(x) + 1, layers.Identity):
+        assert layer.call(1) == 4
+    assert (type(layer), layer.call(1)) == (Twice, 2)
 
 
 def test_a_hook_serves_one_thread_and_is_undone_on_error():
@@ -73,6 +94,50 @@ def test_strategies(mirrored):
     assert _distribute.is_default(_internals.strategy_of_optimizer(optimizers.SGD()))
     copies = [variable, *_internals.tf_variable(variable).values]
     assert len({_internals.variable_key(optimizer, copy) for copy in copies}) == 1
+    assert _internals.replicas_of(mirrored) == 2
+    assert _internals.container_of(copies[2]) is variable.value
+    assert _internals.variable_behind(copies[2].handle) is copies[2]
+    _internals.leave_strategy(model)
+    assert model.distribute_strategy.num_replicas_in_sync == 1
+
+
+def test_a_trace_that_sees_one_device(mirrored):
+    with mirrored.scope():
+        variable = tf.Variable(1.0)
+
+        def step():
+            with _internals.tracing_afresh(), _internals.without_strategy():
+                assert not tf.distribute.has_strategy()
+                variable.assign_add(1.0)
+
+        tf.function(step, autograph=False)()
+    assert_same(variable.values, [2, 1])
+
+
+def test_a_variable_that_is_made_without_lifting_costs_no_second_trace():
+    made = []
+
+    def step():
+        with tf.init_scope(), _internals.without_lifting():
+            made.append(tf.Variable(2.0))
+        return made[0] + 1
+
+    assert (float(tf.function(step, autograph=False)()), len(made)) == (3, 1)
+
+
+def test_what_fit_and_clone_model_are_about_to_do(tmp_path):
+    class Asked(keras.Sequential):
+        def get_compile_config(self):
+            clones.append(_internals.clone_in_the_making(self))
+            return super().get_compile_config()
+
+    model, clones = Asked(mlp().layers), []
+    model.build((None, 4))
+    model.compile("sgd", "mse")
+    clone = keras.models.clone_model(model)
+    assert clones == [clone] * clone.compiled and model.get_compile_config() and clones[-1] is None
+    assert not _internals.was_restored(model)
+    assert "_initial_epoch" in inspect.getsource(keras.callbacks.BackupAndRestore)
 
 
 def test_optimizer_state():
@@ -82,7 +147,8 @@ def test_optimizer_state():
         for _ in range(2):
             adam.apply([tf.zeros(1), tf.ones(1)], variables)
     assert ids(_internals.optimized_variables(adam)) == ids(variables)
-    assert_close(_internals.adam_slots(adam, variables[1]), [[0.19], [0.001999]])
+    slots = [_internals.slot(adam, name, variables[1]) for name in ("momentums", "velocities")]
+    assert_close(slots, [[0.19], [0.001999]])
     assert_same(*zip(*_internals.averages(adam), strict=True))
     assert len(_internals.averages(adam)) == 2 and not _internals.averages(optimizers.SGD())
     with pytest.warns(UserWarning, match="Gradients do not exist"):
@@ -111,9 +177,6 @@ def test_layers():
     assert _internals.seed_generators(dropout) == [dropout.seed_generator]
     assert ids(_internals.seed_states(model)) == [id(dropout.seed_generator.state)]
     assert tuple(_internals.normalized_axes(normalization)) == (0, 2)
-    with keras.RematScope("full"):
-        assert _internals.is_rematerialized(layers.Dense(1))
-    assert not _internals.is_rematerialized(dropout)
     keras.random.normal((1,))
     before = _internals.global_seeds()[0].numpy()
     keras.random.normal((1,))
@@ -136,7 +199,7 @@ def test_calls(training):
     class Probe(keras.Model):
         def call(self, x, training=None):
             self.add_loss(x[0])
-            return _internals.training_in_call(self)
+            return training
 
     model = Probe()
     assert _internals.call_model(model, tf.ones(1), training) is training
@@ -174,7 +237,18 @@ def test_compiled_losses():
     assert [float(loss(zero, two)) for loss in seen] == [4, 2]
     assert [t.name for t in _internals.loss_trackers(model)] == ["loss", "a_loss", "b_loss"]
     model.extra = {"own": keras.losses.Huber()}
-    assert _internals.held_losses(model) == [model.extra["own"]]
+    assert _internals.held(model, keras.Loss) == [model.extra["own"]]
+
+
+def test_metrics():
+    model = mlp()
+    model.own = keras.metrics.Sum()
+    model.compile(loss="mse", metrics=["mae"])
+    _internals.build_for(model, regression())
+    assert not model.optimizer.built
+    compiled = _internals.compiled_metric_variables(model)
+    assert [variable.name for variable in compiled] == ["total", "count"]
+    assert set(ids(model.own.variables)) <= set(ids(_internals.metric_variables(model)))
 
 
 def test_fit_builds_through_the_method_that_is_replaced(mirrored):
@@ -197,9 +271,7 @@ def test_copies():
     names = [m.get_compile_config()["optimizer"] for m in (model, twin)]
     assert "SGD" in str(names[0]) and names[1]["class_name"] == "Adam"
     assert ids(twin.weights) == ids(model.weights)
-    eager = _internals.eager_copy(model, adam)
-    assert eager.run_eagerly and not model.run_eagerly
-    assert_close([eager.test_on_batch(x, y)], model.test_on_batch(x, y)[:1])
+    assert_close(twin.test_on_batch(x, y), model.test_on_batch(x, y))
     assert_same(_internals.unpickle_model(*mlp().__reduce__()[1]).input_shape, (None, 4))
 
 
@@ -209,16 +281,102 @@ def test_as_dataset():
     assert_same(tf.nest.flatten(list(batches)), [[0, 1], [2, 3], [4]])
 
 
-def test_a_graph_can_be_run_node_by_node():
-    inputs = {"b": keras.Input((2,), name="b"), "a": keras.Input((2,), name="a")}
-    model = keras.Model(inputs, {"out": layers.Dense(1)(inputs["a"] - 2 * inputs["b"])})
-    x = {"b": np.ones((1, 2)), "a": np.zeros((1, 2))}
-    graph = _internals.graph_of(model)
-    known = dict(zip(ids(graph.inputs), _internals.graph_inputs(graph, x), strict=True))
-    for operation, sources, results, fill in _internals.graph_nodes(graph):
-        args, kwargs = fill([known[id(source)] for source in sources])
-        known[id(results[0])] = operation(*args, **kwargs)
-    outputs = _internals.graph_outputs(graph, [known[id(output)] for output in graph.outputs])
-    assert outputs["out"] == model(x)["out"]
-    assert _internals.graph_of(mlp()).output_shape == (None, 2)
-    assert _internals.graph_of(layers.Dense(1)) is None
+def traced(function, *arguments):
+    return tf.function(function, autograph=False).get_concrete_function(*arguments)
+
+
+def only(function, kind):
+    (op,) = (op for op in function.graph.get_operations() if op.type.endswith(kind))
+    return op
+
+
+def test_autograph():
+    def sign(x):
+        return 1 if x > 0 else -1
+
+    function = traced(_internals.with_autograph(sign), tf.constant(-2.0))
+    assert int(function(tf.constant(-2.0))) == -1
+    assert __file__ in [frame.filename for frame in only(function, "Greater").traceback]
+
+
+def test_an_input_that_python_gives_at_each_call():
+    calls, zero = [], tf.constant(0.0)
+    step = tf.function(lambda: _internals.before_each_call(lambda: calls.append(1) or zero, zero))
+    step()
+    before = len(calls)
+    step()
+    assert len(calls) == before + 1
+
+
+def test_ops_can_be_copied_with_their_functions():
+    def step(x):
+        return tf.cond(x > 0, lambda: tf.function(tf.sin)(x), lambda: x)
+
+    op = only(traced(step, tf.constant(1.0)), "If")
+    assert not _internals.is_function(op)
+    other, taken = _internals.called_functions(op.node_def.attr)
+    assert len(_internals.function_graph(op, other.name, op.inputs[1:]).inputs) == 1
+
+    def cosine(node):
+        node.op = node.op.replace("Sin", "Cos")
+
+    def copy(x):
+        attributes = dict(op.node_def.attr)
+        attributes["then_branch"].func.name = _internals.import_function(
+            op.graph, taken.name, cosine
+        )
+        _internals.import_function(op.graph, other.name)
+        return _internals.create_op(op.type, [x > 0, x], attributes, "copy").outputs[0]
+
+    assert_close([traced(copy, tf.constant(1.0))(tf.constant(1.0))], [np.cos(1)])
+
+
+def test_an_op_of_a_graph_runs_eagerly():
+    op = only(traced(lambda x: tf.cumsum(x, reverse=True), tf.constant([0, 0])), "Cumsum")
+    assert_same(_internals.run_eagerly(op, [[1, 2], 0]), [[3, 2]])
+
+
+def test_reads_writes_and_their_order():
+    first, second = tf.Variable(1.0), tf.Variable(2.0)
+
+    def step():
+        tf.cond(first > 0, lambda: second.assign(first + 0), lambda: 0.0)
+        late = tf.no_op()
+        _internals.run_after(late, tf.no_op("early"))
+        assert [op.name for op in late.control_inputs] == ["early"]
+
+    function = traced(step)
+    (written,) = _internals.written_resources(only(function, "If"))
+    outer = {id(inner): outer for outer, inner in function.graph.captures}[id(written)]
+    assert float(_internals.variable_behind(outer).read_value()) == 2
+    assert (
+        _internals.variable_behind(
+            tf.lookup.experimental.MutableHashTable("string", "int64", 0).resource_handle
+        )
+        is None
+    )
+
+
+def test_scratch_variables_are_each_calls_own():
+    def step(x):
+        handle = _internals.scratch_variable(x)
+        tf.raw_ops.AssignAddVariableOp(resource=handle, value=1.0)
+        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=x.dtype)
+
+    function = traced(step, tf.constant(0.0))
+    assert [float(function(tf.constant(x))) for x in (1.0, 5.0)] == [2, 6]
+
+
+def test_what_is_behind_a_python_function():
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.py_function(tf.sin, [x], "float32")
+        return tape.gradient(y, x)
+
+    function = traced(step, tf.constant(0.0))
+    tokens = [op.get_attr("token") for op in function.graph.get_operations() if "PyFunc" in op.type]
+    forward, backward = map(_internals.python_function, tokens)
+    assert isinstance(forward, _internals.PythonFunction) and forward.is_differentiated
+    assert (forward.gradient_of, backward.gradient_of) == (None, tokens[0])
+    assert_close([forward.function(tf.ones(()))], [np.sin(1)])

@@ -7,7 +7,14 @@ import tensorflow as tf
 from keras import optimizers
 from reference import assert_same, mlp, regression, values
 
-from keras_accum import AccumulatingOptimizer, AccumulationMixin, with_accumulation
+from keras_accum import (
+    AccumulatingOptimizer,
+    AccumulationMixin,
+    explain,
+    recalibrate_statistics,
+    verify,
+    with_accumulation,
+)
 
 BAD_COUNTS = [0, -1, 2.5, True, "4"]
 
@@ -94,31 +101,30 @@ def test_the_mixin_after_the_model():
             Net(*arguments)
 
 
-class OwnStep(keras.Sequential):
-    def train_step(self, data):
-        return {"loss": tf.constant(0.0)}
+def test_keras_2():
+    """`tf_keras` is what `tf.keras` becomes with TF_USE_LEGACY_KERAS."""
+    model, optimizer = (type(name, (), {"__module__": "tf_keras.src"}) for name in ("Model", "SGD"))
+    for mistake in (
+        lambda: with_accumulation(model()),
+        lambda: type("Net", (AccumulationMixin, model), {})(),
+        lambda: AccumulatingOptimizer(optimizer(), 2),
+        lambda: with_accumulation(mlp()).compile(optimizer(), micro_batch_size=2),
+        lambda: verify(model(), *regression()),
+        lambda: explain(model(), *regression()),
+        lambda: recalibrate_statistics(model(), regression()[0]),
+    ):
+        with pytest.raises(TypeError, match=r"needs Keras 3.*TF_USE_LEGACY_KERAS"):
+            mistake()
 
 
-def test_a_train_step_is_never_bypassed():
-    class Mixed(AccumulationMixin, OwnStep):
-        pass
-
-    with pytest.raises(TypeError, match="`OwnStep` has its own `train_step`"):
-        with_accumulation(OwnStep(mlp().layers))
-    with pytest.raises(TypeError, match="`OwnStep` has its own `train_step`"):
-        Mixed(mlp().layers).compile("sgd", "mse", accumulation_steps=2)
-
-
-def test_a_train_step_that_bypasses_the_mixin():
+def test_count_samples_must_give_one_number():
     class Net(AccumulationMixin, keras.Sequential):
-        train_step = OwnStep.train_step
+        def count_samples(self, data):
+            return data[1]
 
     model = Net(mlp().layers)
-    model.compile("sgd", "mse", micro_batch_size=2)
-    with pytest.raises(ValueError, match="would do nothing"):
-        model.train_on_batch(*regression())
-    model.compile("sgd", "mse", accumulation_steps=2)
-    with pytest.warns(UserWarning, match="not weighted"):
+    model.compile("sgd", "mse", samples_per_update=8)
+    with pytest.raises(ValueError, match="one number"):
         model.train_on_batch(*regression())
 
 

@@ -212,7 +212,9 @@ def test_a_gan_resumes_from_its_weights_file(tmp_path):
     first.save_weights(tmp_path / "gan.weights.h5")
     model = compiled()
     model.load_weights(tmp_path / "gan.weights.h5")
-    for ours, theirs in zip(model.non_trainable_variables, first.non_trainable_variables, strict=True):
+    for ours, theirs in zip(
+        model.non_trainable_variables, first.non_trainable_variables, strict=True
+    ):
         ours.assign(theirs)  # Keras saves no seeds.
     model.fit(dataset(models.Gan.data()[10:], (11,)), verbose=0, shuffle=False)
     assert_same_model(model, reference_of(models.Gan), logs=False)
@@ -306,3 +308,27 @@ def test_a_stateful_recurrent_layer_is_refused():
     with pytest.raises(ValueError, match=r"'memory' is stateful.*initial_state"):
         model.compile("sgd", "mse", micro_batch_size=4)
         model.train_on_batch(np.ones((8, 2, 2)), np.ones((8, 2)))
+
+
+@pytest.mark.parametrize("option", [{"micro_batch_size": 3}, {"accumulation_steps": 1}], ids=str)
+@pytest.mark.filterwarnings("ignore:The optimizer that the step applies")
+def test_a_class_without_call_builds_in_its_step_on_replicas_too(option, mirrored):
+    class Lazy(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = layers.Dense(2, kernel_initializer="ones")
+
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = self.compute_loss(y=data[1], y_pred=self.dense(data[0]))
+            self.optimizer.apply(tape.gradient(loss, self.dense.weights), self.dense.weights)
+            return self.compute_metrics(*data[:2], self.dense(data[0]))
+
+    def train(strategy=None, **options):
+        with scope(strategy):
+            model = with_accumulation(Lazy())
+            model.compile(sgd(), "mse", metrics=["mae"], **options)
+        model.fit(dataset(regression(), (10, 11)), verbose=0, shuffle=False)
+        return model.dense.get_weights()
+
+    assert_close(train(mirrored, **option), train())

@@ -1,5 +1,7 @@
 """`AccumulatingOptimizer` on plain models and in custom loops."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -108,7 +110,10 @@ class Unused(keras.Model):
         return self.dense(x)
 
 
-def test_a_none_gradient_skips_decay_and_constraints(strategy):
+@pytest.mark.parametrize("merges", [True, False], ids=["merge_call", "as under NCCL"])
+def test_a_none_gradient_skips_decay_and_constraints(merges, strategy, monkeypatch):
+    if strategy:
+        monkeypatch.setattr(strategy.extended, "_use_merge_call", lambda: merges)
     with pytest.warns(UserWarning, match="Gradients do not exist"):
         model = check_wrapper(Unused, strategy=strategy, optimizer=with_exclusion)
     assert_same([model.spare.numpy()], [np.ones(3)])
@@ -381,3 +386,36 @@ def test_plain_tensorflow_variables():
     for (gradient,) in cut((np.array([1.0, 3.0], "float32"),), (1, 1)):
         optimizer.apply([gradient], [variable])
     assert variable.numpy() == -2
+
+
+class Centering(optimizers.SGD):
+    def apply_gradients(self, grads_and_vars):
+        return super().apply_gradients([(g - tf.reduce_mean(g), v) for g, v in grads_and_vars])
+
+
+@pytest.mark.parametrize("mode", ["wrapper", "across", "split"])
+@pytest.mark.slow_on_two
+def test_an_inner_optimizer_that_overrides_apply_gradients(mode, strategy):
+    windows = ((4, 4), (4, 4))
+    check(mlp, regression(), mode, strategy, windows=windows, loss="mse", optimizer=Centering)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(functools.partial(optimizers.Adam, beta_2=b) for b in (0.9, 0.999, 0.99999, 1 - 1e-8)),
+        functools.partial(optimizers.AdamW, beta_1=0.99999),
+        functools.partial(optimizers.SGD, momentum=0.9, nesterov=True),
+        *(functools.partial(optimizers.RMSprop, rho=r, momentum=0.5) for r in (0.9, 0.99999)),
+        functools.partial(optimizers.RMSprop, momentum=0.5, centered=True),
+    ],
+)
+def test_fused_kernels_equal_the_formulas_of_keras(make):
+    gradients = tf.constant(np.random.default_rng(0).normal(size=(5, 20)), "float32")
+    results = []
+    for optimizer in (make(), AccumulatingOptimizer(make(), 1)):
+        variable = keras.Variable(np.zeros(20), dtype="float32")
+        for gradient in gradients:
+            optimizer.apply([gradient], [variable])
+        results.append(variable.numpy())
+    assert np.linalg.norm(results[0] - results[1]) <= 2e-5 * np.linalg.norm(results[0])

@@ -48,20 +48,27 @@ def test_mixed_float16(mode, strategy):
     assert float(model.optimizer.loss_scale) == 2**15
 
 
-def check_bfloat16(make, mode, strategy=None):
-    """bfloat16 rounds 8 times as coarsely as float16, so it can miss `MIXED`. That is reported."""
-    reference = train_reference(make, regression(), loss="mse", **windows_for(mode))
-    model = train_ours(make, regression(), mode, strategy=strategy, loss="mse", **windows_for(mode))
-    assert_matches(model, reference, 8 * MIXED)
-    assert float(model.optimizer.loss_scale) == 1
-    if (found := error(model.get_weights(), reference.get_weights(), reference.start)) > MIXED:
-        pytest.xfail(f"Off by {found:.1e}. Stock Keras's graph and eager runs differ as much.")
+def check_bfloat16(make, mode, policy, strategy=None):
+    """bfloat16 rounds so coarsely that the yardstick is stock Keras's distance from float32."""
+    arguments = {"loss": "mse", **windows_for(mode)}
+
+    def rounded():
+        """With first weights that are the same in every type."""
+        model = make()
+        model.set_weights([np.round(weight * 16) / 16 for weight in model.get_weights()])
+        return model
+
+    true = train_reference(rounded, regression(), **arguments)
+    keras.config.set_dtype_policy(policy)
+    stock = train_reference(rounded, regression(), run_eagerly=False, **arguments)
+    model = train_ours(rounded, regression(), mode, strategy=strategy, **arguments)
+    ours, theirs = (error(m.get_weights(), true.get_weights(), true.start) for m in (model, stock))
+    assert ours <= 2 * theirs and float(model.optimizer.loss_scale) == 1
 
 
 @pytest.mark.parametrize("mode", ALL_MODES)
 def test_mixed_bfloat16(mode, strategy):
-    keras.config.set_dtype_policy("mixed_bfloat16")
-    check_bfloat16(mlp, mode, strategy)
+    check_bfloat16(mlp, mode, "mixed_bfloat16", strategy)
 
 
 def linear():
@@ -76,8 +83,7 @@ def test_float16_variables(mode):
 
 @pytest.mark.parametrize("mode", ALL_MODES)
 def test_bfloat16_variables(mode):
-    keras.config.set_dtype_policy("bfloat16")
-    check_bfloat16(linear, mode)
+    check_bfloat16(linear, mode, "bfloat16")
 
 
 def test_a_thousand_bfloat16_gradients_average_to_themselves():
@@ -164,6 +170,27 @@ def test_many_skipped_windows_warn_once(jit_compile):
     with pytest.warns(UserWarning, match="windows were skipped") as seen:
         model.fit(x, y * np.nan, batch_size=1, verbose=0)
     assert len(seen) == 1
+
+
+def test_under_xla_that_warning_comes_while_fit_runs():
+    x, y = regression(60)
+    model, steps = mlp(), []
+    model.compile(AccumulatingOptimizer("sgd", 1, skip_nonfinite=True), "mse", jit_compile=True)
+    counter = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda i, logs: steps.append(i))
+    with pytest.raises(UserWarning, match="windows were skipped"):
+        model.fit(x, y * np.nan, batch_size=1, verbose=0, callbacks=[counter])
+    assert len(steps) <= 30
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_float16_overflow_on_one_replica_drops_the_window_with_its_statistics(mode, mirrored):
+    keras.config.set_dtype_policy("mixed_float16")
+    x, y = regression(8)
+    y[7] = 1e4
+    start = values(batch_norm_first().weights)
+    model = train_ours(batch_norm_first, (x, y), mode, EVEN[:1], strategy=mirrored, loss="mse")
+    assert_same(values(model.weights), start)
+    assert (int(model.optimizer.skipped_updates), float(model.optimizer.loss_scale)) == (1, 2**14)
 
 
 def test_float8_layers_train_as_on_the_large_batch():

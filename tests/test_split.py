@@ -1,6 +1,9 @@
 """What only split mode does. What it shares is tested beside the across-steps step."""
 
+import contextlib
+
 import keras
+import models
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -12,8 +15,10 @@ from reference import (
     assert_close,
     assert_matches,
     assert_same,
+    assert_same_model,
     check,
     dataset,
+    fitted,
     mlp,
     regression,
     rng,
@@ -26,9 +31,11 @@ from reference import (
     values,
 )
 
-from keras_accum import _internals, with_accumulation
+from keras_accum import _internals, row_wise, with_accumulation
 
+# The option matters only where there is no plan.
 WHOLE = {"whole_batch_loss": True}
+PLAIN = {"run_eagerly": True}
 
 
 class Mixed(keras.Model):
@@ -101,17 +108,19 @@ def test_the_graph_does_not_grow_with_the_number_of_micro_batches():
 
 
 class Counting(layers.Layer):
-    """Notes its traces, and the most rows that it has ever been run on."""
+    """Notes its traces, and the rows that it is run on."""
 
     def __init__(self):
         super().__init__()
-        self.traces = 0
-        self.most = tf.Variable(0, trainable=False)
+        vars(self).update(traces=0, rows=[])
 
     def call(self, x):
+        def note(own):
+            self.rows.append(len(own))
+            return own
+
         self.traces += 1
-        self.most.assign(tf.maximum(self.most, tf.shape(x)[0]))
-        return x
+        return tf.ensure_shape(tf.py_function(note, [x], x.dtype), x.shape)
 
     def compute_output_shape(self, shape):
         return shape
@@ -128,11 +137,20 @@ def test_a_short_last_batch_does_not_retrace_each_epoch():
 
 @pytest.mark.parametrize("how", [{}, {"run_eagerly": True}, {"jit_compile": True}], ids=str)
 def test_evaluate_and_predict_are_split(how):
-    plain = keras.Sequential([keras.Input((4,)), Counting(), layers.Dense(2)])
+    """XLA cannot call Python, but a block can tell its rows."""
+    rows = row_wise(
+        layers.Lambda(lambda x: 0 * x + ops.cast(ops.shape(x)[0], x.dtype), lambda s: s)
+    )
+    model = with_accumulation(keras.Sequential([keras.Input((4,)), rows]))
+    model.compile("sgd", "mae", micro_batch_size=4, **how)
+    x, _ = regression(10)
+    assert_same([model.predict(x, verbose=0)[:, 0]], [[4] * 8 + [2] * 2])
+    assert model.evaluate(x, 0 * x, verbose=0) == pytest.approx(3.6)
+
+    plain = mlp()
     model, (x, y) = with_accumulation(plain), regression()
     model.compile("sgd", "mse", metrics=["mae"], micro_batch_size=4, **how)
     ours = model.evaluate(x, y, verbose=0), model.predict(x, verbose=0)
-    assert plain.layers[0].most.numpy() == 4
     plain.compile("sgd", "mse", metrics=["mae"])
     assert_close(ours, (plain.evaluate(x, y, verbose=0), plain.predict(x, verbose=0)))
 
@@ -154,28 +172,38 @@ def sigmoid_mlp():
     return keras.Sequential([*mlp(kernel_regularizer="l2").layers, layers.Activation("sigmoid")])
 
 
+def ways(is_planned, strategy):
+    return "split" if is_planned else {**WHOLE, **PLAIN}, strategy
+
+
+both_ways = pytest.mark.parametrize("is_planned", [True, False], ids=["plan", "plain"])
+
+
+@both_ways
 @pytest.mark.parametrize("loss", ["dice", "tversky"])
 @pytest.mark.slow_on_two
-def test_whole_batch_loss_makes_dice_exact(loss, strategy):
+def test_a_loss_over_the_whole_batch(loss, is_planned, strategy):
     fit = {"validation_data": binary(), "validation_batch_size": 12}
-    check(sigmoid_mlp, binary(), WHOLE, strategy, loss=loss, metrics=lambda: ["mae"], fit=fit)
+    arguments = {"loss": loss, "metrics": lambda: ["mae"], "fit": fit}
+    check(sigmoid_mlp, binary(), *ways(is_planned, strategy), **arguments)
 
 
-@pytest.mark.parametrize("how", [{"run_eagerly": True}, {"jit_compile": True}], ids=str)
-def test_whole_batch_loss_eager_and_xla(how):
-    check(sigmoid_mlp, binary(), WHOLE, loss="dice", ours=how)
+def test_a_loss_over_the_whole_batch_under_xla():
+    check(sigmoid_mlp, binary(), WHOLE, loss="dice", ours={"jit_compile": True})
 
 
-def test_whole_batch_loss_in_mixed_precision():
+@both_ways
+def test_a_loss_over_the_whole_batch_in_mixed_precision(is_planned):
     keras.config.set_dtype_policy("mixed_float16")
-    check(sigmoid_mlp, binary(), WHOLE, None, MIXED, loss="dice")
+    check(sigmoid_mlp, binary(), *ways(is_planned, None), MIXED, loss="dice")
 
 
+@both_ways
 @pytest.mark.slow_on_two
-def test_whole_batch_loss_keeps_masks(strategy):
+def test_a_loss_over_the_whole_batch_keeps_masks(is_planned, strategy):
     ids, labels = tokens()
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    check(tagger, (ids, np.abs(labels)), WHOLE, strategy, loss=loss)
+    check(tagger, (ids, np.abs(labels)), *ways(is_planned, strategy), loss=loss)
 
 
 class TwoTowers(keras.Model):
@@ -197,12 +225,13 @@ class TwoTowers(keras.Model):
         )
 
 
-def test_a_contrastive_loss_with_a_temperature_and_added_losses(strategy):
-    check(TwoTowers, regression()[:1], WHOLE, strategy)
+@both_ways
+def test_a_contrastive_loss_with_a_temperature_and_added_losses(is_planned, strategy):
+    check(TwoTowers, regression()[:1], *ways(is_planned, strategy))
 
 
 @pytest.mark.parametrize("seeded", [True, False], ids=["own seed", "global seed"])
-def test_both_passes_draw_the_same_masks_and_state_counts_once(seeded):
+def test_without_a_plan_both_passes_draw_the_same_masks_and_state_counts_once(seeded):
     """With a loss that does not couple rows, the cached gradient is the ordinary one."""
 
     def make():
@@ -222,17 +251,19 @@ def test_both_passes_draw_the_same_masks_and_state_counts_once(seeded):
         )
         return [*values(model.variables), *model.history.history.values()]
 
-    assert_close(train(WHOLE), train("split"))
+    assert_close(train({**WHOLE, **PLAIN}), train(PLAIN))
 
 
-def test_randomness_that_cannot_be_replayed_is_refused():
-    noise = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), lambda shape: shape)
+@pytest.mark.untraceable
+def test_without_a_plan_randomness_that_cannot_be_replayed_is_refused():
+    noise = layers.Lambda(lambda x: x + tf.random.normal(list(x.shape)), lambda shape: shape)
     model = with_accumulation(keras.Sequential([keras.Input((4,)), noise, layers.Dense(2)]))
     model.compile("sgd", "mse", micro_batch_size=4, **WHOLE)
     with pytest.raises(ValueError, match="SeedGenerator"):
-        model.train_on_batch(*regression())
+        model.train_on_batch(*regression(8))
 
 
+@row_wise
 class Hungry(layers.Layer):
     """Asks for petabytes when a micro-batch holds more than `limit` positive inputs."""
 
@@ -334,3 +365,48 @@ def test_a_step_that_fails_halfway_adds_nothing_to_the_next(strategy):
         model.fit(x, rng(1).normal(size=(8, 2)), verbose=0, shuffle=False)
     model.fit(dataset(data, (8,)), verbose=0, shuffle=False)
     assert_matches(model, reference)
+
+
+@pytest.mark.parametrize(
+    ("error", "words", "expected"),
+    [
+        (tf.errors.UnknownError, "No algorithm worked!", True),
+        (tf.errors.InternalError, "Dst tensor is not initialized.", True),
+        (tf.errors.NotFoundError, "Autotuning failed for HLO", True),
+        (tf.errors.InternalError, "Blas GEMM launch failed", False),
+        (tf.errors.InvalidArgumentError, "Failed to allocate", False),
+    ],
+)
+def test_auto_knows_how_a_gpu_runs_out_of_memory(error, words, expected):
+    def limited(x):
+        if len(x) > 3:
+            raise error(None, None, words)
+        return x
+
+    class Limited(Counting):
+        def call(self, x):
+            return limited(x)
+
+    model = with_accumulation(keras.Sequential([keras.Input((4,)), Limited(), layers.Dense(2)]))
+    model.compile("sgd", "mse", micro_batch_size="auto", **PLAIN)
+    with contextlib.nullcontext() if expected else pytest.raises(error):
+        model.train_on_batch(*regression(12))
+    assert model.micro_batch_size == (3 if expected else None)
+
+
+@pytest.mark.slow_on_two
+def test_auto_puts_back_the_updates_that_a_failed_try_had_made(strategy):
+    """The critic has been updated when the generator's loop runs out of memory."""
+
+    class Starving(models.Gan):
+        def __init__(self):
+            super().__init__()
+            self.hungry = Hungry(3)
+
+        def generator_loss(self, rows):
+            fakes = self.hungry(self.fakes(rows) + 0 * self.critic.weights[0][0, 0])
+            return ops.mean(self.critic(fakes))
+
+    model = fitted(Starving, strategy=strategy, micro_batch_size="auto")
+    assert model.micro_batch_size == 3
+    assert_same_model(model, fitted(Starving, strategy=strategy, micro_batch_size=3))

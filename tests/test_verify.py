@@ -156,7 +156,9 @@ class AlwaysNoisy(layers.Layer):
 
 def test_noise_cannot_hide_an_error():
     body = [layers.Dense(4), layers.BatchNormalization(), AlwaysNoisy(), layers.Dense(2)]
-    report = verify(compiled(keras.Sequential([keras.Input((4,)), *body]), **SPLIT), *regression(16))
+    report = verify(
+        compiled(keras.Sequential([keras.Input((4,)), *body]), **SPLIT), *regression(16)
+    )
     assert not report and report.tolerance == 1e-4 and "cannot be told" in str(report)
 
 

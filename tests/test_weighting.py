@@ -4,7 +4,19 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, losses, ops
-from reference import MODES, ROWS, check, mlp, regression, rng, tagger, tokens
+from reference import (
+    MODES,
+    ROWS,
+    check,
+    error,
+    mlp,
+    regression,
+    rng,
+    tagger,
+    tokens,
+    train_ours,
+    train_reference,
+)
 
 import keras_accum
 
@@ -14,6 +26,14 @@ L2 = keras.regularizers.L2(0.05)
 
 def crossentropy(**kwargs):
     return losses.SparseCategoricalCrossentropy(from_logits=True, **kwargs)
+
+
+def assert_warns_and_differs(make, data, strategy, **arguments):
+    reference = train_reference(make, data, **arguments)
+    with pytest.warns(UserWarning, match="micro_batch_size") as seen:
+        model = train_ours(make, data, "across", strategy=strategy, **arguments)
+    assert len(seen) == 1
+    assert error(model.get_weights(), reference.get_weights(), reference.start) > 0.01
 
 
 def row_weights(*shape):
@@ -101,12 +121,7 @@ def test_outputs_that_need_a_weight_each(mode, strategy, second):
     if mode == "split":
         check(*arguments, windows=windows, loss=loss)
     else:
-        with (
-            pytest.warns(UserWarning, match="micro_batch_size") as seen,
-            pytest.raises(AssertionError),
-        ):
-            check(*arguments, windows=windows, loss=loss)
-        assert len(seen) == 1
+        assert_warns_and_differs(*arguments[:2], strategy, windows=windows, loss=loss)
 
 
 class Penalty(layers.Layer):
@@ -202,8 +217,10 @@ def test_two_and_fourteen_tokens_give_the_mean_over_sixteen(mode):
     assert history.history["loss"] == pytest.approx([2 * 64 / 16])
 
 
-def test_a_loss_that_couples_rows_warns_once(mode):
+def test_a_loss_that_couples_rows(mode):
     x, y = regression()
-    with pytest.warns(UserWarning, match="whole_batch_loss") as seen, pytest.raises(AssertionError):
-        check(mlp, (x, (y > 0).astype("float32")), mode, loss="dice")
-    assert len(seen) == 1
+    data = x, (y > 0).astype("float32")
+    if mode == "split":
+        check(mlp, data, mode, loss="dice")
+    else:
+        assert_warns_and_differs(mlp, data, None, loss="dice")

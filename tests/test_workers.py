@@ -13,9 +13,11 @@ from reference import (
     assert_same,
     error,
     finish,
+    fitted,
     mlp,
     regression,
     start_python,
+    state_of,
     take,
     train_reference,
     with_statistics,
@@ -47,6 +49,10 @@ def test_two_workers(tmp_path):
         assert_reaches(weights, reference)
         expected = reference.history.history, reference.evaluate(*data, verbose=0, return_dict=True)
         assert_close(tf.nest.flatten((history, logs)), tf.nest.flatten(expected), FLOAT32)
+
+    for name, (cls, sizes, options) in worker.OWN_STEPS.items():
+        reference = fitted(cls, sizes=(10, 11) if "accumulation_steps" in options else sizes)
+        assert error(results[name], state_of(reference), reference.start) <= FLOAT32, name
 
     reference = train_reference(mlp, regression(), ((10,), (11,)), worker.scaled, loss="mse")
     assert_reaches(results["custom loop"], reference)

@@ -4,15 +4,18 @@ import pickle
 import sys
 
 import keras
+import models
 import numpy as np
 import pytest
 import tensorflow as tf
 from reference import (
     cut,
     dataset,
+    fitted,
     mlp,
     regression,
     sgd,
+    state_of,
     take,
     train_ours,
     values,
@@ -38,12 +41,35 @@ def runs():
     x, y = data = regression()
     common = {"loss": "mse", "metrics": lambda: ["mae"]}
     common["fit"] = {"validation_data": dataset(data, (9, 12)), "epochs": 2}
-    exact = {"batch_norm": "exact", "whole_batch_loss": True}
+    exact = {"batch_norm": "exact"}
     return {
         "across": (with_statistics, data, "across", {**common, "windows": ((5, 1, 4), (5, 6))}),
         "split": (with_statistics, data, "split", common),
         "exact": (normalized, (x, (y > 0).astype("float32")), exact, {"loss": "dice"}),
     }
+
+
+OWN_STEPS = {
+    "gan": (models.Gan, (1, 20), {"micro_batch_size": 3}),
+    "contrastive": (models.SimClr, (10, 11), {"micro_batch_size": 3}),
+    "texts": (models.Texts, (10, 11), {"micro_batch_size": 3}),
+    "own step across": (models.Own, (5, 1, 4, 5, 6), {"accumulation_steps": 3}),
+}
+
+
+def one_draw(strategy):
+    """No seed is set, and both workers must still end alike."""
+
+    class Noisy(models.Own):
+        def objective(self, x, y):
+            return super().objective(x + tf.random.normal([4]), y)
+
+    with strategy.scope():
+        model = keras_accum.with_accumulation(Noisy())
+        model.compile(sgd(), micro_batch_size=3)
+    tf.random.set_seed(None)
+    model.fit(dataset(regression(), (10, 11)), verbose=0, shuffle=False)
+    return state_of(model)
 
 
 def custom_loop(strategy):
@@ -108,6 +134,9 @@ def main(folder):
         model = train_ours(make, data, mode, strategy=strategy, **arguments)
         logs = model.evaluate(*data, batch_size=32, verbose=0, return_dict=True)
         results[name] = values(model.weights), model.history.history, logs
+    for name, (cls, sizes, options) in OWN_STEPS.items():
+        results[name] = state_of(fitted(cls, sizes=sizes, strategy=strategy, **options))
+    results["one draw"] = one_draw(strategy)
     results["custom loop"] = custom_loop(strategy)
     results["overflow"] = overflow(strategy)
     results["resume"] = resume(strategy, f"{folder}/{index}.weights.h5")

@@ -223,8 +223,11 @@ def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
 class BuildsFromOneReplica:
     """Keras builds from the replicas' mean batch, which fails when their shapes differ."""
 
+    def _builds_in_its_step(self) -> bool:
+        return False
+
     def _maybe_symbolic_build(self: Any, iterator: Any = None, data_batch: Any = None) -> None:
-        if self._distribute_strategy is None:
+        if self._distribute_strategy is None or self._builds_in_its_step():
             return
         strategy = self._distribute_strategy
         with contextlib.nullcontext() if tf.distribute.has_strategy() else strategy.scope():

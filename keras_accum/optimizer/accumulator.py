@@ -151,6 +151,7 @@ class Accumulator(tf.Module):
     def when_ready(gradients: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
         """If any of the gradients fails, nothing within this runs."""
         if tf.executing_eagerly():
+            _distribute.once(lambda: None)  # Nor if another replica fails.
             return contextlib.nullcontext()
         tensors = [getattr(g, "values", g) for g in gradients if g is not None]
         with tf.control_dependencies([tf.convert_to_tensor(tensor) for tensor in tensors]):

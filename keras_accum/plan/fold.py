@@ -18,7 +18,22 @@ _INTEGERS = (tf.int32, tf.int64)
 # Ops that only move entries about, and the inputs that those come from.
 _MOVES: dict[str, slice] = {
     **dict.fromkeys(
-        ["BroadcastTo", "ExpandDims", "GatherV2", "Pad", "Reshape", "ReverseV2", "Roll", "Slice", "SplitV", "Squeeze", "StridedSlice", "Tile", "Transpose", "Unpack"],
+        [
+            "BroadcastTo",
+            "ExpandDims",
+            "GatherV2",
+            "Pad",
+            "Reshape",
+            "ReverseV2",
+            "Roll",
+            "Slice",
+            "SplitV",
+            "Squeeze",
+            "StridedSlice",
+            "Tile",
+            "Transpose",
+            "Unpack",
+        ],
         slice(0, 1),
     ),
     **dict.fromkeys(("Fill", "Split", "ScatterNd"), slice(1, 2)),
@@ -31,10 +46,47 @@ _MOVES: dict[str, slice] = {
 _REDUCTIONS = {"Prod": "Mul", "Sum": "AddV2", "Max": "Maximum", "Min": "Minimum"}
 _REDUCTIONS |= {"All": "LogicalAnd", "Any": "LogicalOr"}
 _ENTRYWISE = frozenset(
-    ["Abs", "Add", "AddV2", "Cast", "Equal", "FloorDiv", "FloorMod", "Greater", "GreaterEqual", "Less", "LessEqual", "LogicalAnd", "LogicalNot", "LogicalOr", "Maximum", "Minimum", "Mul", "Neg", "NotEqual", "Select", "SelectV2", "Sub"]
+    [
+        "Abs",
+        "Add",
+        "AddV2",
+        "Cast",
+        "Equal",
+        "FloorDiv",
+        "FloorMod",
+        "Greater",
+        "GreaterEqual",
+        "Less",
+        "LessEqual",
+        "LogicalAnd",
+        "LogicalNot",
+        "LogicalOr",
+        "Maximum",
+        "Minimum",
+        "Mul",
+        "Neg",
+        "NotEqual",
+        "Select",
+        "SelectV2",
+        "Sub",
+    ]
 )
 _ON_CONSTANTS = frozenset(
-    ["Cumprod", "Cumsum", "InvertPermutation", "ListDiff", "OneHot", "OnesLike", "Pow", "Range", "Sign", "TopKV2", "Unique", "Where", "ZerosLike"]
+    [
+        "Cumprod",
+        "Cumsum",
+        "InvertPermutation",
+        "ListDiff",
+        "OneHot",
+        "OnesLike",
+        "Pow",
+        "Range",
+        "Sign",
+        "TopKV2",
+        "Unique",
+        "Where",
+        "ZerosLike",
+    ]
 )
 _FOLDED = {*_MOVES, *_REDUCTIONS, *_ENTRYWISE, *_ON_CONSTANTS, "DynamicStitch"}
 
@@ -130,7 +182,7 @@ def _entry(call: Call, kind: str, *dims: Dim) -> Dim:
     are_sizes = all(symbol.is_size for symbol in sizes.symbols_of(dims))
     if not sizes.symbols_of(dims) and kind in _CONSTANTS:
         return int(_CONSTANTS[kind](*dims))
-    is_safe = are_sizes or kind.startswith(("Select", "Logical")) 
+    is_safe = are_sizes or kind.startswith(("Select", "Logical"))
     is_safe |= kind == "FloorMod" and dims[1] == 1
     if is_safe and (result := _SIMPLER.get(kind, _never)(call, *dims)) is not None:
         return result

@@ -4,7 +4,57 @@ from collections.abc import Sequence
 
 # Linear in all their float inputs together.
 SUMS = frozenset(
-    ["Add", "AddN", "AddV2", "Sub", "BiasAdd", "ConcatV2", "Pack", "Select", "SelectV2", "DynamicStitch", "TensorScatterAdd", "TensorScatterSub", "TensorScatterUpdate", "Identity", "Cast", "Neg", "Reshape", "ExpandDims", "Squeeze", "Transpose", "Unpack", "Split", "SplitV", "Slice", "StridedSlice", "StridedSliceGrad", "Pad", "MirrorPad", "Tile", "BroadcastTo", "Fill", "ReverseV2", "GatherV2", "GatherNd", "ScatterNd", "Sum", "Mean", "BiasAddGrad", "UnsortedSegmentSum", "Cumsum", "DiagPart", "MatrixDiagPartV3", "MatrixDiagV3", "MatrixBandPart", "AvgPool", "SpaceToBatchND", "BatchToSpaceND", "CheckNumerics", "EnsureShape"]
+    [
+        "Add",
+        "AddN",
+        "AddV2",
+        "Sub",
+        "BiasAdd",
+        "ConcatV2",
+        "Pack",
+        "Select",
+        "SelectV2",
+        "DynamicStitch",
+        "TensorScatterAdd",
+        "TensorScatterSub",
+        "TensorScatterUpdate",
+        "Identity",
+        "Cast",
+        "Neg",
+        "Reshape",
+        "ExpandDims",
+        "Squeeze",
+        "Transpose",
+        "Unpack",
+        "Split",
+        "SplitV",
+        "Slice",
+        "StridedSlice",
+        "StridedSliceGrad",
+        "Pad",
+        "MirrorPad",
+        "Tile",
+        "BroadcastTo",
+        "Fill",
+        "ReverseV2",
+        "GatherV2",
+        "GatherNd",
+        "ScatterNd",
+        "Sum",
+        "Mean",
+        "BiasAddGrad",
+        "UnsortedSegmentSum",
+        "Cumsum",
+        "DiagPart",
+        "MatrixDiagPartV3",
+        "MatrixDiagV3",
+        "MatrixBandPart",
+        "AvgPool",
+        "SpaceToBatchND",
+        "BatchToSpaceND",
+        "CheckNumerics",
+        "EnsureShape",
+    ]
 )
 # Linear in each float input, while the others stay as they are.
 PRODUCTS = frozenset(["Mul", "MulNoNan", "MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"])
@@ -12,7 +62,16 @@ PRODUCTS = frozenset(["Mul", "MulNoNan", "MatMul", "BatchMatMulV2", "BatchMatMul
 QUOTIENTS = frozenset({"RealDiv", "DivNoNan", "Div", "Xdivy"})
 # They hand on what they are given, within lists or through a `while` that a gradient made.
 CARRIERS = frozenset(
-    ["OptionalFromValue", "OptionalGetValue", "TensorListFromTensor", "TensorListGetItem", "TensorListSetItem", "TensorListStack", "IdentityN", "EagerPyFunc"]
+    [
+        "OptionalFromValue",
+        "OptionalGetValue",
+        "TensorListFromTensor",
+        "TensorListGetItem",
+        "TensorListSetItem",
+        "TensorListStack",
+        "IdentityN",
+        "EagerPyFunc",
+    ]
 )
 
 

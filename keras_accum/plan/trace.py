@@ -48,7 +48,16 @@ def trace(model: keras.Model, step: Callable[[Any], Any], signature: Signature) 
 
 
 _VARIABLE_OPTIONS = frozenset(
-    ["initial_value", "trainable", "name", "dtype", "shape", "constraint", "synchronization", "aggregation"]
+    [
+        "initial_value",
+        "trainable",
+        "name",
+        "dtype",
+        "shape",
+        "constraint",
+        "synchronization",
+        "aggregation",
+    ]
 )
 
 

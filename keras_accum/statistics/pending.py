@@ -102,11 +102,14 @@ class PendingMoments(tf.train.experimental.PythonState):
             stacked = _distribute.each(lambda: tf.stack([self._pooled(row) for row in self.rows]))
             return _distribute.local(stacked)[0]
 
-        # A SavedModel asks while it traces.
-        with tf.init_scope(), _distribute.scope(self.strategy):
-            if _distribute.active():
-                pooled = tf.function(pooled, autograph=False).get_concrete_function()
-            array = pooled().numpy()
+        def read() -> np.ndarray:
+            with _distribute.scope(self.strategy):
+                if _distribute.active():
+                    return tf.function(pooled, autograph=False).get_concrete_function()().numpy()
+                return pooled().numpy()
+
+        # A SavedModel asks from within a graph.
+        array = read() if tf.executing_eagerly() else _distribute.afresh(read)
         return array if array[:, 0].any() else np.zeros((0, 3, 0))
 
     def from_array(self, array: Any) -> None:

@@ -66,14 +66,15 @@ class AcrossSteps(Step):
         return runner.on_iterator(run, model.steps_per_execution, in_graph)
 
     def run(self, phase: str, method: Run, data: Any) -> Any:
+        model = self.model
         if phase == "test" and self._evaluator:
             return self._evaluator.run(phase, method, data)
         if phase != "train":
-            with running(self.model):
+            with running(model):
                 return method(data)
-        if not tf.executing_eagerly() or _distribute.active():
+        if not tf.executing_eagerly():
             return self._train(method, data)
-        rollback = _state.Rollback(self.model, self.model.non_trainable_variables)
+        rollback = _distribute.once(lambda: _state.Rollback(model, model.non_trainable_variables))
         try:
             return self._train(method, data)
         except BaseException:

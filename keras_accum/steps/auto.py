@@ -34,7 +34,7 @@ class AutoSize:
     def __init__(self) -> None:
         self.limit: int | None = None
         self.chosen: int | None = None
-        self._is_past_loops = _distribute.outside_scope(
+        self._is_past_loops = _distribute.afresh(
             lambda: tf.Variable(0, dtype="int64", trainable=False)
         )
 

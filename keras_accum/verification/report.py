@@ -100,9 +100,11 @@ def verify(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None)
 def _build(model: keras.Model, data: Any) -> None:
     """As `fit` would, so that no trial makes a variable that the model keeps."""
     with _distribute.scope(model.distribute_strategy), _state.frozen(_state.all_variables(model)):
+        if has_own_step(model):
+            return
         if _distribute.active():
             _internals.build_for(model, data)
-        elif not has_own_step(model):
+        else:
             _state.build_quietly(model, keras.utils.unpack_x_y_sample_weight(data)[0])
 
 

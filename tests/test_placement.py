@@ -1,0 +1,178 @@
+"""Where tensors and variables live, with logical devices in place of GPUs."""
+
+import keras
+import models
+import pytest
+import tensorflow as tf
+from conftest import DEVICES, ON_GPU
+from keras import layers
+from reference import assert_close, dataset, mlp, regression, scope, tagger, tokens
+from tensorflow.python.eager import context
+from tensorflow.python.framework import kernels
+
+from keras_accum import AccumulatingOptimizer, _state, with_accumulation
+from keras_accum.optimizer import accumulator_of
+
+HOST = "CPU:0"
+
+
+def partitions(run):
+    """For the largest function that `run` calls, each device's nodes as they were executed."""
+    context.enable_graph_collection()
+    try:
+        run()
+        functions = context.export_run_metadata().function_graphs
+    finally:
+        context.disable_graph_collection()
+    largest = max(functions, key=lambda f: len(f.post_optimization_graph.node))
+    return [{node.name: node for node in graph.node} for graph in largest.partition_graphs]
+
+
+def sent_in_each_round(nodes):
+    """The tensors that enter a loop unchanged, and leave for another device within it."""
+    for node in nodes.values():
+        if node.op in ("_Send", "_HostSend"):
+            source = nodes[node.input[0].lstrip("^").split(":")[0]]
+            while source.op in ("Identity", "Switch", "Merge"):
+                source = nodes[source.input[0].split(":")[0]]
+            if source.op == "Enter" and node.attr["T"].type == tf.float32:
+                yield source.name
+
+
+def trained(make, strategy, **options):
+    with scope(strategy):
+        model = with_accumulation(make())
+        model.compile("adam", "mse", micro_batch_size=2, **options)
+    return model, lambda: model.fit(dataset(regression(), (12,)), verbose=0, shuffle=False)
+
+
+@pytest.fixture(params=["one", "two"])
+def devices(request):
+    is_one = request.param == "one"
+    return (
+        tf.distribute.OneDeviceStrategy(DEVICES[0])
+        if is_one
+        else request.getfixturevalue("mirrored")
+    )
+
+
+def test_the_batch_crosses_to_a_device_once(devices):
+    graphs = partitions(trained(mlp, devices)[1])
+    assert [name for nodes in graphs for name in sent_in_each_round(nodes)] == []
+    slices = [
+        n for nodes in graphs for n in nodes.values() if n.op == "Slice" and "while" in n.name
+    ]
+    assert slices and not any(node.device.endswith(HOST) for node in slices)
+
+
+def test_kept_tensors_wait_on_the_host(devices):
+    def make():
+        return models.net(4, 2, layers.BatchNormalization())
+
+    graphs = partitions(trained(make, devices, batch_norm="exact", keep_every=1)[1])
+    nodes = [node for own in graphs for node in own.values()]
+    lists = [node for node in nodes if node.op in ("TensorListSetItem", "TensorListGetItem")]
+    assert lists and all(node.device.endswith(HOST) for node in lists)
+    products = [node for node in nodes if "MatMul" in node.op]
+    assert products and not any(node.device.endswith(HOST) for node in products)
+
+
+def test_a_backup_is_one_copy_in_host_memory(mirrored):
+    with mirrored.scope():
+        model = mlp()
+    backup = _state.Backup(model.weights)
+    assert [value.device[-5:] for _, value in backup._saved] == [HOST] * 4
+
+
+def test_auto_backs_up_only_what_a_failed_try_could_have_changed(monkeypatch):
+    backed_up = []
+    monkeypatch.setattr(_state.Backup, "__init__", lambda _, variables: backed_up.append(variables))
+    for cls in (models.Distiller, models.Gan):
+        model = with_accumulation(cls())
+        model.compile(**cls.arguments(), micro_batch_size="auto")
+        model.fit(dataset(cls.data(), (8,)), verbose=0, shuffle=False)
+    handles = {id(variable.handle) for variable in backed_up[1]}
+    assert backed_up[0] == []
+    assert all(id(weight.value.handle) in handles for weight in model.critic.weights)
+    assert not any(id(weight.value.handle) in handles for weight in model.generator.weights)
+
+
+class Spread(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.parts = [layers.Dense(4), layers.Dense(2)]
+        for device, part in zip(DEVICES, self.parts, strict=True):
+            with tf.device(device):
+                part.build((None, 4))
+        self.built = True
+
+    def call(self, x):
+        for device, part in zip(DEVICES, self.parts, strict=True):
+            with tf.device(device):
+                x = part(x)
+        return x
+
+
+@pytest.mark.parametrize("option", [{"accumulation_steps": 3}, {"micro_batch_size": 4}], ids=str)
+def test_a_model_that_is_spread_over_devices_by_hand(option):
+    data, model, plain = regression(12), with_accumulation(Spread()), Spread()
+    plain.set_weights(model.get_weights())
+    model.compile("sgd", "mse", jit_compile=False, **option)
+    plain.compile("sgd", "mse", jit_compile=False)
+    plain.train_on_batch(*data)
+    size = 4 if "accumulation_steps" in option else 12
+    graphs = partitions(lambda: model.fit(*data, batch_size=size, verbose=0))
+    assert_close(model.get_weights(), plain.get_weights())
+    sums = accumulator_of(model.optimizer).window.sums
+    assert [own.value.device for own in sums] == [w.value.device for w in model.weights]
+    products = {n.device[-5:] for own in graphs for n in own.values() if "MatMul" in n.op}
+    assert products >= set(DEVICES)
+
+
+def op_types(step, data):
+    graph = tf.function(step).get_concrete_function(data).graph.as_graph_def()
+    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+    return {(node.op, node.attr["T"].type if "T" in node.attr else None) for node in nodes}
+
+
+def has_gpu_kernel(kind, dtype):
+    def takes(kernel):
+        allowed = [c.allowed_values.list.type for c in kernel.constraint if c.name == "T"]
+        return not allowed or dtype in allowed[0]
+
+    registered = kernels.get_registered_kernels_for_op(kind).kernel
+    return any(k.device_type in ("GPU", "DEFAULT") and takes(k) for k in registered)
+
+
+def normalized():
+    return models.net(4, 2, layers.Dropout(0.5), layers.BatchNormalization())
+
+
+@pytest.mark.skipif(not (ON_GPU or has_gpu_kernel("MatMul", 1)), reason="needs a build for GPUs")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"accumulation_steps": 2},
+        {"samples_per_update": 8},
+        {"micro_batch_size": 2},
+        {"micro_batch_size": 2, "batch_norm": "exact"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("make", [normalized, tagger])
+@pytest.mark.slow_on_two
+def test_every_op_that_we_add_has_a_gpu_kernel(make, options, strategy):
+    keras.config.set_dtype_policy("mixed_float16")
+    data = regression() if make is normalized else tokens()
+    loss = "mse" if make is normalized else "sparse_categorical_crossentropy"
+    plain = make()
+    plain.compile("adam", loss)
+    with scope(strategy):
+        model = with_accumulation(make())
+        steps = options.get("accumulation_steps", 1)
+        optimizer = AccumulatingOptimizer("adam", steps, adaptive_clip=0.1, track_norm=True)
+        model.compile(optimizer, loss, **options)
+    step = (lambda d: strategy.run(model.train_step, (d,))) if strategy else model.train_step
+    added = op_types(step, data) - op_types(plain.train_step, data)
+    # A warning about skipped updates calls Python, in a branch that is all but never taken.
+    assert {op for op in added if not has_gpu_kernel(*op)} <= {("PyFunc", None)}
