@@ -6,7 +6,7 @@ DATA ?=
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-slow lint benchmark benchmark-accuracy
+.PHONY: demo test test-slow test-gpu lint benchmark benchmark-accuracy
 .PRECIOUS: $(VENV)/extra-%
 
 demo: $(VENV)/extra-demo
@@ -19,13 +19,18 @@ test: $(VENV)/extra-test
 test-slow: $(VENV)/extra-test $(VENV)/extra-examples $(VENV)/extra-benchmark
 	$(VENV)/bin/python -m pytest -n 3 --dist worksteal -m slow
 
+# The comparisons with plain Keras, on this machine's GPUs. One GPU is divided into two.
+test-gpu: $(VENV)/extra-test
+	KERAS_ACCUM_TEST_GPU=1 $(VENV)/bin/python -m pytest -m "not hub" \
+		$(foreach name,models split exact across optimizer precision,tests/test_$(name).py)
+
 lint: $(VENV)/extra-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
 benchmark: $(VENV)/extra-benchmark
-	set -e; for name in speed step_profile memory scaling distributed idle; do \
+	set -e; for name in speed own_steps memory first_step scaling distributed idle; do \
 		$(VENV)/bin/python benchmarks/$$name.py; \
 	done
 

@@ -1,17 +1,20 @@
-"""Times `fit` and reads TensorFlow's peak memory."""
+"""Times `fit` and reads the peak memory of tensors and of the process."""
 
 import concurrent.futures
 import multiprocessing
 import os
+import pathlib
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 Make = Callable[[], tuple[keras.Model, tf.data.Dataset]]
+T = TypeVar("T")
 
 
 def device() -> str:
@@ -42,14 +45,16 @@ class Subject:
         return clock.seconds
 
 
-def costs(make: Make) -> tuple[float, float]:
-    """Seconds of tracing, and megabytes at the peak with weights and optimizer state.
-
-    They come from a fresh process, where no other subject has left tensors or caches.
-    """
+def afresh(function: Callable[..., T], *arguments: object) -> T:
+    """Calls it in a new process, where no other subject has left tensors or caches."""
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(_costs, make).result()
+        return pool.submit(function, *arguments).result()
+
+
+def costs(make: Make) -> tuple[float, float]:
+    """Seconds of tracing, and megabytes of tensors at the peak, weights and slots included."""
+    return afresh(_costs, make)
 
 
 def _costs(make: Make) -> tuple[float, float]:
@@ -58,6 +63,29 @@ def _costs(make: Make) -> tuple[float, float]:
     tf.config.experimental.reset_memory_stats(device())
     tracing = subject.first_fit - subject.fit(1)
     return tracing, tf.config.experimental.get_memory_info(device())["peak"] / 1e6
+
+
+def first_step(make: Make) -> float:
+    return afresh(_first_step, make)
+
+
+def _first_step(make: Make) -> float:
+    return Subject(make).first_fit
+
+
+def process_megabytes(make: Make) -> float:
+    """How far the resident memory rises above that after the imports. Linux only."""
+    return afresh(_process_megabytes, make)
+
+
+def _process_megabytes(make: Make) -> float:
+    def status(field: str) -> float:
+        text = pathlib.Path("/proc/self/status").read_text()
+        return int(text.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
+
+    before = status("VmRSS")
+    Subject(make).fit(2)
+    return status("VmHWM") - before
 
 
 def interleave(subjects: Iterable[Subject], windows: int, rounds: int) -> None:

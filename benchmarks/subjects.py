@@ -61,6 +61,21 @@ def _make(name: str, workload: Workload, steps: int) -> tuple[keras.Model, tf.da
     return model, workload.dataset(model, rows, batches)
 
 
+def large_batch(workload: Workload, rows: int, options: dict[str, Any] | None) -> Make:
+    """One batch of `rows`, split with these further options, or for None in plain Keras."""
+    return functools.partial(_large_batch, workload, rows, options)
+
+
+def _large_batch(workload: Workload, rows: int, options: dict[str, Any] | None) -> Any:
+    model = workload.make()
+    if options is None:
+        model.compile("adam", LOSS)
+    else:
+        model = keras_accum.with_accumulation(model)
+        model.compile("adam", LOSS, micro_batch_size=workload.micro_batch, **options)
+    return model, workload.dataset(model, rows, 1)
+
+
 def names() -> list[str]:
     rivals = ["gradient-accumulator"] if importlib.util.find_spec("gradient_accumulator") else []
     return ["built-in", "wrapper", "mixin", "split", "floor", *rivals]

@@ -36,8 +36,8 @@ def dense(depth: int, width: int) -> keras.Model:
     return keras.Sequential([keras.Input((width,)), *body, layers.Dense(CLASSES)])
 
 
-def embedding() -> keras.Model:
-    body = [layers.Embedding(200_000, 64), layers.GlobalAveragePooling1D()]
+def embedding(ids: int = 200_000) -> keras.Model:
+    body = [layers.Embedding(ids, 64), layers.GlobalAveragePooling1D()]
     return keras.Sequential([keras.Input((32,), dtype="int32"), *body, layers.Dense(CLASSES)])
 
 
@@ -63,13 +63,18 @@ def transformer() -> keras.Model:
     return keras.Model(inputs, layers.Dense(CLASSES)(layers.GlobalAveragePooling1D()(x)))
 
 
-def residual() -> keras.Model:
-    """19 convolutions of 16 channels."""
+def residual(blocks: int = 9) -> keras.Model:
+    """One convolution of 16 channels, and two more in each block."""
     inputs = keras.Input((32, 32, 3))
     x = layers.ReLU()(convolve(inputs, 16))
-    for _ in range(9):
+    for _ in range(blocks):
         x = layers.ReLU()(x + convolve(layers.ReLU()(convolve(x, 16)), 16))
     return keras.Model(inputs, layers.Dense(CLASSES)(layers.GlobalAveragePooling2D()(x)))
+
+
+def resnet_50() -> keras.Model:
+    arguments = {"input_shape": (32, 32, 3), "classes": CLASSES, "classifier_activation": None}
+    return keras.applications.ResNet50(weights=None, **arguments)
 
 
 WORKLOADS = {

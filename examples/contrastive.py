@@ -45,7 +45,8 @@ def main() -> None:
     (train, _), (test, _) = (fashion_mnist.arrays(args, split) for split in ("train", "test"))
 
     model = TwoTowers()
-    model.compile(keras.optimizers.Adam(3e-3), micro_batch_size=32, whole_batch_loss=True)
+    model.compile(keras.optimizers.Adam(3e-3), micro_batch_size=32)
+    print(keras_accum.explain(model, train[:1024]))
     print(keras_accum.verify(model, train[:64]))
     model.fit(train, batch_size=1024, epochs=args.epochs)
 

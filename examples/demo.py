@@ -1,16 +1,18 @@
 """The large batch, Keras's built-in accumulation and keras_accum, on scikit-learn's digits.
 
-Each trains the same BatchNormalization network in mixed precision, with 128 rows an update.
+Each trains the same BatchNormalization network in mixed precision, with 128 rows an update. Then a
+model with its own `train_step` is trained on the large batch and split.
 """
 
 import os
+from typing import Any
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import keras
 import numpy as np
 import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 from sklearn.datasets import load_digits
 
 import keras_accum
@@ -32,14 +34,67 @@ def sgd(**options: int) -> keras.Optimizer:
     return keras.optimizers.SGD(0.05, momentum=0.9, **options)
 
 
+class SharpnessAware(keras.Model):
+    """Steps along the gradient of the worst weights nearby (Foret et al., 2021)."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        keras.utils.set_random_seed(0)
+        body = [layers.Dense(64, "tanh"), layers.Dropout(0.2), layers.Dense(10, "softmax")]
+        self.body = keras.Sequential([keras.Input((64,)), *body])
+
+    def call(self, x: Any, training: bool = False) -> Any:
+        return self.body(x, training=training)
+
+    def train_step(self, data: Any) -> dict[str, Any]:
+        (x, y), weights = data, self.trainable_weights
+
+        def loss_and_gradients() -> tuple[Any, list[Any]]:
+            with tf.GradientTape() as tape:
+                loss = ops.mean(ops.sparse_categorical_crossentropy(y, self(x, training=True)))
+            return loss, tape.gradient(loss, weights)
+
+        loss, uphill = loss_and_gradients()
+        shifts = [0.05 * gradient / tf.linalg.global_norm(uphill) for gradient in uphill]
+        for weight, shift in zip(weights, shifts, strict=True):
+            weight.assign_add(shift)
+        _, gradients = loss_and_gradients()
+        for weight, shift in zip(weights, shifts, strict=True):
+            weight.assign_sub(shift)
+        self.optimizer.apply(gradients, weights)
+        return {"loss": loss}
+
+
+def distance(kind: str, model: keras.Model, large: keras.Model, start: keras.Model) -> float:
+    ours, theirs, before = (
+        np.concatenate([weight.numpy().ravel() for weight in getattr(each, kind)])
+        for each in (model, large, start)
+    )
+    return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs - before)
+
+
+def own_step(x: np.ndarray, y: np.ndarray) -> float:
+    print("\nAn own `train_step`, large batch")
+    large = SharpnessAware()
+    large.compile(sgd())
+    large.fit(x, y, BATCH, EPOCHS, shuffle=False)
+
+    print("\nThe same, split")
+    model = keras_accum.with_accumulation(SharpnessAware())
+    model.compile(sgd(), micro_batch_size=MICRO_BATCH)
+    print(keras_accum.explain(model, x[:BATCH], y[:BATCH]))
+    model.fit(x, y, BATCH, EPOCHS, shuffle=False)
+    return distance("trainable_weights", model, large, SharpnessAware())
+
+
 def main() -> None:
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     two_replicas = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-    keras.config.set_dtype_policy("mixed_float16")
     x, y = load_digits(return_X_y=True)
     (x, test_x), (y, test_y) = (np.split(a, [TRAINING_ROWS]) for a in (x / 16, y))
-    models = {}
+    own_distance, models = own_step(x, y), {}
+    keras.config.set_dtype_policy("mixed_float16")
 
     def train(name: str, model: keras.Model, batch_size: int) -> None:
         print(f"\n{name}")
@@ -61,21 +116,18 @@ def main() -> None:
             model.compile(sgd(), LOSS, micro_batch_size=MICRO_BATCH, batch_norm=batch_norm)
         train(f"keras_accum, {batch_norm}", model, BATCH)
 
-    def distance(model: keras.Model, kind: str) -> float:
-        ours, large, start = (
-            np.concatenate([weight.numpy().ravel() for weight in getattr(each, kind)])
-            for each in (model, models["large batch"], network())
-        )
-        return np.linalg.norm(ours - large) / np.linalg.norm(large - start)
-
     print(f"\n{'':<24}{'replicas':>9}{'weights off':>13}{'statistics off':>16}{'accuracy':>10}")
     for name, model in models.items():
         accuracy = np.mean(np.argmax(model(test_x), axis=-1) == test_y)
+        weights, statistics = (
+            distance(kind, model, models["large batch"], network())
+            for kind in ("trainable_weights", "non_trainable_weights")
+        )
         print(
             f"{name:<24}{model.distribute_strategy.num_replicas_in_sync:>9}"
-            f"{distance(model, 'trainable_weights'):>13.2%}"
-            f"{distance(model, 'non_trainable_weights'):>16.2%}{accuracy:>10.1%}"
+            f"{weights:>13.2%}{statistics:>16.2%}{accuracy:>10.1%}"
         )
+    print(f"The own `train_step`, split, in float32: weights off {own_distance:.4%}")
     print('"Off" is the distance from the large batch\'s result, over the distance that it moved.')
 
 

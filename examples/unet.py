@@ -42,7 +42,7 @@ def main() -> None:
     (x, y), test = (noisy_with_masks(fashion_mnist.arrays(args, s)[0]) for s in ("train", "test"))
 
     model = keras_accum.with_accumulation(u_net())
-    for options in ({}, {"batch_norm": "exact", "whole_batch_loss": True}):
+    for options in ({}, {"batch_norm": "exact"}):
         model.compile(keras.optimizers.Adam(0.01), "dice", micro_batch_size=2, **options)
         print(f"\nWith {options or 'the defaults'}:\n{keras_accum.verify(model, x[:8], y[:8])}")
     model.fit(x, y, batch_size=32, epochs=args.epochs)

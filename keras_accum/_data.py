@@ -46,7 +46,7 @@ def batches(model: keras.Model, x: Any, y: Any, sample_weight: Any, most: int = 
 
 
 def _arrays(value: Any) -> Any:
-    """As `fit` takes them: lists of numbers or strings and pandas's tables too, floats as `floatx`."""
+    """As `fit` takes them: lists of scalars and pandas's tables too, floats as `floatx`."""
     if isinstance(value, list) and value and np.isscalar(value[0]):
         value = np.array(value)
 

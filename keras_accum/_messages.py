@@ -55,7 +55,7 @@ def pooled(layers: Sequence[keras.Layer | str], can_split: bool = True) -> str:
 
 
 def without_split(text: str) -> str:
-    """For a model that `micro_batch_size` would refuse: the text without its sentences about that."""
+    """The text without its advice of `micro_batch_size`, for a model that would be refused."""
     sentences = re.split(r"(?<=\.) (?=[A-Z])", text)
     kept = (re.sub(r", or compile with `micro_batch_size`.*", ".", own) for own in sentences)
     return " ".join(own for own in kept if "micro_batch_size" not in own)

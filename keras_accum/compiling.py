@@ -31,8 +31,9 @@ def wrap(model: keras.Model, optimizer: Any, settings: Settings) -> Any:
 
 
 def make_step(model: keras.Model, settings: Settings, auto_scale_loss: bool = True) -> Step | None:
-    """Checks the model, and hands its wrappers what they need of it. None if nothing accumulates."""
-    optimizer, strategy = getattr(model, "optimizer", None), model.distribute_strategy
+    """Checks the model and hands its wrappers what they need. None if nothing accumulates."""
+    optimizer: Any = getattr(model, "optimizer", None)
+    strategy = model.distribute_strategy
     is_wrapped, is_own = isinstance(optimizer, AccumulatingOptimizer), has_own_step(model)
     if not (is_wrapped or settings.size_option or (is_own and wrappers(model, nested=False))):
         return None

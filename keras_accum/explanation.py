@@ -22,7 +22,7 @@ class Explanation:
 
     Attributes:
         loops: How often the step goes through its micro-batches.
-        whole: What runs on all rows at once, each with its `op`, `layer`, `file`, `line` and `size`.
+        whole: What runs on all rows at once, each with `op`, `layer`, `file`, `line` and `size`.
         trusted: The same for what runs on each micro-batch without a proof that it may.
         no_plan: Why the step takes the plain loop, if it does.
     """

@@ -179,9 +179,9 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
             # `clone_model` makes a plain model, and is about to compile it with this.
             clone = _internals.clone_in_the_making(self)
             if clone is not None and not isinstance(clone, AccumulationMixin):
-                from keras_accum.convert import class_with_mixin
+                from keras_accum.convert import class_with_mixin  # It derives from this class.
 
-                clone.__class__ = class_with_mixin(type(clone))
+                clone.__class__ = class_with_mixin(clone.__class__)
         return config
 
     def compile_from_config(self: Any, config: dict[str, Any]) -> None:

@@ -252,8 +252,8 @@ STATEFUL = {
 }
 # They mix rows, or have no rule. The docs list them.
 WHOLE = {
-    "ops": """corrcoef correlate cov ctc_decode diag diagflat flipud histogram scatter scatter_update unique
-        segment_max segment_min segment_prod segment_sum""",
+    "ops": """corrcoef correlate cov ctc_decode diag diagflat flipud histogram scatter
+        scatter_update unique segment_max segment_min segment_prod segment_sum""",
     "tf.nn": """all_candidate_sampler compute_accidental_hits fixed_unigram_candidate_sampler
         learned_unigram_candidate_sampler collapse_repeated ctc_beam_search_decoder
         ctc_greedy_decoder ctc_unique_labels fractional_avg_pool fractional_max_pool

@@ -69,7 +69,8 @@ LAYERS = {
     "4 | image * 255": "RandomPosterization",
     "0.2, 0.3 | image": "RandomShear RandomTranslation",
     "4, 4 | image": "CenterCrop RandomCrop Resizing",
-    "7, bounding_box_format='xyxy' | {'images': image, 'bounding_boxes': {'boxes': boxes, 'labels': seq[:, :5, 0]}}": (
+    "7, bounding_box_format='xyxy' | "
+    "{'images': image, 'bounding_boxes': {'boxes': boxes, 'labels': seq[:, :5, 0]}}": (
         "MaxNumBoundingBoxes"
     ),
     " | image ": "CutMix MixUp Mosaic",

@@ -20,6 +20,7 @@ def test_demo():
     output = run_python(EXAMPLES / "demo.py")
     assert number_after(r"keras_accum, exact\s+2", output) < 0.5
     assert number_after(r"built-in option\s+1", output) > 5
+    assert number_after("in float32: weights off", output) <= 0.01
 
 
 def test_multi_worker():
@@ -31,11 +32,14 @@ def test_multi_worker():
     [
         ("fashion_mnist", 6400, "Test accuracy", 0.7),
         ("contrastive", 10240, "out of 1000 for", 2),
+        ("gan", 12800, "with the real one:", 0.8),
         ("unet", 512, "test images:", 0.8),
     ],
 )
 def test_fashion_mnist(name, rows, words, least, tmp_path):
-    output = run_python(EXAMPLES / f"{name}.py", *FILES, "--rows", rows, TFDS_DATA_DIR=tmp_path)
+    output = run_python(
+        EXAMPLES / f"{name}.py", *FILES, "--rows", rows, cwd=tmp_path, TFDS_DATA_DIR=tmp_path
+    )
     assert number_after(words, output) > least
 
 
@@ -44,7 +48,10 @@ def test_fashion_mnist(name, rows, words, least, tmp_path):
     [
         (("speed.py", "--rounds", 1, "--workloads", "small"), r"small \| split \|"),
         (("idle.py", "--rounds", 1), r"one batch of 256 \| 1 \|"),
-        (("accuracy.py", *FILES, "--rows", 128, "--seeds", 1, "--epochs", 1), r"exact \|"),
+        (
+            ("accuracy.py", *FILES, "--rows", 128, "--seeds", 1, "--epochs", 1),
+            r"tokens \| split \|",
+        ),
     ],
     ids=["speed", "idle", "accuracy"],
 )

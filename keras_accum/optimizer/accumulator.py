@@ -62,7 +62,7 @@ class Accumulator(tf.Module):
             self.skip_streak = counter("skip_streak")
             norm = tf.Variable(0.0, trainable=False) if track_norm else None
             updated = tf.Variable(0, dtype="int64", trainable=False)
-            vars(self).update(updated=updated, norm=norm, targets=())
+            self.__dict__.update(updated=updated, norm=norm, targets=())
 
         _distribute.create(self.strategy, create)
         self._index: Callable[[Any], int | None] = lambda _: None
@@ -85,7 +85,7 @@ class Accumulator(tf.Module):
         targets = _internals.optimized_variables(self.inner) or list(variables)
         keys = {_internals.variable_key(self.inner, v): i for i, v in enumerate(targets)}
         self._index = lambda variable: keys.get(_internals.variable_key(self.inner, variable))
-        vars(self).update(targets=tuple(targets))
+        self.__dict__.update(targets=tuple(targets))
         _distribute.create(self.strategy, lambda: self.window.build(targets))
         self._averages_await_weights = not ready
         self.built = True

@@ -88,7 +88,7 @@ def _rmsprop(rms: Any, number: Callable[..., Any], slot: Callable[..., Any], **g
     return True
 
 
-_KERNELS: dict[Any, tuple[Callable[..., bool], tuple[str, ...]]] = {
+_KERNELS: dict[Any, tuple[Any, tuple[str, ...]]] = {
     keras.optimizers.Adam.update_step: (_adam, ("beta_1", "beta_2")),
     keras.optimizers.SGD.update_step: (_sgd, ()),
     keras.optimizers.RMSprop.update_step: (_rmsprop, ("rho",)),

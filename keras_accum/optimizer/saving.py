@@ -28,7 +28,7 @@ _ADVICE = (
 
 
 class Position(NamedTuple):
-    """Where in a `fit` a window is open. `steps` is the epoch's length, or -1 if that is unknown."""
+    """Where in a `fit` a window is open. `steps` is the epoch's length, or -1 if unknown."""
 
     epoch: int
     steps: int

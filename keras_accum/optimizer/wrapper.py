@@ -301,11 +301,11 @@ def accumulator_of(optimizer: AccumulatingOptimizer) -> Accumulator:
 def standing_in(optimizer: AccumulatingOptimizer, accumulator: Accumulator) -> Iterator[None]:
     """For a while, the wrapper has another accumulator, and its own is left alone."""
     own = {name: vars(optimizer)[name] for name in ("_accumulator", "_accumulation")}
-    vars(optimizer).update(_accumulator=accumulator, _accumulation=SavedState(accumulator))
+    optimizer.__dict__.update(_accumulator=accumulator, _accumulation=SavedState(accumulator))
     try:
         yield
     finally:
-        vars(optimizer).update(own)
+        optimizer.__dict__.update(own)
 
 
 def saved_state_of(optimizer: AccumulatingOptimizer) -> SavedState:

@@ -10,7 +10,7 @@
 """
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import keras
 
@@ -44,7 +44,7 @@ def make_program(
     sums.share_totals(nodes, loops, results)
     for call in classifier.calls:
         if markers.marker_of(call.op) == ("lend", 0) and (gradient := call.inputs[0].whole):
-            key = call.inputs[1].whole.node.action.key
+            key = cast(Port, call.inputs[1].whole).node.action.key
             sums.lend(gradient, key, classifier.captures[key])
     for loop, following in zip(loops, [*(loop.before for loop in loops[1:]), rest], strict=False):
         following[:0] = sums.side_by_side(loop)

@@ -26,7 +26,7 @@ def by_axes(
     outputs: Sequence[Names | None],
     *,
     shape_inputs: Collection[int] = (),
-    lengths: Mapping[Hashable, Dim | None] | None = None,
+    lengths: Mapping[Any, Dim | None] | None = None,
     way: str | None = None,
     meet: Callable[[list[Port], Any], list[Value]] | None = None,
     pointers: tuple[Collection[int], Sequence[Pointer | None]] | None = None,
@@ -171,7 +171,11 @@ def signature(text: str, **options: Any) -> Rule:
             return None
         parts = re.findall(r"\.\.\.|[^#]", entry)
         rest = rank() - len(parts) + 1 if {"...", "*"} & set(parts) else 0
-        expanded = {"...": right_aligned(rest), "*": [None] * rest, "_": [None]}
+        expanded: dict[str, list[Any]] = {
+            "...": right_aligned(rest),
+            "*": [None] * rest,
+            "_": [None],
+        }
         return [name for part in parts for name in expanded.get(part, [part])]
 
     def rule(call: Call) -> list[Value]:

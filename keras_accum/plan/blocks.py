@@ -199,7 +199,7 @@ def _batch_norm(
     training: bool | None = None,
     mask: Any = None,
 ) -> Any:
-    """Each micro-batch is normalised by its own moments, and the statistics take the pooled ones."""
+    """Each micro-batch is normalised by its own moments; the statistics take the pooled ones."""
     if training and _tracing.block and not is_pooled:
         raise Refused(
             f"Layer '{layer.name}' is to normalise by the whole batch, but it lies within a call "

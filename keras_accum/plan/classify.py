@@ -90,7 +90,7 @@ class Classifier:
             results = rules.blocks.marker(call) or fold(call) or rules.find(call.op)(call)
         except (Refused, ConstantRows):
             raise
-        except (Unproven, *SURPRISES):
+        except (Unproven, *SURPRISES):  # type: ignore[misc]
             results = Call(self, call.op, inputs).uncut()
         call.results = results
         if not self.builder.is_trial:

@@ -25,9 +25,8 @@ def begin(program: Program, replicas: Sequence[Replica]) -> None:
             replica.lent[key] = copy
             replica.givens[Given("capture", key)] = copy.handle if is_variable else copy
         if is_variable and key in used and _distribute.replicas() > 1:
-            if _distribute.sharing(outer) != "mirrored" and (
-                key in program.written or _distribute.sharing(outer)
-            ):
+            sharing = _distribute.sharing(outer)
+            if sharing != "mirrored" and (key in program.written or sharing):
                 loose[key] = copies
 
     def own(replica: Replica) -> list[tf.Tensor]:

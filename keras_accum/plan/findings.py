@@ -1,7 +1,7 @@
 """What a plan has to tell its user: why each loop is there, what runs whole, what is trusted."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 
 import keras
 import tensorflow as tf
@@ -105,10 +105,10 @@ class Findings:
                 yield (
                     (found.op, found.layer, found.file, found.line),
                     (
-                        f"{found} runs on all rows at once ({megabytes(found.size)}), because it mixes "
-                        "rows or has no rule. The result is exact, but this memory grows with the "
-                        "batch. If it treats each row by itself, mark its layer or function with "
-                        "`keras_accum.row_wise`."
+                        f"{found} runs on all rows at once ({megabytes(found.size)}), because it "
+                        "mixes rows or has no rule. The result is exact, but this memory grows "
+                        "with the batch. If it treats each row by itself, mark its layer or "
+                        "function with `keras_accum.row_wise`."
                     ),
                 )
         for note in self._notes("trusted"):
@@ -126,17 +126,20 @@ class Findings:
         loops = self._program.loops
         for i, loop in enumerate(loops):
             meet = _awaited(loop, loops[i + 1 :])
-            yield meet and meet.origin and finding(self._model, meet.origin, "")
+            yield finding(self._model, meet.origin, "") if meet and meet.origin else None
 
 
 def _awaited(loop: Loop, later: Iterable[Loop]) -> Node | None:
     for other in later:
-        needs = ancestry(
-            other.nodes, lambda node, own=set(other.nodes): node.kind is Kind.ONCE or node in own
-        )
+        needs = _needs(other)
         if meets := [meet for meet in loop.meets if meet in needs and meet.origin is not None]:
             return min(meets, key=lambda meet: places.is_gradient(meet.origin))
     return None
+
+
+def _needs(loop: Loop) -> Collection[Node]:
+    own = set(loop.nodes)
+    return ancestry(loop.nodes, lambda node: node.kind is Kind.ONCE or node in own)
 
 
 def _scope(op: tf.Operation) -> str:
@@ -145,4 +148,4 @@ def _scope(op: tf.Operation) -> str:
 
 
 def _name(note: Note) -> str:
-    return note.op.type if note.kind == "trusted" else "call"
+    return note.op.type if note.op and note.kind == "trusted" else "call"

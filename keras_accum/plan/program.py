@@ -69,6 +69,6 @@ class Program:
         leaves = tf.nest.flatten(structure, expand_composites=True)
         filled = [leaf if leaf is None else next(remaining) for leaf in leaves]
         for tensor, leaf in zip(filled, leaves, strict=True):
-            if leaf is not None:
+            if tensor is not None and leaf is not None:
                 tensor.set_shape(leaf.shape)
         return tf.nest.pack_sequence_as(structure, filled, expand_composites=True)

@@ -7,7 +7,7 @@ weight. So each tensor is described as a sum of terms, or by the op that made th
 
 import collections
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -25,7 +25,7 @@ FIXED_ROWS = "fixed rows"
 
 
 class Term(NamedTuple):
-    """What does not depend on the batch, or a row's own, or the `total` of those; times a factor."""
+    """A factor times a constant, a row's own value, or the `total` of those."""
 
     total: Value | None
     factor: Factor = ONE
@@ -134,7 +134,10 @@ class Scaling:
         fault = Fault("nonlinear", call.op)
         data = [(v, form) for v, form in pairs if v.dtype == result.dtype or kind == "Cast"]
         if kind in linear.PRODUCTS | linear.QUOTIENTS and len(forms) == 2:
-            return _product(*forms, -1 if kind in linear.QUOTIENTS else 1, is_rows) or fault
+            return (
+                _product(forms[0], forms[1], -1 if kind in linear.QUOTIENTS else 1, is_rows)
+                or fault
+            )
         if kind in linear.SUMS and all(pair in data for pair in varying):
             terms = frozenset().union(*(form for value, form in data if not value.is_zeros))
             if is_rows and any(term.total for term in terms):
@@ -202,11 +205,11 @@ def _is_count(value: Value) -> bool:
     return bool(value.counts_rows or value.before("Cast").made_by("Sum"))
 
 
-def _product(first: Form, second: Form, sign: int, is_rows: bool) -> Form | None:
+def _product(first: Any, second: Any, sign: int, is_rows: bool) -> Form | None:
     """A total that multiplies rows, or divides anything, counts as a factor."""
     terms = set()
-    for ours in first:  # type: ignore[union-attr]
-        for theirs in second:  # type: ignore[union-attr]
+    for ours in first:
+        for theirs in second:
             if sign < 0 and len(second) > 1:
                 return None
             factor = times(ours.factor, theirs.factor, sign)

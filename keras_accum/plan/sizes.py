@@ -202,7 +202,7 @@ def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     if result is None or not parts or grows(divisor):
         return result
     for field in ("inner", "outer"):
-        shares = [_quotient(getattr(part, field), divisor) for part in parts]
+        shares: list[Any] = [_quotient(getattr(part, field), divisor) for part in parts]
         if None not in shares:
             return laid_out(p._replace(**{field: s}) for p, s in zip(parts, shares, strict=True))
     return result

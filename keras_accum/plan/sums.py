@@ -92,7 +92,7 @@ def compared(nodes: Sequence[Node]) -> set[Port]:
 
     Computed again they might round differently, and then no entry would be the maximum.
     """
-    pinned = set()
+    pinned: set[Port] = set()
     for node in nodes:
         if (
             node.kind is Kind.ROW

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -57,7 +57,7 @@ class Views:
         """A few integers without rows, as sizes."""
         if value.entries is not None:
             return value.entries
-        shape = value.dims
+        shape: Any = value.dims
         is_few = not sizes.symbols_of(shape) and np.prod(shape) <= MOST_ENTRIES
         if not (is_few and value.dtype.is_integer) or (value.has_rows and not value.is_local):
             raise Unproven
@@ -73,7 +73,7 @@ class Views:
             return self.counting.symbol(lazy(value.whole), lazy(value.inside), is_size=is_size)
 
         def make() -> np.ndarray:
-            return entries_array([entry(index) for index in np.ndindex(*shape)], shape)  # type: ignore[arg-type]
+            return entries_array([entry(index) for index in np.ndindex(*shape)], shape)
 
         return self.builder.cached(("entries", value), make)
 
@@ -257,7 +257,7 @@ class Views:
         chosen: Any = True
         if axis is not None:
             shape = [-1 if i == axis else 1 for i in range(value.rank)]
-            chosen = (np.arange(value.dims[axis]) == column).reshape(shape)
+            chosen = (np.arange(cast(int, value.dims[axis])) == column).reshape(shape)
 
         def shift(numbers: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
             return numbers + tf.cast(start, numbers.dtype) * tf.cast(chosen, numbers.dtype)

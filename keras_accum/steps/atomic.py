@@ -2,14 +2,14 @@
 
 import collections
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from keras_accum import _internals
 from keras_accum.optimizer.accumulator import READY
 
-Op = tf.Operation
+Op: TypeAlias = tf.Operation
 
 
 def hold_writes(results: Any) -> None:
@@ -47,8 +47,8 @@ def _order(ops: Sequence[Op]) -> tuple[dict[Op, list[Op]], set[Op]]:
     reads: dict[Any, list[Op]] = collections.defaultdict(list)
     for op in ops:
         own = parents[op] = [*(tensor.op for tensor in op.inputs), *op.control_inputs]
-        handles = [id(tensor) for tensor in op.inputs if tensor.dtype == tf.resource]
-        written = [id(tensor) for tensor in _internals.written_resources(op)] if handles else []
+        handles: list[Any] = [id(tensor) for tensor in op.inputs if tensor.dtype == tf.resource]
+        written: list[Any] = list(map(id, _internals.written_resources(op))) if handles else []
         if not handles and op.op_def.is_stateful:
             handles = written = [None]
         elif written and op.op_def.is_stateful and "LookupTableFind" not in op.type:

@@ -1,4 +1,4 @@
-"""Across steps the large batch never exists, but its trace still says whether a window equals it."""
+"""Across steps the large batch never exists, but its trace says whether a window equals it."""
 
 import contextlib
 import dataclasses
@@ -41,13 +41,13 @@ MIXED_TERMS = (
 _FAULTS = {
     "mixes": "An op mixes rows{layer}: {op}. Its result for one depends on the others, and across "
     "steps it sees only a micro-batch. {fix}",
-    "nonlinear": "The step couples rows: {op} is not linear in a sum or a mean over them, such as a "
-    "loss or a gradient. Across steps it acts on each micro-batch's own, so the update is not the "
-    "large batch's. {fix}",
+    "nonlinear": "The step couples rows: {op} is not linear in a sum or a mean over them, such as "
+    "a loss or a gradient. Across steps it acts on each micro-batch's own, so the update is not "
+    "the large batch's. {fix}",
     "padded": "A mean ({op}) includes the padding up to the batch's longest row, and a micro-batch "
     "may have less of that. Mask the padding, or pad to a fixed length. {fix}",
-    "updated": "A gradient depends on weights that the step has just updated (at {place}). Across steps "
-    "they move only once per window, so the update is not the large batch's. {fix}",
+    "updated": "A gradient depends on weights that the step has just updated (at {place}). Across "
+    "steps they move only once per window, so the update is not the large batch's. {fix}",
 }
 _LOSS_SCOPE = re.compile(r"accum\.loss\.(\d+)\.")
 
@@ -168,8 +168,9 @@ def _stateful(model: keras.Model) -> Iterator[str]:
     for layer in _internals.all_layers(model):
         if isinstance(layer, keras.layers.RNN) and layer.stateful:
             yield (
-                f"Layer '{layer.name}' is stateful, so each micro-batch goes on from the one before "
-                "it, and a window is not one large batch. Use `stateful=False` if it should be."
+                f"Layer '{layer.name}' is stateful, so each micro-batch goes on from the one "
+                "before it, and a window is not one large batch. Use `stateful=False` if it "
+                "should be."
             )
 
 
@@ -346,9 +347,9 @@ class _Analysis:
         if any(places.is_made_by(op, keras.optimizers.SGD) for op in writes):
             self.causes.setdefault(
                 "unwrapped",
-                f"The optimizer that the step applies at {places.place_of(call.op)} is not wrapped, "
-                "so it updates with each micro-batch. Make it an `AccumulatingOptimizer`, or "
-                "compile with `micro_batch_size`, which is exact.",
+                f"The optimizer that the step applies at {places.place_of(call.op)} is not "
+                "wrapped, so it updates with each micro-batch. Make it an `AccumulatingOptimizer`, "
+                "or compile with `micro_batch_size`, which is exact.",
             )
             return
         where = finding(self.model, call.op, "")

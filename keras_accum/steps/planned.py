@@ -184,7 +184,7 @@ def _calls_mixins(model: keras.Model) -> bool:
 def _no_other_path(model: keras.Model, reason: str) -> ValueError:
     return ValueError(
         f"`{type(model).__name__}.train_step` cannot be split, because {reason}. Take the number "
-        "of rows from `keras.ops.shape(x)[0]`, use `keras.ops.cond` for an `if` on tensors, and put "
-        "NumPy code into `tf.numpy_function`. Or feed micro-batches, with `accumulation_steps` in "
-        "place of `micro_batch_size`."
+        "of rows from `keras.ops.shape(x)[0]`, use `keras.ops.cond` for an `if` on tensors, and "
+        "put NumPy code into `tf.numpy_function`. Or feed micro-batches, with `accumulation_steps` "
+        "in place of `micro_batch_size`."
     )

@@ -1,7 +1,7 @@
 """Takes a batch apart into the replicas' shares, and finds the plan that serves it."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ class Reader:
     ) -> None:
         self._strategy, self._plan = strategy, plan
         self._is_alone = _distribute.is_default(strategy)
-        self._known: dict[Hashable, tuple[Any, Program | None, int]] = {}
+        self._known: dict[tuple[Any, ...], tuple[Any, Program | None, int]] = {}
 
     def read(self, data: Any, from_replicas: bool = False) -> Batch:
         """What comes `from_replicas` is their shares, even if all have passed the same."""

@@ -64,7 +64,8 @@ def join(model: keras.Model, parts: Sequence[Any]) -> Any:
         if _predicts_alike(model, whole, parts):
             return whole
     raise CannotJoin(
-        "their tensors have different numbers of rows, and no way of renumbering their indices gives the same outputs"
+        "their tensors have different numbers of rows, and no way of renumbering their indices "
+        "gives the same outputs"
     )
 
 

@@ -80,7 +80,10 @@ def _of_split(step: Step, findings: Findings | None) -> Iterator[str]:
             else " If the loss couples rows, `whole_batch_loss=True` does too."
         )
         if not step.pooled or step.messages.warned:
-            yield f"{reason} So all but Keras's own losses are taken for means over rows. Making it traceable mends that.{fix}"
+            yield (
+                f"{reason} So all but Keras's own losses are taken for means over rows. Making it "
+                f"traceable mends that.{fix}"
+            )
         return
     for found in findings.trusted:
         if found.kind in ("vouched", "trusted"):

@@ -14,7 +14,7 @@ def _vector(values: Iterable[Any]) -> np.ndarray:
     return np.concatenate([[], *(np.ravel(value).astype("float64") for value in values)])
 
 
-def _relative(difference: float, size: float) -> float:
+def _relative(difference: Any, size: Any) -> float:
     if difference <= 0:
         return 0.0
     return float(difference / size) if size and np.isfinite(difference) else math.inf

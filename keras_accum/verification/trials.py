@@ -26,14 +26,16 @@ _STEP = 0.01
 
 @dataclasses.dataclass
 class Outcome:
-    """Attributes:
-    gradients: For each optimizer, that of each of its updates.
-    changes: For each variable that the step uses, by its handle's `id`, its value before and after.
-    step: What accumulated, if the mixin did.
-    metrics: The keys among `changes` that belong to the model's metrics.
+    """What one way of running the step did.
+
+    Attributes:
+        gradients: For each optimizer, that of each of its updates.
+        changes: For each variable of the step, by its handle's `id`, its value before and after.
+        step: What accumulated, if the mixin did.
+        metrics: The keys among `changes` that belong to the model's metrics.
     """
 
-    gradients: list[list[np.ndarray]]
+    gradients: list[list[dict[Any, np.ndarray]]]
     changes: dict[int, tuple[np.ndarray, np.ndarray]]
     logs: Any
     step: Step | None
@@ -53,7 +55,7 @@ class _StandIn(keras.Optimizer):
             float(real.learning_rate.numpy()), loss_scale_factor=scale, name="stand_in"
         )
         self.iterations.assign(real.iterations.numpy())
-        vars(self)["noted"] = []
+        self.__dict__["noted"] = []
 
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         pairs = zip(grads, trainable_variables or _internals.optimized_variables(self), strict=True)
@@ -185,7 +187,7 @@ def _instead(function: Callable[..., Any], _: Any, *args: Any, **kwargs: Any) ->
 
 def _prepared(
     model: keras.Model, batches: Sequence[Any], as_written: bool, seed: int
-) -> tuple[list[Callable[[], Any]], list[tf.Variable]]:
+) -> tuple[Sequence[Callable[[], Any]], list[tf.Variable]]:
     """A function that runs the step for each batch, and all the variables that they use."""
 
     def step(data: Any) -> Any:

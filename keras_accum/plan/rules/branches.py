@@ -131,7 +131,7 @@ class _Merging:
         return refined(
             [
                 dims[0] if len(set(dims)) == 1 and sizes.symbols_of(dims) <= outer else None
-                for dims in zip(*shapes, strict=True)  # type: ignore[arg-type]
+                for dims in zip(*shapes, strict=True)
             ],
             tensor,
             axis,

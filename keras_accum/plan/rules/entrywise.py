@@ -97,12 +97,10 @@ def equal(call: Call) -> list[Value]:
     first, second = call.inputs
     if first is not second or first.dtype != tf.bool or first.rank:
         # Shapes that do not broadcast may be an answer here, and no error.
-        if (
-            not call.attribute("incompatible_shape_error", True)
-            and call.op.outputs[0].shape.rank is None
-        ):
-            if first.shape != second.shape and first.rank and second.rank:
-                raise Unproven
+        may_differ = not call.attribute("incompatible_shape_error", True)
+        differ = first.shape != second.shape and first.rank and second.rank
+        if may_differ and differ and call.op.outputs[0].shape.rank is None:
+            raise Unproven
         return entrywise(call)
     # So `tf.recompute_grad` makes its second pass wait for the gradient's first entry.
     gradient = first.before("Cast", "Max", "StridedSlice")
@@ -123,11 +121,11 @@ def multiply(call: Call) -> list[Value]:
             return _on_pointer(call, i, value.pointer._replace(axis=value.rank - 1, column=column))
         if value.pointer and value.pointer.axis is None and factor.entries is not None:
             scale = factor.entries.flat[0]
-            if factor.entries.size == 1 and scale != 0 and sizes.least(scale) is not None:
-                if not sizes.grows(scale) and (sizes.least(scale) or 0) >= 0:
-                    target, _, _, stride = value.pointer
-                    pointer = value.pointer._replace(target=target * scale, stride=stride * scale)
-                    return _on_pointer(call, i, pointer)
+            least = sizes.least(scale) if factor.entries.size == 1 and scale != 0 else None
+            if least is not None and least >= 0 and not sizes.grows(scale):
+                target, _, _, stride = value.pointer
+                pointer = value.pointer._replace(target=target * scale, stride=stride * scale)
+                return _on_pointer(call, i, pointer)
     return entrywise(call)
 
 
@@ -157,10 +155,12 @@ def _is_zero_column(value: Value, column: int) -> bool:
 def add(call: Call) -> list[Value]:
     """A position within its row may be added to such a number, and anything to other columns."""
     for i, (value, other) in enumerate((call.inputs, call.inputs[::-1])):
-        is_column = value.pointer and value.pointer.axis == value.rank - 1 >= other.rank - 1
-        if is_column and not other.pointer and _is_zero_column(other, value.pointer.column):
+        if not value.pointer or other.pointer:
+            continue
+        is_column = value.pointer.axis == value.rank - 1 >= other.rank - 1
+        if is_column and _is_zero_column(other, value.pointer.column):
             return _on_pointer(call, i, value.pointer)
-        if value.pointer and value.pointer.stride != 1 and not other.pointer:
+        if value.pointer.stride != 1:
             (result,) = _on_pointer(call, i, value.pointer)
             if result.pointer and result.inside:
                 result.inside = call.builder.checked(
@@ -201,9 +201,8 @@ def minimum(call: Call) -> list[Value]:
 
 def subtract(call: Call) -> list[Value]:
     first, second = (value.pointer for value in call.inputs)
-    if first and first.axis is None and same_pointer(first, second):
-        if is_contiguous(first.target):  # The micro-batch's start cancels.
-            return entrywise(call, pointers=([0, 1], [None]))
+    if first and first.axis is None and same_pointer(first, second) and is_contiguous(first.target):
+        return entrywise(call, pointers=([0, 1], [None]))  # The micro-batch's start cancels.
     return entrywise(call)
 
 

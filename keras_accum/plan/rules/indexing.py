@@ -79,9 +79,9 @@ def gather(call: Call) -> list[Value]:
     after = [*before[:axis], *own[batch:], *before[axis + 1 :]]
     shape = [*params.dims[:axis], *indices.dims[batch:], *params.dims[axis + 1 :]]
     if params.axis == axis and not batch:
-        if indices.entries is not None and indices.entries.size == 1:
-            if loops.is_one_row(call, "index", indices.entries.flat[0], None, 1, params.rows):
-                return loops.one_row(call, shape, [params.inside])
+        index: Any = indices.entries.ravel() if indices.entries is not None else []
+        if len(index) == 1 and loops.is_one_row(call, "index", index[0], None, 1, params.rows):
+            return loops.one_row(call, shape, [params.inside])
         if indices.pointer and indices.axis is not None:
             pointers = moved(call, [0], before, after)
             part = (call.views.local if pointers else call.views.true)(params)
@@ -124,10 +124,10 @@ def crop_and_resize(call: Call) -> list[Value]:
         shape = [indices.rows, None, None, image.dims[3]]
     elif call.type == "CropAndResizeGradImage":
         gradient, boxes, indices, size = call.inputs
-        shape = call.sizes(3)
+        shape = [*call.sizes(3)]
         ports = [
             *(_beside(call, v, _rows(indices)) for v in (gradient, boxes)),
-            pointing(call, indices, shape[0]),
+            pointing(call, indices, call.sizes(3)[0]),
             views.local(size),
         ]
     else:
@@ -214,7 +214,7 @@ def scatter_nd(call: Call) -> list[Value]:
     target = [*(f"t{i}" for i in range(depth)), *rest]
     if not is_new:
         return by_axes(call, [target, [*own, None], [*own, *rest]], [target])
-    inputs = [[*own, None], [*own, *rest], target]
+    inputs: list[list[Any]] = [[*own, None], [*own, *rest], target]
     return by_axes(call, inputs, [target], shape_inputs=[2], way="Sum")
 
 
@@ -248,9 +248,9 @@ def _selection(call: Call, rows: Dim, tensor: Port, count: Any, key: Any = None)
             piece = tensor if is_contiguous(rows) else tensor[edges[i] : edges[i + 1]]
             return tf.cast(count(piece), "int32")
 
-        lazy = lambda: call.builder.row(
-            in_piece, tensor, call.counting.of(edges, LOCAL), sizes=(0,)
-        )
+        def lazy() -> Port:
+            return call.builder.row(in_piece, tensor, call.counting.of(edges, LOCAL), sizes=(0,))
+
         return Size.of(call.counting.ragged(lazy, sizes.estimate(pieces[i])))
 
     return call.builder.cached((tensor, key), lambda: sum(space(i) for i in range(len(pieces))))

@@ -42,10 +42,9 @@ def _items(call: Call) -> Items:
 
 def _is_cursor(call: Call, index: int, items: Items) -> bool:
     entries = call.inputs[index].entries
-    rows = loops.cursor_rows(entries.item()) if entries is not None else None
-    return bool(rows) and loops.is_one_row(
-        call, "index", entries.item(), None, 1, items.length or rows
-    )  # type: ignore[union-attr]
+    if entries is None or not (rows := loops.cursor_rows(entries.item())):
+        return False
+    return loops.is_one_row(call, "index", entries.item(), None, 1, items.length or rows)
 
 
 def _zeros_with_rows(call: Call, shape: Value) -> Value | None:

@@ -46,7 +46,8 @@ def _rows_and_sums(call: Call, inputs: list[list], names: list) -> list[Value]:
 
 _POOLS = table(
     {
-        "B* -> B*": "AvgPool AvgPool3D MaxPool MaxPool3D MaxPoolGrad MaxPool3DGrad MaxPoolGradGrad MaxPool3DGradGrad",
+        "B* -> B*": """AvgPool AvgPool3D MaxPool MaxPool3D MaxPoolGrad MaxPool3DGrad
+            MaxPoolGradGrad MaxPool3DGradGrad""",
         "B* - -> B*": "MaxPoolV2",
         "B* B* B* - -> B*": "MaxPoolGradV2 MaxPoolGradGradV2",
         "#B* B* -> B*": "AvgPoolGrad AvgPool3DGrad",
@@ -79,7 +80,8 @@ RULES = {
             pool_with_argmax: "MaxPoolWithArgmax MaxPoolGradWithArgmax MaxPoolGradGradWithArgmax",
             frozen_batch_norm: "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3",
             frozen_batch_norm_grad: "FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3",
-            fake_quant_grad: "FakeQuantWithMinMaxVarsGradient FakeQuantWithMinMaxVarsPerChannelGradient",
+            fake_quant_grad: """FakeQuantWithMinMaxVarsGradient
+                FakeQuantWithMinMaxVarsPerChannelGradient""",
             "...c -> ...c": "Softmax LogSoftmax HSVToRGB RGBToHSV",
             "...c - -> ...c": "AdjustHue AdjustSaturation FakeQuantWithMinMaxVarsPerChannel",
             "...hwc - -> ...hwc": "AdjustContrastv2",

@@ -65,7 +65,8 @@ RULES = table(
         matmul: "MatMul SparseMatMul BatchMatMul BatchMatMulV2 BatchMatMulV3",
         einsum: "Einsum",
         diagonal_part: "MatrixDiagPart MatrixDiagPartV2 MatrixDiagPartV3",
-        diagonal: "MatrixDiag MatrixDiagV2 MatrixDiagV3 MatrixSetDiag MatrixSetDiagV2 MatrixSetDiagV3",
+        diagonal: """MatrixDiag MatrixDiagV2 MatrixDiagV3 MatrixSetDiag MatrixSetDiagV2
+            MatrixSetDiagV3""",
         svd: "Svd SelfAdjointEigV2 Eig",
         "...mn -> ...mn": """Cholesky CholeskyGrad MatrixInverse MatrixLogarithm MatrixSquareRoot
             MatrixExponential""",

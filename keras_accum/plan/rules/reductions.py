@@ -35,7 +35,7 @@ def reduce(call: Call) -> list[Value]:
 
 def _unbroadcast(call: Call) -> list[Value]:
     """The gradient of a broadcast, where only a run can tell which axes were stretched."""
-    value, axes = call.inputs
+    axes = call.inputs[1]
     source = axes.made_by("BroadcastGradientArgs")
     if not source or not call.attribute("keep_dims"):
         raise Unproven
@@ -115,7 +115,7 @@ def bias_add_grad(call: Call) -> list[Value]:
 def bincount(call: Call) -> list[Value]:
     values, _, weights = call.inputs
     length = call.sizes(1)[0]
-    names = list(range(values.rank))
+    names: list[Any] = list(range(values.rank))
     inputs = [names, None, None if weights.shape == (0,) else names]
     if call.type == "DenseBincount" and values.rank == 2:
         inputs = [own and [0, None] for own in inputs]

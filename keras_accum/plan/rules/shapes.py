@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from keras_accum.plan import places, sizes
@@ -66,7 +65,9 @@ def broadcast_gradient_args(call: Call) -> list[Value]:
         answers = [answer for _, answer in was_broadcast(call, side)]
         if None not in answers:
             results.append(
-                views.of_entries(entries_array(np.flatnonzero(answers).tolist()), tensor.dtype)
+                views.of_entries(
+                    entries_array([i for i, yes in enumerate(answers) if yes]), tensor.dtype
+                )
             )
             continue
         value = Value(tensor.dtype, None, is_local=call.is_local, source=call)

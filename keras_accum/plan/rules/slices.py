@@ -6,7 +6,7 @@ a batch: a micro-batch is then slice i of each part.
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
@@ -73,7 +73,7 @@ def _pointer_among(call: Call, values: Sequence[Value], axis: int, dims: Sequenc
         if value.pointer and (
             value.pointer.axis == axis or (value.pointer.axis is None and dims[i] == 1)
         ):
-            column = sum(dims[:i]) + value.pointer.column
+            column = cast(int, sum(dims[:i]) + value.pointer.column)
             return [i], [value.pointer._replace(axis=axis, column=column)]
     return None
 
@@ -228,7 +228,7 @@ def _length(call: Call, cut: Cut, dim: Dim) -> Dim | None:
     if call.type == "Slice":
         return (dim if end is None else end) - (begin or 0)
     if not sizes.symbols_of([begin, end, stride, dim]):
-        return len(range(dim)[begin:end:stride])  # type: ignore[arg-type,misc]
+        return len(range(dim)[begin:end:stride])  # type: ignore[arg-type,index]
     if stride != 1:
         return None
 
@@ -296,7 +296,7 @@ def slice_(call: Call) -> list[Value]:
             pointer, part = None, call.views.true(value)
         else:
             columns = range(value.dims[column])  # type: ignore[arg-type]
-            taken = [columns[begin]] if kind == "index" else columns[begin:end:stride]  # type: ignore[index,misc]
+            taken = [columns[begin]] if kind == "index" else columns[begin:end:stride]  # type: ignore[index]
             pointer = _column(value, column, taken, places.get(column))
     (result,) = call.rows([part, *_bounds(call, cuts[axis])], [shape], [places[axis]])
     result.pointer = pointer

@@ -96,7 +96,7 @@ def _checked(call: Call, value: Value) -> Value:
 
 
 class _Tapes:
-    """TensorFlow keeps the tape of a `tf.py_function`'s last call. Each micro-batch needs its own."""
+    """TensorFlow keeps the tape of a `tf.py_function`'s last call; each micro-batch needs one."""
 
     def __init__(self, call: Call, function: Callable[..., Any]) -> None:
         self._call, self._function = call, function
