@@ -301,7 +301,11 @@ def test_autograph():
 
 def test_an_input_that_python_gives_at_each_call():
     calls, zero = [], tf.constant(0.0)
-    step = tf.function(lambda: _internals.before_each_call(lambda: calls.append(1) or zero, zero))
+
+    def branch():
+        _internals.before_each_call(lambda: calls.append(1) or zero, zero)
+
+    step = tf.function(lambda: tf.cond(zero < 1, branch, lambda: None))
     step()
     before = len(calls)
     step()

@@ -172,10 +172,12 @@ def test_many_skipped_windows_warn_once(jit_compile):
     assert len(seen) == 1
 
 
-def test_under_xla_that_warning_comes_while_fit_runs():
+@pytest.mark.parametrize("options", [None, {}, {"micro_batch_size": 1}])
+def test_under_xla_that_warning_comes_while_fit_runs(options):
     x, y = regression(60)
-    model, steps = mlp(), []
-    model.compile(AccumulatingOptimizer("sgd", 1, skip_nonfinite=True), "mse", jit_compile=True)
+    model, steps = mlp() if options is None else with_accumulation(mlp()), []
+    optimizer = AccumulatingOptimizer("sgd", 1, skip_nonfinite=True)
+    model.compile(optimizer, "mse", jit_compile=True, **(options or {}))
     counter = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda i, logs: steps.append(i))
     with pytest.raises(UserWarning, match="windows were skipped"):
         model.fit(x, y * np.nan, batch_size=1, verbose=0, callbacks=[counter])

@@ -55,7 +55,8 @@ def graph(seed, ops):
         first, second = names[-1], random.choice(names)
         steps.append((f"t{i}", random.choice(ops).replace("A", first).replace("B", second)))
         names.append(f"t{i}")
-    text = f"[t4, tf.reduce_sum({random.choice(names)}, 0)]"
+    # A mean: the loss takes its sine, which would magnify the rounding of a sum of thousands.
+    text = f"[t4, tf.reduce_mean({random.choice(names)}, 0)]"
     for name, step in reversed(steps):
         text = f"(lambda {name}: {text})({step})"
     return text

@@ -101,8 +101,12 @@ def variable_behind(tensor: tf.Tensor) -> tf.Variable | None:
 
 def before_each_call(closure: Callable[[], tf.Tensor], default: tf.Tensor) -> None:
     """The function that is being traced asks `closure` for one more input whenever it is called."""
-    spec = tf.TensorSpec.from_tensor(default)
-    tf.compat.v1.get_default_graph().capture_call_time_value(closure, spec, default_value=default)
+    graph = tf.compat.v1.get_default_graph()
+    while graph.is_control_flow_graph:  # A branch is never called from Python.
+        graph = graph.outer_graph
+    graph.capture_call_time_value(
+        closure, tf.TensorSpec.from_tensor(default), default_value=default
+    )
 
 
 def create_op(

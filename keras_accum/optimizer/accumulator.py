@@ -67,6 +67,7 @@ class Accumulator(tf.Module):
         _distribute.create(self.strategy, create)
         self._index: Callable[[Any], int | None] = lambda _: None
         self._traced_flush: Any = None
+        self._calls = itertools.count(1)
         self._averages_await_weights = self._warned = self._was_traced = False
 
     def build(self, variables: Sequence[Any]) -> None:
@@ -305,8 +306,7 @@ class Accumulator(tf.Module):
             tf.numpy_function(self.warn_if_stuck, [streak], [])
 
         def look() -> tf.Tensor:
-            if tf.executing_eagerly() and next(calls) % _CALLS_PER_LOOK == 0:
-                self.warn_if_stuck()
+            self.look_now_and_then()
             return nothing
 
         if tf.executing_eagerly():
@@ -314,10 +314,15 @@ class Accumulator(tf.Module):
         elif _internals.in_xla():
             # XLA cannot call Python, but Python is asked for this input before each call.
             with tf.init_scope():
-                calls, nothing = itertools.count(1), tf.constant(0.0)
+                nothing = tf.constant(0.0)
             _internals.before_each_call(look, nothing)
         else:
             tf.cond(streak >= MANY_SKIPS, warn, lambda: None)
+
+    def look_now_and_then(self) -> None:
+        """For each call of a step under XLA, which cannot warn by itself."""
+        if self.guarded() and tf.executing_eagerly() and next(self._calls) % _CALLS_PER_LOOK == 0:
+            self.warn_if_stuck()
 
     def warn_if_stuck(self, streak: Any = None) -> None:
         streak = read(self.skip_streak) if streak is None else int(streak)

@@ -180,6 +180,8 @@ class _Batches:
     def _planned(self, program: Program, tensors: Sequence[Any], rows: int) -> Any:
         if id(program) not in self._functions:
             self._functions[id(program)] = self._function(program)
+        if program.in_xla and isinstance(self.step.optimizer, AccumulatingOptimizer):
+            accumulator_of(self.step.optimizer).look_now_and_then()
         size = [tf.constant(max(self.step.size or rows, 1))] if self.step.auto else []
         return self._functions[id(program)](*tensors, *size)
 
