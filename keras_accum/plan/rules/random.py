@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_accum import _distribute
 from keras_accum.plan import sizes
 from keras_accum.plan.actions import Own
 from keras_accum.plan.axes import table
@@ -44,8 +45,8 @@ def stateful(call: Call) -> list[Value]:
             return call.uncut([dims])
         axis, ports = _axis(dims), [call.views.local(value) for value in call.inputs]
         return call.rows(ports, [dims], [axis], can_run_whole=False)
-    with tf.init_scope():
-        handle = call.classifier.capture(tf.Variable(0, dtype="int64", trainable=False).handle)
+    counter = _distribute.afresh(lambda: tf.Variable(0, dtype="int64", trainable=False))
+    handle = call.classifier.capture(counter.handle)
     used = state.read(handle, tf.int64, ()).whole
     assert used
     numbers = 2**32 if call.is_local else sizes.product(dims)
