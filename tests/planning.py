@@ -56,7 +56,8 @@ class Planned:
         """Results and variables must be those of the function as it was traced."""
         variables = [v for v in self.program.captures if isinstance(v, tf.Variable)]
         backup = _state.Backup(variables)
-        expected = self.traced(*tensors(inputs))
+        with tf.device(self.strategy.extended.worker_devices[0] if self.strategy else None):
+            expected = self.traced(*tensors(inputs))
         used = {id(handle) for handle in self.traced.captured_inputs}
         variables = [variable for variable in variables if id(variable.handle) in used]
         after = [variable.numpy() for variable in variables]

@@ -76,6 +76,7 @@ def made(module, group, more=""):
     return objects, {name: f"{name}({call}{more})" for name, _, call in group}
 
 
+@pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")  # Keras's RNNs.
 @pytest.mark.parametrize("group", in_groups(stock.layer_cases(), 6, quick=4))
 def test_the_layers_of_keras(group):
     layers, calls = made(keras.layers, group, ", training=True")

@@ -64,6 +64,7 @@ class Value:
         source: The `Call` that made it.
         rebuild: Gives `whole`, where joining the parts would not.
         content: For an Optional that a branch fills, what it holds there.
+        contents: For one that several branches fill, its value in each, by their selector.
         is_one_row: In a loop over rows, whether all but the present row are zero.
         terms: In the body of a `while`, what must be verbatim for it to be a sum over rows.
     """
@@ -84,6 +85,7 @@ class Value:
     source: Any = None
     rebuild: Callable[[], Port] | None = None
     content: "Value | None" = None
+    contents: "dict[Value, list[Value]]" = dataclasses.field(default_factory=dict)
     is_one_row: bool = False
     terms: list[Port] | None = None
 

@@ -32,11 +32,16 @@ def branch(call: Call) -> list[Value]:
     builder, views, (selector, *inputs) = call.builder, call.views, call.inputs
     is_cond = call.type.endswith("If")
     graphs = list(bodies(call.op))[:: -1 if is_cond else 1]
-    # XLA passes a branch's intermediates on as they are, and not in an Optional.
-    arguments = [v.content if v.content and v.dtype != tf.variant else v for v in inputs]
+
+    def visit(number: int) -> list[Value]:
+        own = [v.contents[selector][number] if selector in v.contents else v for v in inputs]
+        # XLA passes a branch's intermediates on as they are, and not in an Optional.
+        arguments = [v.content if v.content and v.dtype != tf.variant else v for v in own]
+        return call.classifier.visit(graphs[number], arguments)
+
     if selector.constant is not None:
         number = int(not selector.constant) if is_cond else int(selector.constant)
-        return call.classifier.visit(graphs[number if 0 <= number < len(graphs) else -1], arguments)
+        return visit(number if 0 <= number < len(graphs) else -1)
     if not _needs_opening(call):
         return call.uncut()
     whole = views.true(selector) if selector.is_local else views.whole(selector)
@@ -44,10 +49,10 @@ def branch(call: Call) -> list[Value]:
     ways = None if is_cond else len(graphs)
     forks = [(*builder.forks, Fork(whole, inside, i, ways)) for i in range(len(graphs))]
     results = []
-    for graph, within in zip(graphs, forks, strict=True):
+    for number, within in enumerate(forks):
         call.classifier.selectors = (*call.selectors, selector)
         with builder.within(within):
-            results.append(call.classifier.visit(graph, arguments))
+            results.append(visit(number))
     call.classifier.selectors = call.selectors
     merging = _Merging(call, forks)
     pairs = zip(zip(*results, strict=True), call.op.outputs, strict=True)
@@ -63,6 +68,7 @@ def _needs_opening(call: Call) -> bool:
         value.has_rows
         or value.counts_rows
         or value.content
+        or value.contents
         or (call.builder.is_trial and value.terms)
         for value in call.inputs
     )
@@ -79,6 +85,25 @@ class _Merging:
         filled = [i for i, o in enumerate(options) if not o.made_by("OptionalNone", "FakeParam")]
         if len(filled) == 1:
             return self._intermediate(options, filled[0])
+        if filled and all(options[i].made_by("OptionalFromValue") for i in filled):
+            return self._intermediates(options, tensor)
+        return self._either(options, tensor)
+
+    def _intermediates(self, options: Sequence[Value], tensor: tf.Tensor) -> Value:
+        """TensorFlow lets the branches share their Optionals."""
+        call, held = self.call, [option.content for option in options if option.content]
+        if not any(value.is_local for value in (call.inputs[0], *held)):
+            value = self._either(options, tensor)
+            own = [self._intermediate(options, i) for i in range(len(options))]
+            value.contents = {call.inputs[0]: own}
+            return value
+        if any(value.axis is not None or value.counts_rows for value in held):
+            raise Unproven
+        # In a loop over rows, it is just one more tensor of the present row.
+        ports = [port for value in held for port in loops.held_ports(call, value)]
+        return Value(tensor.dtype, (), inside=call.builder.row(None, *ports), is_local=True)
+
+    def _either(self, options: Sequence[Value], tensor: tf.Tensor) -> Value:
         try:
             return self._in_loop(options, tensor)
         except Unproven:

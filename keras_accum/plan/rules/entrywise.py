@@ -199,6 +199,14 @@ def minimum(call: Call) -> list[Value]:
     return entrywise(call)
 
 
+def floor_divide(call: Call) -> list[Value]:
+    """The gradient of a sparse product divides its indices by ones, unless it broadcasts."""
+    value, divisor = call.inputs[0], call.inputs[1].constant
+    if value.pointer and divisor is not None and value.dims[-1:] == divisor.shape:
+        return [value] if (divisor == 1).all() else entrywise(call)
+    return entrywise(call)
+
+
 def subtract(call: Call) -> list[Value]:
     first, second = (value.pointer for value in call.inputs)
     if first and first.axis is None and same_pointer(first, second) and is_contiguous(first.target):
@@ -218,6 +226,7 @@ RULES = table(
         multiply: "Mul",
         add: "Add AddV2",
         subtract: "Sub",
+        floor_divide: "FloorDiv",
         maximum: "Maximum",
         minimum: "Minimum",
         entrywise: """
@@ -226,7 +235,7 @@ RULES = table(
             BesselY1 Betainc BitwiseAnd BitwiseOr BitwiseXor Bucketize Ceil ClipByValue Complex
             ComplexAbs Conj Cos Cosh Dawsn Digamma Div DivNoNan Elu EluGrad Erf Erfc Erfinv Exp
             Expint Expm1 FakeQuantWithMinMaxArgs FakeQuantWithMinMaxArgsGradient
-            FakeQuantWithMinMaxVars Floor FloorDiv FloorMod FresnelCos FresnelSin Greater
+            FakeQuantWithMinMaxVars Floor FloorMod FresnelCos FresnelSin Greater
             GreaterEqual Igamma IgammaGradA Igammac Imag Inv InvGrad Invert IsFinite IsInf IsNan
             LeakyRelu LeakyReluGrad LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot
             LogicalOr Mod MulNoNan Ndtri Neg NextAfter NotEqual Polygamma

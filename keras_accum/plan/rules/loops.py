@@ -17,6 +17,7 @@ from keras_accum.plan.actions import bodies
 from keras_accum.plan.axes import table
 from keras_accum.plan.call import Call
 from keras_accum.plan.nodes import Kind, Node, Port, ancestry
+from keras_accum.plan.places import Refused
 from keras_accum.plan.sizes import Dim, Size
 from keras_accum.plan.values import Items, Unproven, Value, entries_array
 from keras_accum.plan.views import refined
@@ -136,7 +137,7 @@ def loop(call: Call) -> list[Value]:
         if is_in_block or not any(v.has_rows or v.counts_rows for v in call.inputs):
             raise Unproven
         results = _Proof(call, body, condition, kept).results()
-    except Unproven:
+    except (Unproven, Refused):  # A trial takes a row for a block, which it may well leave.
         results = call.uncut()
     return [
         old if is_kept else new
