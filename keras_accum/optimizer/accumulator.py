@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -155,8 +156,13 @@ class Accumulator(tf.Module):
             _distribute.once(lambda: None)  # Nor if another replica fails.
             return contextlib.nullcontext()
         tensors = [getattr(g, "values", g) for g in gradients if g is not None]
-        with tf.control_dependencies([tf.convert_to_tensor(tensor) for tensor in tensors]):
+        tensors = list(map(tf.convert_to_tensor, tensors))
+        products = list(map(_growing_product, tensors))
+        needed = [op.inputs if op else [t] for t, op in zip(tensors, products, strict=True)]
+        with tf.control_dependencies(list(itertools.chain(*needed))):
             ready = tf.no_op(READY)
+        for op in filter(None, products):
+            _internals.run_after(op, ready)
         return tf.control_dependencies([ready])
 
     def unscaling(self, factor: Any) -> Any:
@@ -227,7 +233,7 @@ class Accumulator(tf.Module):
             gates = {index: window.seen[index] > 0 for index in sorted(doubtful)}
             gradients = _distribute.each(lambda: window.mean(self.targets))
             self._update(gradients, self.targets, gates, window.moments.commit)
-            _distribute.each(window.clear)
+            _distribute.each(window.clear, gradients)
 
     def update_now(self, gradients: Sequence[Any], variables: Sequence[Any], weight: Any) -> None:
         """In place of `receive`, for the gradients of a whole window on one device."""
@@ -374,3 +380,18 @@ class Accumulator(tf.Module):
             self.updated.assign(0)
 
         _distribute.once(across_replicas)
+
+
+def _growing_product(gradient: tf.Tensor, uses: int = 0) -> tf.Operation | None:
+    """The last op of a weight's gradient, if it is better held back and its inputs kept instead.
+
+    No data can make it fail, and then the large gradients need not all be there at once.
+    """
+    is_here = getattr(gradient, "graph", None) is tf.compat.v1.get_default_graph()
+    if not is_here or len(gradient.consumers()) != uses:
+        return None
+    op = gradient.op
+    if op.type == "Cast":
+        return _growing_product(op.inputs[0], 1)
+    own, *inputs = (tensor.shape.num_elements() or math.inf for tensor in (gradient, *op.inputs))
+    return op if op.type in ("MatMul", "Einsum") and sum(inputs) < own else None

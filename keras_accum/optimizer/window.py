@@ -51,6 +51,8 @@ class Window(tf.Module):
         self.moments = PendingMoments(strategy)
         self.sums: list[keras.Variable] = []
         self.seen: keras.Variable = None
+        # The sums that have had a sparse gradient. They may be huge.
+        self._tables: set[int] = set()
 
     def build(self, variables: Sequence[Any]) -> None:
         for variable in variables:
@@ -80,6 +82,8 @@ class Window(tf.Module):
         """Adds `gradient * factor` in place. A factor of 0 also silences NaN."""
         total = _internals.tf_variable(self.sums[index])
         sparse = isinstance(gradient, tf.IndexedSlices)
+        if sparse:
+            self._tables.add(index)
         values = tf.cast(gradient.values if sparse else gradient, total.dtype)
         with _distribute.beside(total):
             if factor is not None:
@@ -104,7 +108,8 @@ class Window(tf.Module):
         """The window's gradient over all replicas, in the variables' types."""
         weight = _distribute.total(_internals.tf_variable(self.weight).read_value())
         inverse = tf.math.reciprocal_no_nan(weight)
-        values = [_sums.read(_internals.tf_variable(v), len(v.shape) > 0) for v in self.sums]
+        sums = map(_internals.tf_variable, self.sums)
+        values = [_sums.read(total, i in self._tables) for i, total in enumerate(sums)]
         for dtype in (tf.float32, tf.float64):
             group = [
                 i
@@ -119,8 +124,15 @@ class Window(tf.Module):
                         values[i] = total * factor
         return [tf.cast(value, v.dtype) for value, v in zip(values, variables, strict=True)]
 
-    def clear(self) -> None:
+    def clear(self, means: Sequence[tf.Tensor] = ()) -> None:
+        """Once a replica's `means` have been taken, its tables can be cleared where they are."""
+        in_place = {id(self.sums[i]): means[i] for i in self._tables if means}
         for variable in self.state():
-            with _distribute.beside(_internals.tf_variable(variable)):
-                variable.assign(tf.zeros(variable.shape, variable.dtype))
+            total = _internals.tf_variable(variable)
+            with _distribute.beside(total):
+                if id(variable) in in_place and not _internals.in_xla():
+                    with tf.control_dependencies([in_place[id(variable)]]):
+                        _sums.clear(total, tf.range(variable.shape[0]))
+                else:
+                    variable.assign(tf.zeros(variable.shape, variable.dtype))
         self.moments.clear()

@@ -19,7 +19,7 @@ def hold_writes(results: Any) -> None:
     ops = tf.compat.v1.get_default_graph().get_operations()
     parents, writes = _order(ops)
     ready = [op for op in ops if op.type == "NoOp" and READY in op.name]
-    held = writes - _reach(ready, parents)
+    held = writes - _reach(ready, parents) | set(ready)
     children = collections.defaultdict(list)
     for op, own in parents.items():
         for parent in own:
