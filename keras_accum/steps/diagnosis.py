@@ -138,6 +138,9 @@ def analyse(
         with contextlib.ExitStack() as stack:
             stack.enter_context(running(model, inherited))
             stack.enter_context(blocks.marking(model, lambda _: True))
+            for layer in batch_norms(model):
+                stock, sketch = keras.layers.BatchNormalization, functools.partial(_sketch, layer)
+                stack.enter_context(_internals.intercept(layer, "call", sketch, stock))
             stack.enter_context(watching_losses(model, name))
             for accumulator in map(accumulator_of, wrappers(model)):
                 hook = functools.partial(receive, accumulator)
@@ -162,6 +165,17 @@ def analyse(
     except Exception as error:
         return Diagnosis(causes=list(_stateful(model)), obstacle=places.why_untraceable(error))
     return _Analysis(model, classifier, suspects, counts_samples).diagnosis(applies)
+
+
+def _sketch(layer: keras.Layer, _: Any, inputs: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
+    """A pooled layer is trusted, so any row op on its weights will do, and is quicker to trace."""
+    weights = list(map(tf.convert_to_tensor, layer.trainable_weights))
+    if not weights:
+        return tf.identity(inputs)
+    shift, trailing = tf.cast(tf.add_n(weights), inputs.dtype), ~layer.axis % inputs.shape.rank
+    if trailing:
+        return inputs + tf.reshape(shift, [-1, *[1] * trailing])
+    return tf.nn.bias_add(inputs, shift)
 
 
 def _stateful(model: keras.Model) -> Iterator[str]:
