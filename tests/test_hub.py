@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from reference import FLOAT32, TESTS, assert_same, error, run_python, values
 
-from keras_accum import verify, with_accumulation
+from keras_accum import explain, verify, with_accumulation
 
 pytestmark = pytest.mark.hub
 EXAMPLES = TESTS.parent / "examples"
@@ -38,6 +38,10 @@ def distance(ours, reference):
     return error(*zip(*pairs, strict=True), [0 * b for _, b in pairs])
 
 
+def assert_nothing_runs_whole(plan):
+    assert plan.no_plan is None and not plan.whole, plan
+
+
 def test_distilgpt2_with_lora(example):
     lora = example("distilgpt2_lora")
     task, text = lora.pretrained(), lora.lines()[5:13]
@@ -57,6 +61,7 @@ def test_distilgpt2_with_lora(example):
     assert model.evaluate(text, verbose=0) == pytest.approx(task.evaluate(text, verbose=0))
     assert model.generate("Flat is", max_length=8) == task.generate("Flat is", max_length=8)
     assert verify(model, text)
+    assert_nothing_runs_whole(explain(model, text))
 
 
 def test_resnet_18_frozen_then_unfrozen(example, tmp_path):
@@ -73,6 +78,8 @@ def test_resnet_18_frozen_then_unfrozen(example, tmp_path):
     reference = train(task, 12, loss=loss)
     ours = train(model, 12, loss=loss, micro_batch_size=5, batch_norm="exact")
     assert distance(ours, reference) <= FLOAT32
+
+    assert_nothing_runs_whole(explain(model, x, y))
 
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from conftest import DEVICES, ON_GPU
 from keras import layers
-from reference import assert_close, dataset, mlp, regression, scope, tagger, tokens
+from reference import assert_close, dataset, fitted, mlp, regression, scope, tagger, tokens
 from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels
 
@@ -176,3 +176,18 @@ def test_every_op_that_we_add_has_a_gpu_kernel(make, options, strategy):
     added = op_types(step, data) - op_types(plain.train_step, data)
     # A warning about skipped updates calls Python, in a branch that is all but never taken.
     assert {op for op in added if not has_gpu_kernel(*op)} <= {("PyFunc", None)}
+
+
+@pytest.mark.parametrize(("cls", "loops"), [(models.Own, 1), (models.Gan, 2)])
+def test_each_loop_ends_in_one_exchange(cls, loops, mirrored, monkeypatch):
+    """One more, of a few numbers, tells the replicas each other's rows as the step begins."""
+    sizes, reduce = [], mirrored.extended.batch_reduce_to
+
+    def counting(op, pairs):
+        sizes.append(sum(value.values[0].shape.num_elements() for value, _ in pairs))
+        return reduce(op, pairs)
+
+    monkeypatch.setattr(mirrored.extended, "batch_reduce_to", counting)
+    model = fitted(cls, strategy=mirrored, micro_batch_size=3)
+    weights = sum(weight.shape.num_elements() for weight in model.trainable_weights)
+    assert len(sizes) == 1 + loops and weights <= sum(sizes[1:]) < weights + 10

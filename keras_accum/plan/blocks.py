@@ -103,6 +103,8 @@ def _is_stock_block(layer: keras.Layer) -> bool:
             for name in ("split", "standardize")
         )
         return bool(has_width) and not (is_own or config["sparse"] or config["ragged"])
+    if isinstance(layer, layers.HashedCrossing):
+        return not layer.sparse
     return isinstance(layer, layers.RNN) and not layer.stateful and _is_stock(layer)
 
 
