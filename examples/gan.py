@@ -1,4 +1,4 @@
-"""A GAN on Fashion-MNIST: the updates of 256 images, from 32 at a time.
+"""A GAN on Fashion-MNIST: the updates of 128 images, from 32 at a time.
 
 The class is plain Keras. Only `main` knows of accumulation.
 """
@@ -70,10 +70,10 @@ def main() -> None:
 
     keras.utils.set_random_seed(0)
     model = keras_accum.with_accumulation(Gan())
-    optimizers = (keras.optimizers.Adam(1e-3, beta_1=0.5) for _ in range(2))
+    optimizers = (keras.optimizers.Adam(rate, beta_1=0.5) for rate in (2e-3, 5e-4))
     model.compile(*optimizers, micro_batch_size=32)
-    print(keras_accum.explain(model, images[:256]))
-    model.fit(images, batch_size=256, epochs=args.epochs)
+    print(keras_accum.explain(model, images[:128]))
+    model.fit(images, batch_size=128, epochs=args.epochs)
 
     drawn = model.draw(256).numpy()
     keras.utils.save_img(args.picture, np.vstack(list(map(np.hstack, np.split(drawn[:64], 4)))))

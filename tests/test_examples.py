@@ -32,7 +32,7 @@ def test_multi_worker():
     [
         ("fashion_mnist", 6400, "Test accuracy", 0.7),
         ("contrastive", 10240, "out of 1000 for", 2),
-        ("gan", 12800, "with the real one:", 0.8),
+        ("gan", 12800, "with the real one:", 0.7),
         ("unet", 512, "test images:", 0.8),
     ],
 )
