@@ -3,17 +3,27 @@
 import argparse
 import collections
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 import matplotlib.pyplot as plt
 import measure
 import numpy as np
-from tasks import TASKS, Data, Task, fashion_mnist
+import tensorflow as tf
+from tasks import DENSE, TASKS, Data, Task, fashion_mnist
 
 import keras_accum
 
 RECALIBRATED = "pooled, recalibrated"
-COLOURS = {"large batch": "black", "built-in": "tab:red", "split": "tab:blue", "exact": "tab:blue"}
+COLOURS = {"large batch": "black", DENSE: "black", "built-in": "tab:red"}
+COLOURS |= {"split": "tab:blue", "exact": "tab:blue"}
+
+
+class DenseAdam(keras.optimizers.Adam):
+    """Stock Adam squares the gradients of a repeated id one by one. This sums them first."""
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        super().update_step(tf.convert_to_tensor(gradient), variable, learning_rate)
 
 
 def train(
@@ -22,8 +32,8 @@ def train(
     """Yields the score at the end. All ways start alike and see the same rows in order."""
     keras.utils.set_random_seed(seed)
     model, batch_size = task.network(), task.batch
-    if way == "large batch":
-        model.compile("adam", task.loss)
+    if way in ("large batch", DENSE):
+        model.compile(DenseAdam() if way == DENSE else "adam", task.loss)
     elif way == "built-in":
         steps, batch_size = task.batch // task.micro_batch, task.micro_batch
         optimizer = keras.optimizers.Adam(gradient_accumulation_steps=steps)

@@ -22,6 +22,7 @@ import fashion_mnist
 Data = tuple[np.ndarray, np.ndarray]
 WITH_BATCH_NORM = ("large batch", "built-in", "pooled", "pooled, recalibrated", "exact")
 WITHOUT = ("large batch", "built-in", "split")
+DENSE = "large batch, dense gradient"
 LONGEST = 256
 
 
@@ -141,7 +142,7 @@ TASKS = {
         next_byte,
         32,
         1,
-        WITHOUT,
+        ("large batch", DENSE, "built-in", "split"),
         PER_TOKEN,
         paragraphs,
         score=accuracy_of_tokens,

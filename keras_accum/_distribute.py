@@ -180,18 +180,10 @@ def gather(value: Any) -> Any:
     """Concatenates a tensor's rows from all replicas, in their order."""
     if replicas() == 1:
         return value
-    if not has_workers(current()):
-        # A copy, because Python objects that are the same on all replicas count as one.
-        return once(lambda parts: tf.concat(local(parts), axis=0), tf.identity(value))
-    if value.dtype == tf.string:
-        raise ValueError(
-            "Workers cannot exchange strings. Turn them into numbers in the input pipeline."
-        )
-    # Collectives carry only a few types.
-    wide = "float32" if value.dtype.is_floating else "int64"
-    sent = tf.identity(value if value.dtype == tf.float64 else tf.cast(value, wide))
-    gathered = once(lambda parts: current().gather(parts, axis=0), sent)
-    return tf.ensure_shape(tf.cast(gathered, value.dtype), [None, *value.shape[1:]])
+    join = _between_workers if has_workers(current()) else functools.partial(tf.concat, axis=0)
+    # A copy, because Python objects that are the same on all replicas count as one.
+    gathered = once(lambda parts: join(local(parts)), tf.identity(value))
+    return tf.ensure_shape(gathered, [None, *value.shape[1:]])
 
 
 def mean(value: Any) -> tf.Tensor:

@@ -28,7 +28,7 @@ from reference import (
     with_statistics,
 )
 
-from keras_accum import AccumulatingOptimizer, verify, with_accumulation
+from keras_accum import AccumulatingOptimizer, _internals, verify, with_accumulation
 
 SIZES = (5, 1, 4, 3, 6, 2)
 
@@ -330,12 +330,13 @@ def trace(model, *data):
     tf.function(model.train_step).get_concrete_function(data)
 
 
-# The others mix rows, assign on every call, or are too large to trace here.
+# The others mix rows, assign on every call, add a sum to the mean, or are too large to trace here.
 QUIET = [
     case
     for case in stock.layer_cases()
     if case[0] not in {*stock.MIXING_LAYERS, "Equalization", "MelSpectrogram", "AugMix"}
     and case[0] not in ("RandAugment", "SpectralNormalization")
+    and not (case[0] == "ActivityRegularization" and _internals.activity_losses_are_sums())
 ]
 
 

@@ -144,7 +144,7 @@ def test_something_large_that_runs_whole_is_told_once(caplog):
     model.fit(*regression(100), batch_size=100, verbose=0)
     assert not caplog.text
     model.fit(*regression(100_000), batch_size=50_000, epochs=2, verbose=0)
-    (record,) = caplog.records
+    (record,) = (record for record in caplog.records if record.name != "tensorflow")
     assert record.name == "keras_accum"
     for words in ("SegmentMax", "'unknown'", "test_blocks.py, line", " MB", "row_wise"):
         assert words in record.getMessage()
@@ -156,7 +156,7 @@ def test_the_pooled_default_is_told_once(size, options, notices, caplog):
     model = with_accumulation(batch_norm_first())
     model.compile("sgd", "mse", **size, **options)
     model.fit(*regression(), batch_size=8, epochs=2, verbose=0)
-    assert caplog.text.count('batch_norm="exact"') == len(caplog.records) == notices
+    assert caplog.text.count('batch_norm="exact"') == caplog.text.count("keras_accum: ") == notices
 
 
 @pytest.mark.untraceable

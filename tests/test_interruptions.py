@@ -1,6 +1,5 @@
 """Steps that fail, runs that are interrupted, and Keras's own ways of moving a model."""
 
-import signal
 import sys
 
 import keras
@@ -97,8 +96,7 @@ def test_an_update_is_all_or_nothing_wherever_ctrl_c_lands(options):
             if event == "c_return" and "Execute" in function.__name__:
                 calls -= 1
                 if calls == 0:
-                    sys.setprofile(None)
-                    signal.raise_signal(signal.SIGINT)
+                    raise KeyboardInterrupt
 
         sys.setprofile(watch)
         try:
@@ -207,7 +205,7 @@ def functional():
 
 
 @keras.saving.register_keras_serializable("tests")
-class Subclassed(AccumulationMixin, keras.Model):
+class BuildsItself(AccumulationMixin, keras.Model):
     def build(self, shape):
         self.kernel = self.add_weight((shape[-1], 2))
 
@@ -219,8 +217,9 @@ def from_json(model):
     return keras.models.model_from_json(model.to_json())
 
 
+@pytest.mark.filterwarnings("ignore:The structure of `inputs`")  # Keras 3.10, after `to_json`.
 @pytest.mark.parametrize("options", [{}, {"micro_batch_size": 2}], ids=str)
-@pytest.mark.parametrize("make", [mlp, functional, Subclassed])
+@pytest.mark.parametrize("make", [mlp, functional, BuildsItself])
 @pytest.mark.parametrize("copy", [keras.models.clone_model, from_json])
 def test_a_clone_accumulates_as_the_original(copy, make, options):
     x, y = regression(24)
@@ -272,7 +271,7 @@ def test_a_model_that_has_changed_since_training_still_opens(change, options, tm
 @pytest.mark.parametrize("first", ["original", "converted"])
 def test_an_unbuilt_subclass_is_built_once_for_both(first):
     class Plain(keras.Model):
-        build, call = Subclassed.build, Subclassed.call
+        build, call = BuildsItself.build, BuildsItself.call
 
     (x, y), plain = regression(), Plain()
     model = with_accumulation(plain)

@@ -24,9 +24,8 @@ _NEEDS_MIXIN = (
 )
 
 
-def of(examination: Any, parts: Sequence[Any], ours: Outcome, reference: Outcome) -> Iterator[str]:
-    found = list(_causes(examination, parts, ours))
-    yield from found or [NONE_FOUND]
+def of(examination: Any, parts: Sequence[Any], ours: Outcome) -> list[str]:
+    return list(_causes(examination, parts, ours)) or [NONE_FOUND]
 
 
 def _causes(examination: Any, parts: Sequence[Any], ours: Outcome) -> Iterator[str]:

@@ -160,7 +160,7 @@ class _Examination:
         ours = self.trials.accumulated(parts, settings)
         if report := self.compare(ours, reference):
             return report
-        found = list(causes.of(self, parts, ours, reference))
+        found = causes.of(self, parts, ours)
         if not self.compare(self.trials.unsplit(whole, seed=1), reference):
             found = [causes.NOISE, *(cause for cause in found if cause != causes.NONE_FOUND)]
         return dataclasses.replace(report, causes=tuple(found))

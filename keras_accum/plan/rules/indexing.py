@@ -54,10 +54,6 @@ def _beside(call: Call, value: Value, indices: Value) -> Port:
     return call.views.as_rows(value, indices.axis, indices.rows)
 
 
-def _has_rows_on(value: Value, axes: Sequence[int]) -> bool:
-    return value.axis is not None and value.axis in axes
-
-
 def _target(call: Call, dims: Sequence[Dim], depth: int) -> int | None:
     """Among the first axes of a result's shape, the one with rows."""
     return next((i for i, dim in enumerate(dims[:depth]) if sizes.parts_of(dim)), None)
