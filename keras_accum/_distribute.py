@@ -198,6 +198,13 @@ def as_one_replica() -> contextlib.AbstractContextManager[Any]:
     return intercept(current(), "num_replicas_in_sync", lambda _: 1)
 
 
+def at_each_meeting(hook: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """`hook(meet, *args)` stands in wherever this replica waits, and the others run."""
+    if replicas() == 1 or tf.distribute.in_cross_replica_context():
+        return contextlib.nullcontext()
+    return intercept(tf.distribute.get_replica_context(), "merge_call", hook)
+
+
 def already_summed() -> contextlib.AbstractContextManager[Any]:
     """Stops an optimizer from summing gradients that all replicas share already."""
     if not active():

@@ -45,7 +45,7 @@ def test_what_mixes_rows_is_exact(group):
     check_cases(group, rows=(7, 1, 2), whole=None)
 
 
-@pytest.mark.parametrize("group", in_groups(cases.ROW_WISE + cases.MIXING, 6, quick=5))
+@pytest.mark.parametrize("group", in_groups(cases.ROW_WISE + cases.MIXING, 6, quick=8))
 def test_on_two_replicas(group, mirrored):
     """With one row or two, the first replica has none."""
     check_cases(group, rows=(7, 2), whole=None, strategy=mirrored)
@@ -57,7 +57,7 @@ def test_under_xla(group):
 
 
 @pytest.mark.skipif(OLDEST_KERAS, reason="The table is for the newest signatures.")
-@pytest.mark.parametrize("group", in_groups(list(namespaces.cases()), 30, quick=3))
+@pytest.mark.parametrize("group", in_groups(list(namespaces.cases()), 30, quick=5))
 def test_the_functions_of_keras_and_tensorflow(group):
     check_cases(group)
 
@@ -96,6 +96,7 @@ def test_the_losses_of_keras(group):
     check_cases(list(calls.values()), whole=whole, helpers=losses)
 
 
+@pytest.mark.filterwarnings("ignore:You are passing weight as `float`")  # Keras's IoU.
 @pytest.mark.parametrize("weights", ["", pytest.param(", sample_weight=v", marks=slow)])
 @pytest.mark.parametrize("group", in_groups(stock.metric_cases(), 16))
 def test_the_metrics_of_keras(group, weights):

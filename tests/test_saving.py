@@ -48,7 +48,9 @@ def test_a_fresh_process_goes_on_as_the_unbroken_run(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["functional", pytest.param("wrapper", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("direction", ["two to one", "one to two"])
+@pytest.mark.parametrize(
+    "direction", ["two to one", pytest.param("one to two", marks=pytest.mark.slow)]
+)
 def test_another_number_of_replicas(direction, kind, mirrored, tmp_path, monkeypatch):
     if kind == "wrapper":  # It weighs replicas equally.
         monkeypatch.setattr(resumable, "SIZES", (4,) * 12)
@@ -121,7 +123,9 @@ def test_settings_come_back(options, tmp_path):
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-@pytest.mark.parametrize("kind", ["wrapper", "functional", "subclassed"])
+@pytest.mark.parametrize(
+    "kind", ["wrapper", "subclassed", pytest.param("functional", marks=pytest.mark.slow)]
+)
 def test_pickle_and_deepcopy(kind, clone):
     model = half_way(make(kind))
     twin = clone(model)
@@ -237,6 +241,7 @@ for ours, unbroken in zip(state, train()[0], strict=True):
 """
 
 
+@pytest.mark.slow
 def test_backup_and_restore_after_a_kill(tmp_path):
     run_python("-c", KILLED, tmp_path / "backup", "kill", code=-signal.SIGKILL)
     run_python("-c", KILLED, tmp_path / "backup", "finish")

@@ -6,6 +6,7 @@ import pytest
 from keras import layers, ops
 from reference import (
     MODES,
+    OLDEST_KERAS,
     ROWS,
     assert_close,
     assert_replicas_agree,
@@ -69,6 +70,7 @@ def many_kinds():
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow_on_two
 def test_many_kinds_of_layer(mode, strategy):
     check_statistics(many_kinds, normal(3, 5, 4), mode, strategy)
 
@@ -169,3 +171,15 @@ def test_statistics_out_of_reach_are_refused_and_layers_left_as_they_were(layer,
         model.train_on_batch(*regression())
     assert type(model.layers[0]) is layer
     assert {type(weight) for weight in model.weights} == {keras.Variable}
+
+
+@pytest.mark.skipif(OLDEST_KERAS, reason="There the added loss is a sum beside a mean.")
+def test_a_synchronised_layer_does_not_mix_up_the_replicas_added_losses(mirrored):
+    """With one step to a window it sees the whole batch, so the result is the large batch's."""
+
+    def make():
+        body = [layers.Dense(3, activity_regularizer="l2"), layers.Dense(2)]
+        norm = layers.BatchNormalization(synchronized=True)
+        return keras.Sequential([keras.Input((4,)), body[0], norm, body[1]])
+
+    check(make, regression(), "across", mirrored, windows=((10,), (10,)), loss="mse")

@@ -52,6 +52,7 @@ def test_uneven_sizes_with_regularizer_and_metrics(mode, strategy):
     )
 
 
+@pytest.mark.slow_on_two
 def test_keras_masks(mode, strategy):
     ids, labels = tokens()
     data = ids, np.abs(labels)

@@ -34,6 +34,7 @@ def assert_reaches(weights, reference):
 
 
 # One test, because starting the workers takes longer than all the comparisons.
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Your input ran out")
 def test_two_workers(tmp_path):
     cluster = {"worker": addresses()}

@@ -13,7 +13,14 @@ from keras_accum.optimizer.accumulator import Accumulator
 from keras_accum.statistics.capture import Call, batch_norms, capture
 from keras_accum.steps.diagnosis import SAMPLES, Diagnosis
 from keras_accum.steps.step import Run, wrappers
-from keras_accum.steps.weighted.terms import ROWS, SUM, Measure, Term, watching_losses
+from keras_accum.steps.weighted.terms import (
+    ROWS,
+    SUM,
+    Measure,
+    Term,
+    keeping_added_losses,
+    watching_losses,
+)
 
 if TYPE_CHECKING:
     from keras_accum.steps.across import AcrossSteps
@@ -22,6 +29,7 @@ if TYPE_CHECKING:
 def train(step: "AcrossSteps", diagnosis: Diagnosis, method: Run, data: Any) -> Any:
     model, own = step.model, _OwnStep(step, diagnosis, _tensors.convert(data))
     with contextlib.ExitStack() as stack:
+        stack.enter_context(keeping_added_losses(model))
         stack.enter_context(_distribute.as_one_replica())
         stack.enter_context(watching_losses(model, own.measure))
         own.calls = stack.enter_context(

@@ -14,7 +14,13 @@ from keras_accum.optimizer import accumulator_of, ensure_built
 from keras_accum.optimizer.window import is_overwritten
 from keras_accum.statistics.capture import batch_norms, capture
 from keras_accum.steps.weighted.logs import LossLog
-from keras_accum.steps.weighted.terms import Added, Loss, added_losses, restore_added_losses
+from keras_accum.steps.weighted.terms import (
+    Added,
+    Loss,
+    added_losses,
+    keeping_added_losses,
+    restore_added_losses,
+)
 from keras_accum.steps.weighted.weighting import Share
 
 # Takes `x` and a pass's other inputs. Returns `y_pred` and the losses that layers added.
@@ -54,7 +60,8 @@ class Learner:
         self.norms: list[keras.Layer] = []
 
     def forward(self, x: Any, _: Any = None, training: bool = True) -> tuple[Any, list[Added]]:
-        return _internals.call_model(self.model, x, training), added_losses(self.model)
+        with keeping_added_losses(self.model):
+            return _internals.call_model(self.model, x, training), added_losses(self.model)
 
     def build(self) -> None:
         """Builds the optimizer, once the model has its variables."""

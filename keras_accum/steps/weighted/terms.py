@@ -61,6 +61,18 @@ def restore_added_losses(model: keras.Model, added: Sequence[Added]) -> None:
         _internals.own_losses(layer).append(value)
 
 
+def keeping_added_losses(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+    """Replicas share the layers' lists, and take turns where a synchronised layer waits."""
+
+    def meet(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        own = added_losses(model)
+        result = original(*args, **kwargs)
+        restore_added_losses(model, own)
+        return result
+
+    return _distribute.at_each_meeting(meet)
+
+
 def _sums_activity(layer: keras.Layer) -> bool:
     return layer.activity_regularizer is not None and _internals.activity_losses_are_sums()
 
