@@ -37,7 +37,8 @@ def batches(model: keras.Model, x: Any, y: Any, sample_weight: Any, most: int = 
     found = itertools.islice(x, most) if is_stream else x if is_list else None
     if found is None:
         found = [keras.utils.pack_x_y_sample_weight(*map(_arrays, (x, y, sample_weight)))]
-    result = [_tensors.convert(preprocess(model, without_optionals(batch))) for batch in found]
+    tensors = (_tensors.convert(without_optionals(batch)) for batch in found)
+    result = [_tensors.convert(preprocess(model, batch)) for batch in tensors]
     if not result or not all(map(_tensors.lengths, result)):
         raise ValueError(
             "The data has no rows. Pass one batch of arrays, or a data set of batches."

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from conftest import WITHOUT_MERGE_CALL
 from keras import layers, optimizers
 from reference import (
     FLOAT32,
@@ -354,6 +355,7 @@ def test_adaptive_clip_acts_on_the_window_unit_by_unit(strategy):
     assert error(model.get_weights(), plain.get_weights(), plain.start) > 0.1
 
 
+@pytest.mark.skipif(WITHOUT_MERGE_CALL, reason="The exchange then bypasses what this counts.")
 def test_replicas_exchange_gradients_on_updates_only(mirrored, monkeypatch):
     exchanges = tf.Variable(0)
     original = mirrored.extended.batch_reduce_to

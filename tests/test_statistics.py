@@ -12,6 +12,7 @@ from reference import (
     assert_replicas_agree,
     assert_same,
     batch_norm_first,
+    check,
     regression,
     rng,
     train_ours,

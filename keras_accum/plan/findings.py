@@ -74,7 +74,8 @@ class Findings:
         found: dict[Hashable, Finding] = {}
         for note in notes:
             size = max((value.bytes(self._rows) for value in note.values if value.grows), default=0)
-            if not places.is_gradient(note.op) or _scope(note.op) not in forward:
+            is_told = _scope(note.op) in forward or _follows_whole(note)
+            if not (places.is_gradient(note.op) and is_told):
                 new = finding(self._model, note.op, "runs on all rows at once", size)
                 old = found.setdefault((new.layer, new.file, new.line), new)
                 found[new.layer, new.file, new.line] = dataclasses.replace(
@@ -140,6 +141,12 @@ def _awaited(loop: Loop, later: Iterable[Loop]) -> Node | None:
 def _needs(loop: Loop) -> Collection[Node]:
     own = set(loop.nodes)
     return ancestry(loop.nodes, lambda node: node.kind is Kind.ONCE or node in own)
+
+
+def _follows_whole(note: Note) -> bool:
+    """Whether the op runs whole only because its inputs have."""
+    calls = [value.source for value in note.values if value.source]
+    return any(call.op is note.op and call.is_paid for call in calls)
 
 
 def _scope(op: tf.Operation) -> str:
