@@ -384,3 +384,9 @@ def test_what_is_behind_a_python_function():
     assert isinstance(forward, _internals.PythonFunction) and forward.is_differentiated
     assert (forward.gradient_of, backward.gradient_of) == (None, tokens[0])
     assert_close([forward.function(tf.ones(()))], [np.sin(1)])
+
+
+def test_what_a_layer_holds_is_found_in_any_container():
+    layer, held = keras.Layer(), [keras.optimizers.SGD() for _ in range(4)]
+    layer.pair, layer.nested = (held[0], held[1]), {"a": [held[2], (held[3],)]}
+    assert _internals.held(layer, keras.Optimizer) == held

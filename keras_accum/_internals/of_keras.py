@@ -194,12 +194,16 @@ def visiting_compiled_losses(model: keras.Model, visit: Callable[[Any], None]) -
 
 def held(layer: keras.Layer, kind: type) -> list[Any]:
     """Such objects among a layer's attributes, without Keras's container of the compiled losses."""
-    found: list[Any] = []
-    for name, value in vars(layer).items():
-        if name != "_compile_loss" and not name.startswith("_self_"):
-            items = list(value.values()) if isinstance(value, Mapping) else value
-            found += items if isinstance(items, list | tuple) else [items]
-    return list({id(item): item for item in found if isinstance(item, kind)}.values())
+
+    def within(value: Any) -> Iterator[Any]:
+        if isinstance(value, Mapping | list | tuple):
+            for item in value.values() if isinstance(value, Mapping) else value:
+                yield from within(item)
+        elif isinstance(value, kind):
+            yield value
+
+    own = [v for k, v in vars(layer).items() if k != "_compile_loss" and not k.startswith("_self_")]
+    return list({id(item): item for item in within(own)}.values())
 
 
 def compiled_metric_variables(model: keras.Model) -> list[keras.Variable]:
