@@ -44,6 +44,7 @@ def main() -> None:
     args = parser.parse_args()
     (train, _), (test, _) = (fashion_mnist.arrays(args, split) for split in ("train", "test"))
 
+    keras.utils.set_random_seed(0)
     model = TwoTowers()
     model.compile(keras.optimizers.Adam(3e-3), micro_batch_size=32)
     print(keras_accum.explain(model, train[:1024]))

@@ -55,6 +55,7 @@ def main() -> None:
     add_arguments(parser, rows=60_000, epochs=3)
     args = parser.parse_args()
 
+    keras.utils.set_random_seed(0)
     if tf.config.list_physical_devices("GPU"):
         keras.config.set_dtype_policy("mixed_float16")
     strategy = tf.distribute.MirroredStrategy()

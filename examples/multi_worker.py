@@ -19,6 +19,7 @@ import keras_accum
 
 def work() -> None:
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    keras.utils.set_random_seed(0)
     with strategy.scope():
         body = [layers.Dense(64), layers.BatchNormalization(momentum=0.8), layers.ReLU()]
         model = keras.Sequential([keras.Input((64,)), *body, layers.Dense(10, "softmax")])

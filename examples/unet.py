@@ -41,6 +41,7 @@ def main() -> None:
     args = parser.parse_args()
     (x, y), test = (noisy_with_masks(fashion_mnist.arrays(args, s)[0]) for s in ("train", "test"))
 
+    keras.utils.set_random_seed(0)
     model = keras_accum.with_accumulation(u_net())
     for options in ({}, {"batch_norm": "exact"}):
         model.compile(keras.optimizers.Adam(0.01), "dice", micro_batch_size=2, **options)
