@@ -390,3 +390,13 @@ def test_what_a_layer_holds_is_found_in_any_container():
     layer, held = keras.Layer(), [keras.optimizers.SGD() for _ in range(4)]
     layer.pair, layer.nested = (held[0], held[1]), {"a": [held[2], (held[3],)]}
     assert _internals.held(layer, keras.Optimizer) == held
+
+
+def test_a_layer_may_hold_a_closed_file_or_a_cycle(tmp_path):
+    np.savez(tmp_path / "table.npz", table=np.ones(2))
+    layer, optimizer = keras.Layer(), keras.optimizers.SGD()
+    with np.load(tmp_path / "table.npz") as file:
+        layer.file = file
+    cycle = vars(layer)["cycle"] = [optimizer]
+    cycle.append(cycle)
+    assert _internals.held(layer, keras.Optimizer) == [optimizer]

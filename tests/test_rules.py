@@ -112,7 +112,7 @@ def test_each_rule_is_for_an_op_that_exists():
 def test_an_op_without_a_rule_runs_whole(monkeypatch):
     monkeypatch.delitem(rules.RULES, "Tanh")
     planned = check(lambda x: tf.reduce_sum(tf.tanh(x)), expressions.inputs()["x"])
-    assert planned.whole[0] == "Tanh"
+    assert planned.whole == ["Tanh", "Sum"]
 
 
 @pytest.mark.parametrize(

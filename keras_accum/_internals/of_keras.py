@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -194,16 +194,20 @@ def visiting_compiled_losses(model: keras.Model, visit: Callable[[Any], None]) -
 
 def held(layer: keras.Layer, kind: type) -> list[Any]:
     """Such objects among a layer's attributes, without Keras's container of the compiled losses."""
+    seen: dict[int, Any] = {}
 
-    def within(value: Any) -> Iterator[Any]:
-        if isinstance(value, Mapping | list | tuple):
-            for item in value.values() if isinstance(value, Mapping) else value:
-                yield from within(item)
-        elif isinstance(value, kind):
-            yield value
+    def visit(value: Any) -> None:
+        is_container = isinstance(value, dict | list | tuple)
+        if (is_container or isinstance(value, kind)) and id(value) not in seen:
+            seen[id(value)] = value
+            if is_container:
+                for item in value.values() if isinstance(value, dict) else value:
+                    visit(item)
 
-    own = [v for k, v in vars(layer).items() if k != "_compile_loss" and not k.startswith("_self_")]
-    return list({id(item): item for item in within(own)}.values())
+    for name, value in vars(layer).items():
+        if name != "_compile_loss" and not name.startswith("_self_"):
+            visit(value)
+    return [value for value in seen.values() if isinstance(value, kind)]
 
 
 def compiled_metric_variables(model: keras.Model) -> list[keras.Variable]:

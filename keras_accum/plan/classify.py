@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_accum import _internals
+from keras_accum._graphs import reach
 from keras_accum.plan import markers, rules
 from keras_accum.plan.actions import CALLING
 from keras_accum.plan.builder import Builder
@@ -106,15 +107,10 @@ def _has_place(op: tf.Operation) -> bool:
 def _in_order(graph: tf.Graph) -> Iterator[tf.Operation]:
     """The ops that matter, as the step made them but for inputs that a gradient added later."""
     ops = graph.get_operations()
-    needed = {tensor.op for tensor in graph.outputs} | set(filter(_has_place, ops))
-    frontier, sorter = list(needed), graphlib.TopologicalSorter[int]()
-    number = {op: i for i, op in enumerate(ops)}
-    while frontier:
-        op = frontier.pop()
-        sources = {tensor.op for tensor in op.inputs}
-        sorter.add(number[op], *(number[source] for source in sources))
-        frontier += sources - needed
-        needed |= sources
+    ends = [*(tensor.op for tensor in graph.outputs), *filter(_has_place, ops)]
+    number, sorter = {op: i for i, op in enumerate(ops)}, graphlib.TopologicalSorter[int]()
+    for op in reach(ends, lambda op: (tensor.op for tensor in op.inputs)):
+        sorter.add(number[op], *(number[tensor.op] for tensor in op.inputs))
     placed = [number[op] for op in ops if _has_place(op)]
     for earlier, later in itertools.pairwise(placed):
         sorter.add(later, earlier)

@@ -5,6 +5,8 @@ import enum
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from keras_accum._graphs import reach
+
 
 class Kind(enum.Enum):
     ONCE = "runs once, between the loops"
@@ -64,11 +66,4 @@ class Node:
 
 def ancestry(nodes: Iterable[Node], follow: Callable[[Node], bool] = lambda _: True) -> set[Node]:
     """The nodes, and all that they need by way of nodes to `follow`."""
-    found = set(nodes)
-    frontier = list(found)
-    while frontier:
-        if follow(node := frontier.pop()):
-            new = set(node.parents()) - found
-            found |= new
-            frontier += new
-    return found
+    return reach(nodes, lambda node: node.parents() if follow(node) else ())

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_accum import _checks, _data, _distribute, _internals, _state, _tensors
+from keras_accum._graphs import reach
 from keras_accum._internals import intercept
 from keras_accum.statistics import moments
 from keras_accum.statistics.capture import Call, batch_norms, capture, check_poolable
@@ -157,13 +158,7 @@ def _rounds(model: keras.Model, batch: Any) -> list[list[keras.Layer]]:
 
 
 def _ancestors(tensor: Any) -> set[Any]:
-    found: set[Any] = set()
-    frontier = [tf.convert_to_tensor(tensor).op]
-    while frontier:
-        if (operation := frontier.pop()) not in found:
-            found.add(operation)
-            frontier += [source.op for source in operation.inputs]
-    return found
+    return reach([tf.convert_to_tensor(tensor).op], lambda op: (t.op for t in op.inputs))
 
 
 def _stream(

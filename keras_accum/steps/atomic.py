@@ -1,12 +1,13 @@
 """Makes a traced step leave no trace if it fails: nothing is written until all else has run."""
 
 import collections
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from keras_accum import _internals
+from keras_accum._graphs import reach
 from keras_accum.optimizer.accumulator import READY
 
 Op: TypeAlias = tf.Operation
@@ -19,14 +20,15 @@ def hold_writes(results: Any) -> None:
     ops = tf.compat.v1.get_default_graph().get_operations()
     parents, writes = _order(ops)
     ready = [op for op in ops if op.type == "NoOp" and READY in op.name]
-    held = writes - _reach(ready, parents) | set(ready)
+    held = writes - reach(ready, parents.__getitem__) | set(ready)
     children = collections.defaultdict(list)
     for op, own in parents.items():
         for parent in own:
             children[parent].append(op)
-    late = _reach(held, children)
+    late = reach(held, children.__getitem__)
     outputs = [t.op for t in tf.nest.flatten(results) if isinstance(t, tf.Tensor)]
-    live = _reach([*outputs, *writes, *(op for op in ops if op.type in _CHECKS)], parents)
+    checks = [op for op in ops if op.type in _CHECKS]
+    live = reach([*outputs, *writes, *checks], parents.__getitem__)
     early = [op for op in ops if op in live and op not in late and op.type not in _CANNOT_FAIL]
     last = [op for op in early if not any(c in live and c not in late for c in children[op])]
     with tf.control_dependencies(last):
@@ -61,13 +63,3 @@ def _order(ops: Sequence[Op]) -> tuple[dict[Op, list[Op]], set[Op]]:
             else:
                 reads[handle].append(op)
     return parents, writes
-
-
-def _reach(start: Iterable[Op], edges: Mapping[Op, Sequence[Op]]) -> set[Op]:
-    found = set(start)
-    frontier = list(found)
-    while frontier:
-        new = set(edges.get(frontier.pop(), ())) - found
-        found |= new
-        frontier += new
-    return found

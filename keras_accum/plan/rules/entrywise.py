@@ -202,9 +202,8 @@ def minimum(call: Call) -> list[Value]:
 def floor_divide(call: Call) -> list[Value]:
     """The gradient of a sparse product divides its indices by ones, unless it broadcasts."""
     value, divisor = call.inputs[0], call.inputs[1].constant
-    if value.pointer and divisor is not None and value.dims[-1:] == divisor.shape:
-        return [value] if (divisor == 1).all() else entrywise(call)
-    return entrywise(call)
+    are_ones = divisor is not None and value.dims[-1:] == divisor.shape and (divisor == 1).all()
+    return [value] if value.pointer and are_ones else entrywise(call)
 
 
 def subtract(call: Call) -> list[Value]:
