@@ -55,12 +55,13 @@ def by_axes(
             known[name] = call.counting.broadcast(known[name], dim) if name in known else dim
     known.update({None: None, **(lengths or {})})
 
-    def shapes() -> list[Any]:
-        return [None if own is None else [known.get(name) for name in own] for own in outputs]
+    def shapes(given: Mapping[Hashable, Any]) -> list[Any]:
+        return [None if own is None else [given.get(name) for name in own] for own in outputs]
 
     try:
         name, known_rows = _rows(call, names, dims, shape_inputs)
-        known[name] = known_rows
+        # These hold only if all inputs can be cut alike. If not, the rows may be broadcast.
+        cut = shapes({**known, name: known_rows})
         kept, results = pointers or ((), ())
         if not all(_is_aligned(call.inputs[i], names[i], name, known_rows) for i in kept):
             kept, results = (), ()
@@ -72,18 +73,18 @@ def by_axes(
         ]
         if all(own and list(own).count(name) == 1 for own in outputs):
             axes = [list(own or ()).index(name) for own in outputs]
-            values = call.rows(ports, shapes(), axes, is_heavy=is_heavy)
+            values = call.rows(ports, cut, axes, is_heavy=is_heavy)
             for value, pointer in zip(values, results, strict=False):
                 value.pointer = pointer
             return values
         if len(outputs) == 1 and name not in (outputs[0] or ()) and not call.is_paid:
             if meet:
-                return meet(ports, shapes()[0])
+                return meet(ports, cut[0])
             if way:
-                return call.meet(ports, shapes()[0], way, is_heavy=is_heavy)
+                return call.meet(ports, cut[0], way, is_heavy=is_heavy)
     except Unproven:
         pass
-    return call.uncut(shapes())
+    return call.uncut(shapes(known))
 
 
 def _rows(

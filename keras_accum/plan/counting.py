@@ -63,8 +63,11 @@ class Counting:
             return self.symbol(
                 lazy(WHOLE) if all(symbol.whole for symbol in symbols) else None,
                 lazy(TRUE) if any(symbol.inside for symbol in symbols) else None,
-                grows=any(symbol.grows for symbol in symbols),
-                **{"typical": max(1, *(sizes.estimate(dim) for dim in dims)), **facts},
+                **{
+                    "grows": any(symbol.grows for symbol in symbols),
+                    "typical": max(1, *(sizes.estimate(dim) for dim in dims)),
+                    **facts,
+                },
             )
 
         return self.builder.cached((name, *dims, dtype), make)

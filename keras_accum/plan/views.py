@@ -148,23 +148,27 @@ class Views:
             self.builder.note("whole", self.whole(value), [value])
             return self.cut(value, like.axis, like.rows)
 
-    def realigned(self, value: Value, rows: Dim, same_length: bool = True) -> Port:
-        """The part of a value that was shared out again, where it meets other rows."""
+    def realigned(self, value: Value, rows: Dim, widths: tuple[Dim, Dim] = (1, 1)) -> Port:
+        """The part of a value that was shared out again, where it meets other rows.
+
+        Both axes hold the same number of elements, if their entries have these `widths`.
+        """
         dims = value.rows, rows
         parts = [(sizes.parts_of(dim) or ())[0] for dim in dims]
         if not all(map(is_contiguous, dims)) or not all(part.space.is_even for part in parts):
             raise Unproven
-
-        def holds(_: Any, numbers: tf.Tensor) -> tf.Tensor:
-            ours, theirs, first, second, batch = tf.unstack(numbers, 5)
-            fits = tf.equal(first, second) | tf.equal(first % batch + second % batch, 0)
-            return fits & (tf.equal(ours, theirs) | (not same_length))
-
-        spaces = [Size.of(space) for space in (*(p.space for p in parts), self.counting.batch)]
-        numbers = self.counting.of([*dims, *spaces], WHOLE)
-        if same_length:
+        # Shares agree if the two numbers of entries are equal, or one is a multiple of the batch's.
+        units = [part.inner * width for part, width in zip(parts, widths, strict=True)]
+        if units[0] != units[1] and not any(
+            part.space is self.counting.batch and sizes.quotient(own, other) is not None
+            for part, own, other in zip(parts, units, units[::-1], strict=True)
+        ):
+            raise Unproven
+        if widths[0] == widths[1]:
             self.equal.add(frozenset(dims))
-        return self.builder.checked(self._mismatch(), holds, self.true(value), numbers)
+        elements = self.counting.of([dims[0] * widths[0], dims[1] * widths[1]], WHOLE)
+        holds = lambda _, pair: tf.equal(pair[0], pair[1])  # noqa: E731
+        return self.builder.checked(self._mismatch(), holds, self.true(value), elements)
 
     def cut(self, value: Value, axis: int, rows: Dim, may_broadcast: bool = False) -> Port:
         """Takes the micro-batch's part out of the whole."""

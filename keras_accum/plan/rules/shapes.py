@@ -101,7 +101,7 @@ def reshape(call: Call) -> list[Value]:
     if tuple(shape) == value.shape and axis == value.axis:
         return [value]
     local = [own if dim is None else dim for own, dim in zip(target, shape, strict=True)]
-    if all(isinstance(dim, int) and dim for i, dim in enumerate(local) if i != axis):
+    if all(isinstance(dim, int) and dim > 0 for i, dim in enumerate(local) if i != axis):
         local[axis] = -1
     pointer = value.pointer
     if pointer and pointer.axis is not None:
@@ -135,8 +135,8 @@ def _rows_after_reshape(
     call: Call, value: Value, target: list[Dim], shape: list[Any]
 ) -> tuple[int, Dim, Port | None]:
     """Rows stay apart if what lies before them in memory is the same on both sides."""
-    assert value.axis is not None
-    parts, port = sizes.parts_of(value.rows) or (), None
+    cut, parts = value.axis, sizes.parts_of(value.rows) or ()
+    assert cut is not None
     growing = [i for i, dim in enumerate(target) if sizes.grows(dim)]
     if len(growing) > 1 or (growing and not sizes.parts_of(target[growing[0]])):
         raise Unproven
@@ -147,7 +147,7 @@ def _rows_after_reshape(
     axis = growing[0] if growing else target.index(-1)
     if None in shape[:axis]:
         raise Unproven
-    before = sizes.product(value.dims[: value.axis]), sizes.product(shape[:axis])
+    before = sizes.product(value.dims[:cut]), sizes.product(shape[:axis])
     if len(parts) > 1:
         repeats = sizes.quotient(*before)
         if not isinstance(repeats, int):
@@ -156,29 +156,32 @@ def _rows_after_reshape(
     else:
         outer = sizes.quotient(before[0] * parts[0].outer, before[1])
         if outer is None:
-            if not growing and value.axis == 0 and target[0] in call.classifier.suspects:
+            if not growing and cut == 0 and target[0] in call.classifier.suspects:
                 call.views.reject_constant(value.rows)
             raise Unproven
         parts = (parts[0]._replace(outer=outer),)
 
+    def widths() -> tuple[Dim, Dim]:
+        if None in shape[axis + 1 :]:
+            raise Unproven
+        return sizes.product(value.dims[cut + 1 :]), sizes.product(shape[axis + 1 :])
+
     if growing and len(parts) == 1:
         (wanted, *others), ours = sizes.parts_of(target[axis]) or (), parts[0]
         if wanted.space is not ours.space and not others and ours.outer == 1:
-            return axis, target[axis], call.views.realigned(value, target[axis], same_length=False)
+            return axis, target[axis], call.views.realigned(value, target[axis], widths())
         inner = sizes.quotient(target[axis], ours.outer * Size.of(ours.space))
         if inner is None or sizes.grows(inner):
             raise Unproven
         return axis, sizes.laid_out([ours._replace(inner=inner)]), None
-    if None in shape[axis + 1 :]:
-        raise Unproven
-    after = sizes.product(value.dims[value.axis + 1 :]), sizes.product(shape[axis + 1 :])
+    after = widths()
     scaled = [
         part._replace(inner=_per_row(call, part.inner * after[0], after[1])) for part in parts
     ]
     rows = sizes.laid_out(scaled)
     if growing and rows != target[axis]:
         raise Unproven
-    return axis, rows, port
+    return axis, rows, None
 
 
 def _per_row(call: Call, elements: Dim, width: Dim) -> Dim:

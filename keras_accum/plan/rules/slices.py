@@ -237,6 +237,11 @@ def _length(call: Call, cut: Cut, dim: Dim) -> Dim | None:
         return tf.maximum(last - first, 0)
 
     dims = dim, begin or 0, dim if end is None else end
+    # A single row is there to be broadcast, so it must not be shared out.
+    if dims[1:] in ((0, 1), (-1, dim), (dim - 1, dim)):
+        if (sizes.least(dim) or 0) > 0:
+            return 1
+        return call.counting.derived("one", length, dims, tf.int32, grows=False, typical=1)
     return call.counting.derived("slice", length, dims, tf.int32, typical=sizes.estimate(dim))
 
 
