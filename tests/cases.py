@@ -50,7 +50,15 @@ def reversed_gradient(x):
     return x * 2, lambda upstream: -upstream
 
 
-HELPERS = {f.__name__: f for f in (two, experts, routed, recurrent, over_rows)} | {
+def jacobian(function, source, batch=False):
+    source = tf.convert_to_tensor(source)
+    with tf.GradientTape() as tape:
+        tape.watch(source)
+        result = function(source)
+    return (tape.batch_jacobian if batch else tape.jacobian)(result, source)
+
+
+HELPERS = {f.__name__: f for f in (two, experts, routed, recurrent, over_rows, jacobian)} | {
     "reversed_gradient": reversed_gradient
 }
 
@@ -132,7 +140,9 @@ LAYOUTS = lines(r"""
     tf.nn.atrous_conv2d(two(image, image), w(2, 2, 3, 2), 2, 'SAME')
     tf.squeeze(x[:, None, :, None], [1, 3])
     tf.pad(x, [[0, 0], [1, 1]], 'REFLECT')
+    tf.slice(seq * w(4), [0, 1, 1], [-1, 2, 3]) * tf.slice(seq, [0, 0, 0], [rows, 2, 3])
     tf.bitcast(tf.bitcast(n, 'uint8'), 'int32')
+    tf.linalg.trace(jacobian(lambda a: tf.tanh(a @ w(4, 4)), x, batch=True))
 """)
 
 DRAWS = lines(r"""
@@ -204,14 +214,6 @@ COMPOSITE = lines(r"""
 
 ROW_WISE = [*MEETS, *ROW_NUMBERS, *LAYOUTS, *DRAWS, *CONTROL_FLOW, *COMPOSITE]
 
-# Without what XLA itself cannot compile, and without draws, for which it has another generator.
-_BEYOND_XLA = "mask( where( routed experts repeat( histogram bincount unique bitcast r[1] over_rows"
-FOR_XLA = [
-    case
-    for case in (*MEETS, *ROW_NUMBERS, *LAYOUTS, *CONTROL_FLOW)
-    if not any(word in case for word in _BEYOND_XLA.split())
-]
-
 # Each is a small step from one above, and would be wrong in micro-batches.
 MIXING = lines(r"""
     x @ tf.transpose(y)
@@ -227,6 +229,12 @@ MIXING = lines(r"""
     x[::2] * w(4)
     x - x[0]
     x - x[-1:]
+    (x[:1] @ w(4, 4)) * (y @ w(4, 4)) + (x[-1:] @ w(4, 4)) * (y @ w(4, 4))
+    (tf.boolean_mask(x, keep)[:1] @ w(4, 4)) * (y @ w(4, 4))
+    (tf.boolean_mask(x, v == tf.reduce_max(v)) @ w(4, 4)) * (y @ w(4, 4))
+    tf.boolean_mask(x, v == tf.reduce_max(v)) * tf.boolean_mask(y, keep)
+    tf.slice(x, [0, 0], [1, -1]) * y
+    tf.slice(two(x, y), [rows, 0], [rows, 4]) * x
     x[:2] * w(4)
     x[: rows // 2] * w(4)
     tf.concat([shared, x], 0) * w(4)
@@ -240,6 +248,13 @@ MIXING = lines(r"""
     tf.reshape(tf.transpose(x), [-1, 4]) * y
     tf.reshape(tf.transpose(seq, [1, 0, 2]), [rows, 6, 4]) * seq
     tf.reshape(x[:, :2], [2, rows]) * v
+    tf.reshape(tf.reshape(tf.reshape(v[:, None] * v, [-1])[:-1], [rows - 1, rows + 1])[:, 1:], \
+        [rows, rows - 1])
+    tf.reshape(tf.tile(v[1:, None], [1, rows]) @ tf.eye(rows), [rows, -1])
+    tf.reshape(seq[1:] @ w(4, 4), [-1, 4]) * (tf.reshape(seq, [-1, 4])[6:] @ w(4, 4))
+    tf.reshape(tf.reshape(x[:, None] * y, [-1, 4]) @ w(4, 1), [rows, -1])
+    jacobian(lambda a: tf.reduce_sum(tf.tanh(x @ a), 1), w(4, 2))
+    jacobian(lambda a: tf.gather(tf.tanh(x @ a), label, batch_dims=1), w(4, 4))
     tf.tile(v, [2]) * tf.repeat(v, 2)
     tf.tile(x, [1, rows])
     tf.gather(x, label % rows) * y
@@ -279,6 +294,7 @@ MIXING = lines(r"""
     tf.random.stateless_categorical(x, 2, [1, 2])
     tf.random.stateless_gamma(tf.shape(x), [1, 2], 2.0) * x
     tf.cond(w() > 0, lambda: x[::-1], lambda: x) * y
+    tf.cond(w() < 0, lambda: x[::-1] @ w(4, 4), lambda: x) * y
     tf.cond(w() > 0, lambda: x[:1], lambda: x) * w(4)
     tf.cond(w() > 0, lambda: two(x, y), lambda: tf.repeat(x, 2, 0)) * w(4)
     tf.cond(w() > 0, lambda: tf.gather(w(4, 4), label), lambda: x)
@@ -312,3 +328,27 @@ MIXING = lines(r"""
     tf.sparse.reduce_sum(sparse, 0)
     tf.strings.reduce_join(words, 0)
 """)
+
+
+def _having(words, cases):
+    return [case for case in cases if any(word in case for word in words)]
+
+
+# XLA itself cannot compile these, or draws other numbers.
+_BEYOND_XLA = _having(
+    [
+        *("histogram", "r[1]", "over_rows", "math.segment_sum", "while_loop", "random", "ragged"),
+        *("Ragged", "ids", "sparse", "words", "lambda: x[:1]", "lambda: two("),
+    ],
+    [*ROW_WISE, *MIXING],
+)
+_WITHIN_XLA = [case for case in (*ROW_WISE, *MIXING) if case not in _BEYOND_XLA]
+# The data decides a size, or an op runs whole in a branch.
+UNCOMPILED = _having(
+    [
+        *("boolean_mask(", "where(", "routed", "experts", "repeat(x, length"),
+        *("gather(tf.concat(", "lambda: x[::-1]"),
+    ],
+    _WITHIN_XLA,
+)
+COMPILED = [case for case in _WITHIN_XLA if case not in UNCOMPILED]

@@ -276,6 +276,28 @@ class HardestHalf(Own):
         return ops.mean(tf.math.top_k(each, (tf.shape(x)[0] + 1) // 2).values)
 
 
+class PhysicsInformed(Own):
+    """Fits the Laplacian of its first output."""
+
+    def objective(self, x, y):
+        with tf.GradientTape() as outer:
+            outer.watch(x)
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                field = self(x)[:, 0]
+            slope = inner.gradient(field, x)
+        return mse(tf.linalg.trace(outer.batch_jacobian(slope, x)), y[:, 0]) + mse(field, y[:, 1])
+
+
+class LabelledOnly(Own):
+    """Its head sees only the rows that have a label."""
+
+    def objective(self, x, y):
+        body, head = self.net.layers[0], self.net.layers[-1]
+        labelled = y[:, 0] > 0
+        return mse(head(tf.boolean_mask(body(x), labelled)), tf.boolean_mask(y, labelled))
+
+
 class SkipsOutliers(Own):
     """Python's own control flow, by way of AutoGraph."""
 
@@ -459,6 +481,7 @@ class Texts(Stock):
 OWN_STEPS = [
     *(Own, Vae, Gan, WassersteinGan, Distiller, SimClr, Diffusion, Dino, Moco, BarlowTwins),
     *(ClippedByHand, SharpnessAware, Adversarial, MixUp, HardestHalf, SkipsOutliers, ForReplicas),
+    *(PhysicsInformed, LabelledOnly),
 ]
 STOCK_STEPS = [
     *(MaskedMean, LossOnTheSpot, Ctc, Experts, Detector, WithState, VqVae, BatchMetrics, Texts)

@@ -150,6 +150,14 @@ def test_something_large_that_runs_whole_is_told_once(caplog):
         assert words in record.getMessage()
 
 
+def test_a_step_that_runs_without_xla_is_told_once(caplog):
+    model = fitted(models.LabelledOnly, micro_batch_size=3, jit_compile=True)
+    assert_same_model(model, fitted(models.LabelledOnly))
+    (record,) = (record for record in caplog.records if record.name != "tensorflow")
+    for words in ("`Where`", "models.py, line", "without XLA", "multiply by a mask"):
+        assert words in record.getMessage()
+
+
 @pytest.mark.parametrize("size", [{"micro_batch_size": 4}, {"accumulation_steps": 2}], ids=str)
 @pytest.mark.parametrize(("options", "notices"), [({}, 1), ({"batch_norm": "pooled"}, 0)], ids=str)
 def test_the_pooled_default_is_told_once(size, options, notices, caplog):

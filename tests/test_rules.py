@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import stock
 import tensorflow as tf
-from planning import Planned, check, tensors
+from planning import Planned, assert_alike, check, tensors
 from reference import OLDEST_KERAS, TESTS
 
 from keras_accum.plan import rules
@@ -51,9 +51,17 @@ def test_on_two_replicas(group, mirrored):
     check_cases(group, rows=(7, 2), whole=None, strategy=mirrored)
 
 
-@pytest.mark.parametrize("group", in_groups(cases.FOR_XLA, 6, quick=4))
+@pytest.mark.parametrize("group", in_groups(cases.COMPILED, 6, quick=8))
 def test_under_xla(group):
-    check_cases(group, xla=True)
+    assert check_cases(group, xla=True, whole=cases.MIXING)[0].program.is_compiled
+
+
+@pytest.mark.parametrize("group", in_groups(cases.UNCOMPILED, 8, quick=4))
+def test_what_xla_cannot_take_in_loops_runs_without_it(group):
+    """The reference does too, since XLA gets some of these wrong on the whole batch."""
+    ours, data = expressions.plan_of(group, helpers=cases.HELPERS, xla=True)
+    reference, _ = expressions.plan_of(group, helpers=cases.HELPERS)
+    assert_alike(ours.run(data()), reference.traced(*tensors(data())), 1e-4)
 
 
 @pytest.mark.skipif(OLDEST_KERAS, reason="The table is for the newest signatures.")
@@ -106,7 +114,12 @@ def test_the_metrics_of_keras(group, weights):
 
 def test_each_rule_is_for_an_op_that_exists():
     missing = {kind for kind in rules.RULES if not hasattr(tf.raw_ops, kind)}
-    assert missing == set()
+    assert missing == {"XlaDynamicUpdateSlice"}  # It has no public function.
+
+
+def test_an_op_of_xla_without_a_rule_is_not_trusted(monkeypatch):
+    monkeypatch.delitem(rules.RULES, "XlaDynamicUpdateSlice")
+    check_cases(["tf.slice(x, [0, 0], [1, -1]) * y"], whole=None, xla=True)
 
 
 def test_an_op_without_a_rule_runs_whole(monkeypatch):

@@ -14,7 +14,7 @@ from typing import Any, cast
 
 import keras
 
-from keras_accum.plan import inputs, keeping, markers, schedule, sums
+from keras_accum.plan import inputs, keeping, markers, schedule, sums, xla
 from keras_accum.plan.builder import Builder
 from keras_accum.plan.classify import Classifier
 from keras_accum.plan.inputs import Signature
@@ -55,6 +55,7 @@ def make_program(
         for h in classifier.state.written & classifier.state.variables.keys()
     }
     notes = [note for note in builder.notes if note.node in live]
+    obstacle = next(xla.obstacles(nodes, classifier.calls, notes), None) if builder.in_xla else None
     return Program(
         signature,
         function,
@@ -66,6 +67,7 @@ def make_program(
         results,
         notes,
         builder.in_xla,
+        obstacle,
     )
 
 

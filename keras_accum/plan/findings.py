@@ -21,6 +21,10 @@ _TRUST = {
     "vouched": "marked `row_wise`",
     "trusted": "code that no graph shows",
 }
+_OBSTACLES = {
+    "sized by data": ("gives a size that the data decides", "multiply by a mask instead"),
+    "whole in a branch": ("runs on all rows at once within a `cond`", "choose with `where`"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,6 +124,13 @@ class Findings:
                     f"{found} is code that no graph shows. It runs on each micro-batch, and is "
                     "trusted to treat each row by itself."
                 ),
+            )
+        if (obstacle := self._program.obstacle) and obstacle.op is not None:
+            found, (cause, fix) = finding(self._model, obstacle.op, ""), _OBSTACLES[obstacle.kind]
+            yield (
+                (obstacle.kind, found.file, found.line),
+                f"{found} {cause}, so the step runs without XLA. The result is exact. "
+                f"To have it compiled, {fix}.",
             )
 
     def loops(self) -> Iterator[Finding | None]:

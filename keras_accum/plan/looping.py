@@ -83,7 +83,7 @@ class _Writer:
 
     def _steps(self) -> Iterator[Step]:
         """Under XLA the cutting comes first and the combining last, and both stay outside it."""
-        loop, in_xla = self.loop, self.replica.program.in_xla
+        loop, in_xla = self.loop, self.replica.program.is_compiled
         rows, outside = [node for node in loop.nodes if node.kind is Kind.ROW], set()
         inside = set(rows)
         for node in rows:
@@ -157,7 +157,7 @@ class _Writer:
     def _adding(self, meet: Node) -> Iterator[Step]:
         """Those that add to a variable can be compiled, so that no gradient has to leave XLA."""
         total, keys = meet.action, self.keys[meet.action]
-        variable, in_xla = self._storage(total), self.replica.program.in_xla
+        variable, in_xla = self._storage(total), self.replica.program.is_compiled
 
         def carry(*tensors: tf.Tensor) -> list[tf.Tensor]:
             state, parts = list(tensors[: len(keys)]), tensors[len(keys) :]

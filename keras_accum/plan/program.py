@@ -25,6 +25,8 @@ class Program:
     nodes: All that it needs, in an order in which they could run.
     rest: What runs after the last loop.
     results: One for each tensor that the step returns.
+    in_xla: Whether the step was traced for XLA.
+    obstacle: What makes it run without XLA all the same.
     """
 
     signature: Signature
@@ -37,6 +39,11 @@ class Program:
     results: Sequence[Port]
     notes: Sequence[Note]
     in_xla: bool
+    obstacle: Note | None
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.in_xla and self.obstacle is None
 
     @functools.cached_property
     def givens(self) -> list[Node]:

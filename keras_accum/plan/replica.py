@@ -99,7 +99,7 @@ class Replica:
     # Between the loops
 
     def between(self, nodes: Sequence[Node]) -> None:
-        is_compiled = self.program.in_xla and _can_compile(nodes)
+        is_compiled = self.program.is_compiled and _can_compile(nodes)
         with self.placed():
             steps = list(self.steps(nodes, lambda _: is_compiled))
             regions.write(steps, self.scope, self.program.wanted_after(nodes), self.gate)

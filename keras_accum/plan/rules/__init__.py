@@ -42,4 +42,5 @@ def find(op: tf.Operation) -> Rule:
         return RULES[op.type]
     if _internals.is_function(op):
         return branches.inline
-    return Call.uncut if hasattr(tf.raw_ops, op.type) else unseen.trusted
+    is_tensorflows = hasattr(tf.raw_ops, op.type) or op.type.startswith(("Xla", "_"))
+    return Call.uncut if is_tensorflows else unseen.trusted

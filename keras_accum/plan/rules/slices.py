@@ -345,6 +345,14 @@ def unslice(call: Call) -> list[Value]:
         return call.uncut([dims])
 
 
+def update_slice(call: Call) -> list[Value]:
+    """A slice's gradient under XLA. On an axis that the piece fills, its start is clamped to 0."""
+    target, piece = call.inputs[:2]
+    pairs = list(enumerate(zip(target.dims, piece.dims, strict=True)))
+    names = [[i if a == b else f"{side}{i}" for i, (a, b) in pairs] for side in "tp"]
+    return by_axes(call, names, names[:1])
+
+
 # Reordering
 
 
@@ -376,6 +384,7 @@ RULES = table(
         split: "Split SplitV",
         slice_: "Slice StridedSlice",
         unslice: "StridedSliceGrad TensorStridedSliceUpdate",
+        update_slice: "XlaDynamicUpdateSlice",
         _along(1): "ReverseV2 Cumprod CumulativeLogsumexp",
         _along(2): "Roll",
         cumulative: "Cumsum",
