@@ -281,6 +281,7 @@ MIXING = lines(r"""
     tf.unique(label)
     tf.one_hot(tf.range(rows), rows) * v
     tf.eye(rows) * v
+    tf.linalg.diag_part(x[:, None] * y[..., None])[::-1] * x
     tf.linalg.diag(v)
     tf.linalg.band_part(x, 1, 0)
     tf.linalg.diag_part(x)

@@ -97,23 +97,10 @@ def _traced(
 
 
 def _compiled(steps: Sequence[Step], scope: Scope, keys: Sequence[Hashable], depth: int) -> Any:
-    read = dict.fromkeys(key for step in steps for key in step.reads)
-    plain = [Step(_stacked_again, [key], [key]) for key in read if _is_shape(scope.get(key))]
-    plain += [step._replace(in_xla=False) for step in steps]
+    plain = [step._replace(in_xla=False) for step in steps]
     results, token = _traced(plain, scope, keys, depth, jit_compile=True)()
     scope.update({keys[i]: tensor for i, tensor in results.items()})
     return token
-
-
-def _is_shape(value: Any) -> bool:
-    is_stacked = tf.is_symbolic_tensor(value) and value.op.type == "Pack"
-    return is_stacked and value.dtype.is_integer and value.shape.rank == 1
-
-
-def _stacked_again(shape: tf.Tensor) -> tf.Tensor:
-    """A function cannot see the constants in its arguments, and some ops cannot be built blind."""
-    pairs = ((entry, tf.get_static_value(entry)) for entry in shape.op.inputs)
-    return tf.stack([entry if known is None else known for entry, known in pairs])
 
 
 def _branches(steps: Sequence[Step], scope: Scope, keys: Sequence[Hashable], depth: int) -> Any:

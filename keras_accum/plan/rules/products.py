@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import tensorflow as tf
+
+from keras_accum.plan.actions import Own
 from keras_accum.plan.axes import by_axes, right_aligned, table
 from keras_accum.plan.call import Call
 from keras_accum.plan.values import Value
@@ -46,6 +49,9 @@ def diagonal(call: Call) -> list[Value]:
     inputs = [[*loop, *[None] * (value.rank - len(loop))] for value in call.inputs]
     if "Set" in call.type:
         return by_axes(call, [[*loop, "m", "n"], inputs[1]], [[*loop, "m", "n"]])
+    # The op cannot be built on an unknown length, and a plan's graph infers less than the trace.
+    copy, shape = call.copy, call.op.inputs[0].shape
+    call.copy = Own(lambda entries, *rest: copy(tf.ensure_shape(entries, shape), *rest))
     return by_axes(call, inputs[:1], [[*loop, None, None]])
 
 
