@@ -309,6 +309,7 @@ MIXING = lines(r"""
     tf.map_fn(lambda row: row / tf.cast(rows, 'float32'), x)
     tf.map_fn(lambda row: row * tf.random.stateless_uniform([4], [1, 2]), x)[::-1]
     tf.scan(lambda a, row: a * 0.5 + row, x)
+    tf.scan(lambda a, row: a * 0.5 + row, x @ w(4, 4)) * y
     tf.foldl(lambda a, row: a * row, x)
     over_rows(x, lambda a, i: a * 0.5 + x[i])
     over_rows(x, lambda a, i: a + x[i] * tf.cast(i, 'float32'))
@@ -344,11 +345,11 @@ _BEYOND_XLA = _having(
     [*ROW_WISE, *MIXING],
 )
 _WITHIN_XLA = [case for case in (*ROW_WISE, *MIXING) if case not in _BEYOND_XLA]
-# The data decides a size, or an op runs whole in a branch.
+# The data decides a size, an op runs whole in a branch, or a list would enter a loop.
 UNCOMPILED = _having(
     [
         *("boolean_mask(", "where(", "routed", "experts", "repeat(x, length"),
-        *("gather(tf.concat(", "lambda: x[::-1]"),
+        *("gather(tf.concat(", "lambda: x[::-1]", "+ row, x @"),
     ],
     _WITHIN_XLA,
 )

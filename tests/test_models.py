@@ -59,11 +59,13 @@ def test_on_two_replicas(cls, mirrored):
 
 
 COMPILABLE = [cls for cls in ALL if cls not in (*models.DRAW, models.Texts, models.Ctc)]
+SIZED_BY_DATA = (models.LabelledOnly, models.Experts, models.Detector)
 
 
 @pytest.mark.parametrize("cls", each(COMPILABLE, quick=(models.SharpnessAware, models.MaskedMean)))
-def test_under_xla(cls):
+def test_under_xla(cls, caplog):
     assert_same_model(fitted(cls, micro_batch_size=3, jit_compile=True), reference_of(cls))
+    assert ("without XLA" in caplog.text) == (cls in SIZED_BY_DATA)
 
 
 @pytest.mark.parametrize("sizes", [(1, 2, 18), (20, 1)], ids=str)

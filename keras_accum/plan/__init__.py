@@ -55,7 +55,7 @@ def make_program(
         for h in classifier.state.written & classifier.state.variables.keys()
     }
     notes = [note for note in builder.notes if note.node in live]
-    obstacle = next(xla.obstacles(nodes, classifier.calls, notes), None) if builder.in_xla else None
+    obstacle = next(xla.obstacles(loops, classifier.calls, notes), None) if builder.in_xla else None
     return Program(
         signature,
         function,

@@ -24,6 +24,10 @@ _TRUST = {
 _OBSTACLES = {
     "sized by data": ("gives a size that the data decides", "multiply by a mask instead"),
     "whole in a branch": ("runs on all rows at once within a `cond`", "choose with `where`"),
+    "list": (
+        "belongs to a loop that mixes rows or draws random numbers",
+        "do that outside the loop",
+    ),
 }
 
 
