@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 
+from keras_accum._graphs import reach
 from keras_accum.plan.nodes import Kind, Node, Port
 
 
@@ -83,14 +84,8 @@ def _claim(meet: Node, loop: int, home: dict[Node, int]) -> None:
 
 
 def _latest_input(meet: Node, home: dict[Node, int]) -> int:
-    latest, seen, frontier = 0, set(), row_parents(meet)
-    while frontier:
-        if (node := frontier.pop()) in home:
-            latest = max(latest, home[node])
-        elif node not in seen:
-            seen.add(node)
-            frontier += row_parents(node)
-    return latest
+    needed = reach(row_parents(meet), lambda node: () if node in home else row_parents(node))
+    return max((home[node] for node in needed if node in home), default=0)
 
 
 def place_between(
