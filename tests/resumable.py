@@ -4,6 +4,7 @@ As a script: `resumable.py FOLDER KIND...` finishes each saved run in a fresh pr
 """
 
 import pathlib
+import pickle
 import sys
 
 import keras
@@ -15,6 +16,7 @@ import keras_accum
 
 SIZES, SAVED_AFTER = (5, 2, 4, 3, 3, 6, 2, 4, 2, 3, 5, 2), 6
 FORMS = ("model.keras", "model.weights.h5", "checkpoint")
+PICKLE = "model.pickle"
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -30,12 +32,6 @@ class Subclassed(keras_accum.AccumulationMixin, keras.Model):
         return beside(x, self.hidden, self.norm, self.head)
 
 
-def subclassed():
-    model = Subclassed()
-    model(np.zeros((1, 4)))
-    return model
-
-
 def sequential():
     return keras_accum.with_accumulation(keras.Sequential([keras.Input((4,)), with_statistics()]))
 
@@ -46,25 +42,72 @@ def normalized():
     return keras_accum.with_accumulation(model)
 
 
+@keras.saving.register_keras_serializable("tests")
+class Counted(Subclassed):
+    def count_samples(self, data):
+        return keras.ops.sum(keras.ops.cast(data[0] > 0, "int32"))
+
+
+@keras.saving.register_keras_serializable("tests")
+class OwnStep(Subclassed):
+    """Its average of the weights moves with each update."""
+
+    def build(self, shape):
+        super().build(shape)
+        self.average = self.add_weight((2,), "zeros", trainable=False)
+
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = keras.ops.mean(keras.ops.square(self(data[0], training=True) - data[1]))
+            scaled = self.optimizer.scale_loss(loss)
+        self.optimizer.apply(tape.gradient(scaled, self.trainable_weights), self.trainable_weights)
+        moved = (self.average + self.head.bias) / 2
+        self.average.assign(keras.ops.where(self.optimizer.has_updated, moved, self.average))
+        return {"own": loss}
+
+
+def built(cls):
+    model = cls()
+    model(np.zeros((1, 4)))
+    return model
+
+
+def marked():
+    model = normalized()
+    keras_accum.row_wise(model.layers[-1])
+    return model
+
+
 # A split step never leaves a window open.
 SPLIT = {"split": {"micro_batch_size": 3}, "exact": {"micro_batch_size": 2, "batch_norm": "exact"}}
 KINDS = {
     "wrapper": mlp,
     "functional": lambda: keras_accum.with_accumulation(with_statistics()),
     "sequential": sequential,
-    "subclassed": subclassed,
+    "subclassed": lambda: built(Subclassed),
     **dict.fromkeys(SPLIT, normalized),
+}
+# What the second release added, each with its options.
+SECOND = {
+    "norm": (mlp, {}),
+    "budget": (lambda: built(Counted), {"samples_per_update": 30, "partial_window": "carry"}),
+    "own_across": (lambda: built(OwnStep), {"accumulation_steps": 4}),
+    "own_split": (lambda: built(OwnStep), {"micro_batch_size": 2}),
+    "marked": (marked, {"micro_batch_size": 2, "batch_norm": "exact", "keep_every": 1}),
+    "auto": (normalized, {"micro_batch_size": "auto", "whole_batch_loss": True}),
 }
 
 
 def make(kind, inner=keras.optimizers.Nadam):
-    model = KINDS[kind]()
+    make_model, options = SECOND.get(kind) or (KINDS[kind], SPLIT.get(kind))
+    model = make_model()
     # The scale doubles with each update, so a lost one shows.
     optimizer = keras.optimizers.LossScaleOptimizer(inner(0.05), 16.0, 1)
-    if kind == "wrapper":
-        model.compile(keras_accum.AccumulatingOptimizer(optimizer, 4), "mse")
+    if kind in ("wrapper", "norm"):
+        more = {"track_norm": True, "adaptive_clip": 0.5} if kind == "norm" else {}
+        model.compile(keras_accum.AccumulatingOptimizer(optimizer, 4, **more), "mse")
     else:
-        model.compile(optimizer, "mse", **SPLIT.get(kind, {"accumulation_steps": 4}))
+        model.compile(optimizer, "mse", **(options or {"accumulation_steps": 4}))
     return model
 
 
@@ -84,6 +127,7 @@ def run_and_save(model, folder):
             model.save(folder / FORMS[0])
             model.save_weights(folder / FORMS[1])
             tf.train.Checkpoint(model=model).write(folder / FORMS[2])
+            (folder / PICKLE).write_bytes(pickle.dumps(model))
 
     folder.mkdir(exist_ok=True)
     callback = keras.callbacks.Callback()
@@ -96,6 +140,8 @@ def run_and_save(model, folder):
 def load(kind, path):
     if path.suffix == ".keras":
         return keras.saving.load_model(path)
+    if path.name == PICKLE:
+        return pickle.loads(path.read_bytes())
     model = make(kind)
     if path.suffix == ".h5":
         model.load_weights(path)

@@ -24,11 +24,13 @@ from reference import (
     values,
     with_statistics,
 )
-from resumable import FORMS, KINDS, SPLIT, go_on, load, make, run_and_save, state
+from resumable import FORMS, KINDS, PICKLE, SECOND, SPLIT, go_on, load, make, run_and_save, state
 
 from keras_accum import (
     AccumulatingOptimizer,
     AccumulationMixin,
+    callbacks,
+    explain,
     with_accumulation,
     without_accumulation,
 )
@@ -64,21 +66,38 @@ def test_another_number_of_replicas(direction, kind, mirrored, tmp_path, monkeyp
         assert_close(go_on(model), expected, 1e-4)
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("kind", ["wrapper", "functional", *SPLIT])
-def test_files_of_format_1(kind, form):
-    folder = TESTS / "saved" / "format_1" / kind
-    model = load(kind, folder / form)
-    assert int(model.optimizer.pending_steps) == (0 if kind in SPLIT else 2)
-    assert_close(go_on(model), arrays(folder / "finished.npz"), 1e-4)
+SAVED = [
+    *(("format_1", kind) for kind in ("wrapper", "functional", *SPLIT)),
+    *(("second_release", kind) for kind in ("functional", "split", *SECOND)),
+]
+PENDING = {"wrapper": 2, "functional": 2, "norm": 2, "own_across": 2, "budget": 2}
 
 
-@pytest.mark.parametrize("kind", ["wrapper", "functional", *SPLIT])
-def test_checkpoints_of_format_1_are_used_up(kind):
-    model, path = make(kind), TESTS / "saved" / "format_1" / kind / "checkpoint"
+@pytest.mark.parametrize(("release", "kind"), SAVED)
+def test_files_that_a_release_saved(release, kind):
+    folder = TESTS / "saved" / release / kind
+    for form in FORMS if release == "format_1" else (*FORMS, PICKLE):
+        model = load(kind, folder / form)
+        assert int(model.optimizer.pending_steps) == PENDING.get(kind, 0), form
+        assert_close(go_on(model), arrays(folder / "finished.npz"), 1e-4)
+
+
+@pytest.mark.parametrize(("release", "kind"), SAVED)
+def test_checkpoints_that_a_release_saved_are_used_up(release, kind):
+    model, path = make(kind), TESTS / "saved" / release / kind / "checkpoint"
     status = tf.train.Checkpoint(model=model).read(str(path))
     model.optimizer.build(model.trainable_variables)
     status.assert_consumed()
+
+
+def test_a_mark_and_the_objects_that_the_second_release_saved():
+    folder = TESTS / "saved" / "second_release"
+    (found,) = explain(load("marked", folder / "marked" / "model.keras"), *regression()).trusted
+    assert "row_wise" in found.reason
+    objects = pickle.loads((folder / "objects.pickle").read_bytes())
+    assert (objects["optimizer"].steps, objects["optimizer"].track_norm) == (3, True)
+    assert objects["scheduler"].schedule == {0: 2, 3: 5}
+    assert isinstance(objects["flush"], callbacks.FlushWindow)
 
 
 def half_way(model, steps=6):
