@@ -3,14 +3,38 @@
 All else goes to the logger, so that it cannot stop a program that turns warnings into errors.
 """
 
+import contextlib
 import logging
 import re
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import keras
 
 logger = logging.getLogger("keras_accum")
+OUR_BUG = (
+    "This is a bug in keras_accum, and not in your code. Please report it with this traceback, "
+    "your versions of Keras and TensorFlow, and the code of the step."
+)
+
+
+class OurBug(RuntimeError):
+    """Planning has failed through no fault of the user's."""
+
+
+@contextlib.contextmanager
+def blaming_us(*expected: type[Exception]) -> Iterator[None]:
+    """Within it, any error but the `expected` ones is a bug in planning."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, (OurBug, MemoryError, *expected)):
+            raise
+        raise OurBug(
+            f"The step could not be planned, so nothing was trained ({type(error).__name__}: "
+            f"{error}). {OUR_BUG} Until it is mended, `accumulation_steps` may serve in place of "
+            "`micro_batch_size`."
+        ) from error
 
 
 class Messages:

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_accum import _distribute, _internals
@@ -31,6 +33,17 @@ def frozen(variables: Iterable[keras.Variable]) -> Iterator[list[keras.Variable]
         for variable in variables:
             stack.enter_context(intercept(variable, "assign", functools.partial(ignore, variable)))
         yield written
+
+
+@contextlib.contextmanager
+def keeping_pythons_generators() -> Iterator[None]:
+    """What is drawn from `random` and `np.random` within this is drawn again afterwards."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def build_quietly(model: keras.Model, x: Any) -> None:

@@ -78,9 +78,9 @@ def explain(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None
     rows = int(_tensors.count_rows(data))
     try:
         with _distribute.scope(model.distribute_strategy):
-            program = planned.make(
+            program = planned.trace(
                 model, settings, "train", model.train_step, Signature.of([data]), rows
-            )
+            ).planned()
     except planned.NoPlan as reason:
         return Explanation(1, no_plan=str(reason))
     found = Findings(model, program, rows)

@@ -7,10 +7,6 @@ import keras
 import pytest
 import tensorflow as tf
 
-from keras_accum.plan import classify
-
-# In tests, a rule that trips over its op is a failure.
-classify.SURPRISES = ()
 # From the environment, so that they reach the processes that tests start.
 ON_GPU = bool(os.environ.get("KERAS_ACCUM_TEST_GPU"))
 WITHOUT_MERGE_CALL = bool(os.environ.get("KERAS_ACCUM_TEST_NO_MERGE_CALL"))
@@ -89,3 +85,13 @@ def _no_silent_fallback(request, caplog):
         notices = [record.getMessage() for record in caplog.get_records("call")]
         lost = [text for text in notices if "has no plan" in text or "cannot be analysed" in text]
         assert not [text for text in lost if "runs eagerly" not in text]
+
+
+@pytest.fixture(autouse=True)
+def _no_bug_of_ours(request, caplog):
+    """A rule or a diagnosis that raises is only logged, and must fail the test all the same."""
+    yield
+    if not request.node.get_closest_marker("with_a_bug"):
+        records = [r for r in caplog.get_records("call") if r.name == "keras_accum" and r.exc_info]
+        for record in records:
+            raise AssertionError(record.getMessage()) from record.exc_info[1]

@@ -6,7 +6,7 @@ import tensorflow as tf
 from reference import scope
 
 from keras_accum import _state, plan
-from keras_accum.plan import blocks
+from keras_accum.plan import assumptions, blocks
 from keras_accum.plan.emit import emit
 from keras_accum.plan.inputs import Signature
 
@@ -27,9 +27,18 @@ class Planned:
 
             signature = signature or Signature.of([tensors(inputs)])
             self.traced = plan.trace(model, step, signature)
-            self.program = plan.make_program(model, self.traced, signature)
-            replicas = strategy.num_replicas_in_sync if strategy else 1
-            specs = [list(signature.specs)] * replicas, tf.TensorSpec((), "int32")
+        self._model, self._signature = model, signature
+        # The assumptions that inputs have broken.
+        self.broken = set()
+        self._plan()
+
+    def _plan(self):
+        replicas = self.strategy.num_replicas_in_sync if self.strategy else 1
+        specs = [list(self._signature.specs)] * replicas, tf.TensorSpec((), "int32")
+        with scope(self.strategy):
+            self.program = plan.make_program(
+                self._model, self.traced, self._signature, refused=self.broken
+            )
             self._run = tf.function(
                 lambda shares, size: self.program.pack(emit(self.program, shares, size)),
                 autograph=False,
@@ -50,7 +59,16 @@ class Planned:
         if self.strategy and len(shares) == 1:
             edge = max(len_of(value) for value in inputs) // 3
             shares = [cut(inputs, self.program.signature, own) for own in ((0, edge), (edge, None))]
-        return self._run([list(tensors(share)) for share in shares], tf.constant(size))
+        backup = _state.Backup(self.program.written_before_checks)
+        try:
+            return self._run([list(tensors(share)) for share in shares], tf.constant(size))
+        except tf.errors.OpError as error:
+            if not (broken := assumptions.broken(error, self.program.assumptions)):
+                raise
+        backup.restore()
+        self.broken.add(broken)
+        self._plan()
+        return self.run(inputs, size, shares)
 
     def check(self, inputs, size=3, tolerance=1e-4, shares=None):
         """Results and variables must be those of the function as it was traced."""

@@ -221,9 +221,11 @@ def test_each_kept_tensor_is_freed_by_its_last_reader(keep_every):
     model, data = with_accumulation(residual(4)), regression()
     model.compile("sgd", "mse")
     settings = Settings(micro_batch_size=2, keep_every=keep_every, **EXACT)
-    loops = planned.make(
-        model, settings, "train", model.train_step, Signature.of([tensors(data)]), 0
-    ).loops
+    loops = (
+        planned.trace(model, settings, "train", model.train_step, Signature.of([tensors(data)]), 0)
+        .planned()
+        .loops
+    )
     held = set()
     for loop in loops:
         assert held >= set(loop.reads) >= set(loop.frees)

@@ -32,6 +32,7 @@ def check_cases(group, rows=(7,), whole=(), **options):
         planned.check(data(count))
     if whole is not None:
         assert expressions.run_whole(planned, group) <= set(whole)
+        assert not planned.broken
     return planned, data
 
 

@@ -42,6 +42,12 @@ def intercept(
             hooks[key] = outer
 
 
+def own_class(target: Any) -> type:
+    """The object's class, whatever hooks it has."""
+    with _lock:
+        return _active.get(id(target), (type(target),))[0]
+
+
 def _key(target: Any, member: _Member) -> str:
     return f"{id(target)}.{member}"
 

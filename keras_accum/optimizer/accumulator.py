@@ -142,7 +142,7 @@ class Accumulator(tf.Module):
     def receive(self, gradients: Sequence[Any], variables: Sequence[Any], weight: Any) -> None:
         """What `apply` comes to. The mixin's steps stand in for it."""
         with self.when_ready(gradients):
-            added = self.add(gradients, variables, self.unscaling(weight))
+            added = self.add(gradients, variables, self.unscaling(gradients, weight))
             if self.reduction == "sum":
                 self.window.add_weight(self.window.once_per_window())
             else:
@@ -165,11 +165,11 @@ class Accumulator(tf.Module):
             _internals.run_after(op, ready)
         return tf.control_dependencies([ready])
 
-    def unscaling(self, factor: Any) -> Any:
+    def unscaling(self, gradients: Sequence[Any], factor: Any) -> Any:
         """`factor`, and what undoes the loss scale if these gradients have it. None is 1."""
         if not self.loss_scale.enabled:
             return factor
-        unscale = tf.cast(self.loss_scale.claim(), "float64")
+        unscale = tf.cast(self.loss_scale.claim(gradients), "float64")
         return unscale if factor is None else unscale * factor
 
     def add(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> set[int]:
@@ -237,7 +237,7 @@ class Accumulator(tf.Module):
 
     def update_now(self, gradients: Sequence[Any], variables: Sequence[Any], weight: Any) -> None:
         """In place of `receive`, for the gradients of a whole window on one device."""
-        factor = self.unscaling(weight if self.reduction == "sum" else None)
+        factor = self.unscaling(gradients, weight if self.reduction == "sum" else None)
         scaled = [
             g if factor is None or is_overwritten(v) else g * tf.cast(factor, g.dtype)
             for g, v in zip(gradients, variables, strict=True)

@@ -1,12 +1,18 @@
 """The loss scale, which moves once per window."""
 
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from keras_accum._graphs import reach
+
 # Halving or doubling for ever would end at 0 or infinity, from where there is no way back.
 _LIMITS = (2.0**-24, 2.0**100)
+# For each graph, the names of the ops by which its losses were scaled, with their owners' ids.
+_factors: weakref.WeakKeyDictionary[tf.Graph, set[tuple[int, str]]] = weakref.WeakKeyDictionary()
 
 
 class LossScale(tf.Module):
@@ -52,13 +58,24 @@ class LossScale(tf.Module):
         if not self.enabled:
             return loss
         self.outstanding.assign_add(1.0)
-        return keras.ops.multiply(loss, self.value())
+        factor = self.value()
+        if not tf.executing_eagerly():
+            _factors.setdefault(factor.graph, set()).add((id(self), factor.op.name))
+        return keras.ops.multiply(loss, factor)
 
-    def claim(self) -> tf.Tensor:
+    def claim(self, gradients: Sequence[Any]) -> tf.Tensor:
         """What to multiply incoming gradients by: 1, unless their loss was scaled."""
         outstanding = self.outstanding.read_value()
         self.outstanding.assign(tf.maximum(outstanding - 1.0, 0.0))
+        if self._shows_scaling(gradients):
+            return 1.0 / self.value()
         return tf.where(outstanding > 0, 1.0 / self.value(), 1.0)
+
+    def _shows_scaling(self, gradients: Sequence[Any]) -> bool:
+        """A graph shows it, also where one loss's gradients are applied in several calls."""
+        tensors = [getattr(gradient, "values", gradient) for gradient in gradients]
+        ops = reach([t.op for t in tensors if tf.is_symbolic_tensor(t)], _sources)
+        return any((id(self), op.name) in _factors.get(op.graph, ()) for op in ops)
 
     def update(self, finite: tf.Tensor) -> None:
         if not (self.enabled and self.growth_steps):
@@ -81,3 +98,11 @@ class LossScale(tf.Module):
         self.enabled, self.settled = config["enabled"], True
         self.initial_scale, self.growth_steps = config["initial_scale"], config["growth_steps"]
         self.scale.assign(self.initial_scale)
+
+
+def _sources(op: tf.Operation) -> Iterator[tf.Operation]:
+    """The ops whose results it takes, also from the graph around a branch."""
+    yield from (tensor.op for tensor in op.inputs)
+    for outer, inner in op.graph.captures if op.type == "Placeholder" else ():
+        if inner is op.outputs[0] and tf.is_symbolic_tensor(outer):
+            yield outer.op

@@ -195,7 +195,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @tf.autograph.experimental.do_not_convert
     def scale_loss(self, loss: Any) -> Any:
-        """Scales a micro-batch's loss. Each call makes one later `apply` unscale."""
+        """Scales a micro-batch's loss. `apply` then unscales its gradients."""
         return self._accumulator.loss_scale.scale_loss(loss)
 
     @tf.autograph.experimental.do_not_convert

@@ -4,17 +4,21 @@
     classify   each op by its rule, as a row op, a meet, or one that runs once
     schedule   each meet into a loop
     keep       or recompute what a later loop needs
+    check      that the plan does what the step does
     emit       the loops, on each replica
 
-`trace` does the first, `make_program` the next three, and `emit.emit` the last.
+`trace` does the first, `make_program` the next four, and `emit.emit` the last.
 """
 
-from collections.abc import Collection
-from typing import Any, cast
+from collections.abc import Collection, Container, Sequence
+from typing import Any
 
 import keras
+import tensorflow as tf
 
-from keras_accum.plan import inputs, keeping, markers, schedule, sums, xla
+from keras_accum import _distribute
+from keras_accum.plan import check, inputs, keeping, schedule, sums, xla
+from keras_accum.plan.assumptions import Assumption
 from keras_accum.plan.builder import Builder
 from keras_accum.plan.classify import Classifier
 from keras_accum.plan.inputs import Signature
@@ -31,23 +35,45 @@ def make_program(
     signature: Signature,
     keep_every: int | str = "auto",
     suspects: Collection[Any] = (),
+    spares: Sequence[tf.Variable] = (),
+    refused: Container[Assumption] = (),
+    salt: int = 0,
 ) -> Program:
-    """Plans a step that `trace` gave. `suspects` are numbers that may stand for its rows."""
-    builder = Builder(model.distribute_strategy.num_replicas_in_sync, in_xla(model))
+    """Plans a step that `trace` gave.
+
+    Args:
+        model: The step's model.
+        function: The traced step.
+        signature: The batches that it was traced for.
+        keep_every: See `keeping`.
+        suspects: Numbers that may stand for the rows of a micro-batch.
+        spares: Variables that hold zeros, and may hold sums while the step runs.
+        refused: What the plan may not assume.
+        salt: Sets the plan's draws with `tf.random` apart from those of the step's other plans.
+    """
+    strategy = model.distribute_strategy
+    builder = Builder(
+        strategy.num_replicas_in_sync,
+        in_xla(model),
+        _distribute.has_workers(strategy),
+        refused,
+        salt,
+    )
     classifier, results = classified(function, signature, builder, suspects)
 
     nodes = schedule.needed(builder.nodes, [*builder.roots, *(port.node for port in results)])
     meets = schedule.meets_by_loop(nodes)
-    loops = keeping.loops_for(nodes, meets, sums.compared(nodes), keep_every)
+    pinned = sums.compared(nodes)
+    loops = keeping.loops_for(nodes, meets, pinned, keep_every)
     rest = schedule.place_between(nodes, loops, {node for node in nodes if node.is_check})
 
     sums.share_totals(nodes, loops, results)
-    for call in classifier.calls:
-        if markers.marker_of(call.op) == ("lend", 0) and (gradient := call.inputs[0].whole):
-            key = cast(Port, call.inputs[1].whole).node.action.key
-            sums.lend(gradient, key, classifier.captures[key])
+    captures, used = classifier.captures, {id(handle) for handle in function.captured_inputs}
+    unused = [variable for variable in spares if id(variable.handle) not in used]
+    sums.lend_storage(loops, dict(enumerate(unused, len(captures))))
     for loop, following in zip(loops, [*(loop.before for loop in loops[1:]), rest], strict=False):
         following[:0] = sums.side_by_side(loop)
+    check.check(builder.nodes, loops, rest, results, pinned)
 
     live = set(nodes)
     written = {
@@ -59,7 +85,7 @@ def make_program(
     return Program(
         signature,
         function,
-        classifier.captures,
+        [*captures, *unused],
         written,
         nodes,
         loops,
@@ -68,6 +94,8 @@ def make_program(
         notes,
         builder.in_xla,
         obstacle,
+        builder.assumptions,
+        salt,
     )
 
 

@@ -5,13 +5,16 @@ the op is a row op if that name is in its results. If not, it is a meet. Rows on
 small letter, or None, mix.
 """
 
+import contextlib
 import re
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from keras_accum.plan import sizes
 from keras_accum.plan.call import Call
-from keras_accum.plan.counting import TRUE
+from keras_accum.plan.counting import TRUE, WHOLE
 from keras_accum.plan.nodes import Port
 from keras_accum.plan.sizes import Dim
 from keras_accum.plan.values import Pointer, Unproven, Value
@@ -58,7 +61,7 @@ def by_axes(
     def shapes(given: Mapping[Hashable, Any]) -> list[Any]:
         return [None if own is None else [given.get(name) for name in own] for own in outputs]
 
-    try:
+    with contextlib.suppress(Unproven), call.builder.attempt():
         name, known_rows = _rows(call, names, dims, shape_inputs)
         # These hold only if all inputs can be cut alike. If not, the rows may be broadcast.
         cut = shapes({**known, name: known_rows})
@@ -82,8 +85,7 @@ def by_axes(
                 return meet(ports, cut[0])
             if way:
                 return call.meet(ports, cut[0], way, is_heavy=is_heavy)
-    except Unproven:
-        pass
+        raise Unproven
     return call.uncut(shapes(known))
 
 
@@ -130,8 +132,13 @@ def _port(
     entries = call.sizes(index)
     if isinstance(entries[axis], int):
         call.views.reject_constant(rows)
-    entries[axis] = rows
-    return call.counting.of(entries, TRUE, value.dtype, local_at=[axis])
+    length, entries[axis] = entries[axis], rows
+    port = call.counting.of(entries, TRUE, value.dtype, local_at=[axis])
+    if call.counting.are_equal(length, rows) or sizes.same_layout(length, rows):
+        return port
+    return call.counting.assume(
+        "a shape has its tensor's rows", tf.equal, [length, rows], WHOLE, port
+    )
 
 
 def moved(call: Call, indices: Collection[int], before: Names, after: Names) -> Any:

@@ -21,13 +21,18 @@ from keras_accum.statistics import capture
 
 T = TypeVar("T")
 _FLAG = "_is_row_wise"
-_numbers = itertools.count(1)
+_STOCK_MODULES = ("keras.", "tensorflow.", "builtins")
+_RECURRENT_MODULE = layers.RNN.__module__.rpartition(".")[0]
+# What a subclass of one of Keras's layers may define without changing what the layer computes.
+_HARMLESS_METHODS = frozenset({"__init__", "build", "get_config", "from_config"})
 
 
 class _Tracing(threading.local):
     model: keras.Layer | None = None
     # The kind of the block that is open, if any.
     block: str | None = None
+    # The kinds of the blocks so far. Each is known by its place here.
+    kinds: list[str]
 
 
 _tracing = _Tracing()
@@ -68,9 +73,15 @@ def is_vouched(layer: keras.Layer) -> bool:
     return getattr(layer, _FLAG, False)
 
 
+def is_block(layer: keras.Layer) -> bool:
+    """Whether `marking` may give it edges."""
+    is_norm = isinstance(layer, layers.BatchNormalization)
+    return is_norm or is_vouched(layer) or _is_stock_block(layer)
+
+
 @contextlib.contextmanager
-def marking(model: keras.Layer, is_pooled: Callable[[keras.Layer], bool]) -> Iterator[None]:
-    """While it lasts, the model's blocks get their edges."""
+def marking(model: keras.Layer, is_pooled: Callable[[keras.Layer], bool]) -> Iterator[list[str]]:
+    """While it lasts, the model's blocks get their edges. Yields a list of their kinds."""
     with contextlib.ExitStack() as stack:
         for layer in _internals.all_layers(model):
             if isinstance(layer, layers.BatchNormalization) and layer.trainable:
@@ -82,15 +93,32 @@ def marking(model: keras.Layer, is_pooled: Callable[[keras.Layer], bool]) -> Ite
             if kind:
                 hook = functools.partial(_block, kind, layer, layer.name)
                 stack.enter_context(_internals.intercept(layer, "call", hook))
-        stack.callback(setattr, _tracing, "model", _tracing.model)
-        _tracing.model = model
-        yield
+        stack.callback(vars(_tracing).update, {**vars(_tracing), "model": _tracing.model})
+        _tracing.model, _tracing.kinds = model, []
+        yield _tracing.kinds
 
 
 def _is_stock(layer: keras.Layer) -> bool:
-    return all(
-        type(each).call.__module__.startswith("keras.") for each in _internals.all_layers(layer)
-    )
+    """Whether all code that runs within a layer is Keras's own, and known to keep rows apart."""
+    for each in _internals.all_layers(layer):
+        classes = _internals.own_class(each).__mro__
+        others = [cls for cls in classes if not cls.__module__.startswith(_STOCK_MODULES)]
+        methods = {name for cls in others for name, value in vars(cls).items() if callable(value)}
+        # An activation may be any function or layer, and a method may be set on the object.
+        given = [
+            value
+            for name, value in vars(each).items()
+            if callable(value) and ("activation" in name or name in ("call", "inner_loop"))
+        ]
+        is_recurrent = any(cls.__module__.startswith(_RECURRENT_MODULE) for cls in classes)
+        if methods - _HARMLESS_METHODS or not is_recurrent or not all(map(_is_activation, given)):
+            return False
+    return True
+
+
+def _is_activation(function: Any) -> bool:
+    """Keras's own work entry by entry, or along the last axis."""
+    return any(function is own for own in vars(keras.activations).values())
 
 
 def _is_stock_block(layer: keras.Layer) -> bool:
@@ -121,22 +149,27 @@ def _block(
     tensors = [t for t in _parts((args, kwargs)) if t.shape.rank and None in t.shape]
     if _tracing.block or not tensors or tf.executing_eagerly():
         return function(*args, **kwargs)
-    number = next(_numbers)
+    number, edges = len(_tracing.kinds), itertools.count()
+    _tracing.kinds.append(kind)
+
+    def edge(side: str) -> Callable[[tf.Tensor], tf.Tensor]:
+        return lambda tensor: markers.edge(side, tensor, number, next(edges))
+
     markers.mark(kind, tensors, number)
-    enter = functools.partial(markers.edge, "in", number=number)
-    args, kwargs = _through(enter, (args, kwargs))
+    args, kwargs = _through(edge("in"), (args, kwargs))
     losses = [len(_internals.own_losses(layer)) for layer in _internals.all_layers(owner)]
     with contextlib.ExitStack() as stack:
         for variable in owner.weights:
             if variable.trainable:
-                _enter_weight(stack, variable, enter)
+                _enter_weight(stack, variable, edge("weight"))
         stack.callback(setattr, _tracing, "block", None)
         _tracing.block = kind
         results = function(*args, **kwargs)
     now = [len(_internals.own_losses(layer)) for layer in _internals.all_layers(owner)]
     if kind != "pooled" and any(t.shape[0] is None for t in tensors):
         _check_results(name, results, adds_loss=any(map(int.__gt__, now, losses)))
-    return _through(functools.partial(markers.edge, "out", number=number), results)
+    markers.mark("end", tensors[:1], number)
+    return _through(edge("out"), results)
 
 
 def _parts(structure: Any) -> list[tf.Tensor]:

@@ -2,16 +2,19 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Container, Hashable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
+from keras_accum.plan import places
 from keras_accum.plan.actions import Constant, Given
+from keras_accum.plan.assumptions import Assumption, Check, after
 from keras_accum.plan.nodes import Branch, Kind, Node, Port
-from keras_accum.plan.totals import Total
-from keras_accum.plan.values import Value
+from keras_accum.plan.totals import Reduced, Total
+from keras_accum.plan.values import Unproven, Value
 
 T = TypeVar("T")
 
@@ -38,23 +41,68 @@ class Builder:
     """Attributes:
     nodes: In an order in which they could run.
     roots: The nodes that must run, though no result needs them.
+    assumptions: What the nodes check, by the number in each check's message.
+    refused: What they may not assume.
+    salt: What is added to the seeds of `tf.random`, whose counters start anew with each plan.
     forks: The branches that new nodes are in.
     origin: The traced op that they are made for.
     """
 
-    def __init__(self, replicas: int, in_xla: bool) -> None:
-        self.replicas, self.in_xla = replicas, in_xla
+    def __init__(
+        self,
+        replicas: int,
+        in_xla: bool,
+        has_workers: bool = False,
+        refused: Container[Assumption] = (),
+        salt: int = 0,
+    ) -> None:
+        self.replicas, self.in_xla, self.has_workers = replicas, in_xla, has_workers
+        self.refused, self.salt = refused, salt
         self.nodes: list[Node] = []
         self.roots: list[Node] = []
         self.notes: list[Note] = []
+        self.assumptions: list[Assumption] = []
         self.forks: tuple[Fork, ...] = ()
         self.origin: tf.Operation | None = None
         self.is_trial = False
         self._cache: collections.ChainMap[Hashable, Any] = collections.ChainMap()
+        self._undo: list[Callable[[], Any]] = []
+
+    # Changes that a failed rule takes back
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If what runs within this raises, it leaves nothing behind."""
+        lists: list[list[Any]] = [self.nodes, self.roots, self.notes, self.assumptions]
+        lengths, changes, origin = list(map(len, lists)), len(self._undo), self.origin
+        try:
+            yield
+        except Exception:
+            while len(self._undo) > changes:
+                self._undo.pop()()
+            for own, length in zip(lists, lengths, strict=True):
+                del own[length:]
+            self.origin = origin
+            raise
+
+    def put(self, mapping: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+        if key in mapping:
+            self._undo.append(functools.partial(mapping.__setitem__, key, mapping[key]))
+        else:
+            self._undo.append(functools.partial(mapping.pop, key))
+        mapping[key] = value
+
+    def append(self, items: list[T], item: T) -> None:
+        self._undo.append(items.pop)
+        items.append(item)
+
+    # Nodes
 
     def add(self, kind: Kind, action: Any, inputs: Sequence[Port], **fields: Any) -> Port:
         guard = tuple(
-            Branch(fork.whole if kind is Kind.ONCE else fork.inside, fork.number, fork.ways)
+            Branch(
+                fork.whole if kind is Kind.ONCE else fork.inside, fork.number, fork.ways, fork.whole
+            )
             for fork in self.forks
         )
         node = Node(kind, action, list(inputs), guard=guard, origin=self.origin, **fields)
@@ -96,23 +144,50 @@ class Builder:
         with self.within(()):
             return self.cached(key, make)
 
-    def checked(self, message: str, holds: Callable[..., Any], port: Port, *others: Port) -> Port:
-        """`port`, but the run fails with the message unless `holds(port, *others)`."""
+    # Checks
 
-        def check(*tensors: tf.Tensor) -> tf.Tensor:
-            assertion = tf.raw_ops.Assert(condition=holds(*tensors), data=[message])
-            with tf.control_dependencies([assertion]):
-                return tf.identity(tensors[0])
+    def assume(self, claim: str, holds: Callable[..., Any], *ports: Port, **options: Any) -> Port:
+        """Has each run check `holds(*ports)`, and go on with another plan if it does not hold.
 
-        sizes = port.node.sizes[port.output : port.output + 1]
-        return self.compute(check, port, *others, sizes=sizes)
+        Raises `Unproven` where no check can be made, or one has failed before. The options and
+        the result are those of `demand`.
+        """
+        assert self.origin is not None
+        assumption = Assumption(claim, self.origin.type, places.place_of(self.origin))
+        # The body of a `while` is never rewritten, so a check has no place in it.
+        if self.is_trial or assumption in self.refused:
+            raise Unproven
+        self.assumptions.append(assumption)
+        message = assumption.failure(len(self.assumptions) - 1)
+        verdict = self.compute(holds, *ports)
+        if self.has_workers and verdict.node.kind is Kind.ROW:  # All must fail together.
+            verdict = self.meet(Reduced("All", tf.bool, ()), verdict)
+        return self.demand(message, verdict, **options)
+
+    def demand(
+        self, message: str, verdict: Port, guarding: Port | None = None, guards_shapes: bool = True
+    ) -> Port:
+        """Has each run fail with the message unless the verdict is true.
+
+        Returns what is to be used in place of `guarding`, a tensor that must wait for the check.
+        """
+        passed = self.compute(Check(message, guards_shapes), verdict, is_check=True)
+        if guarding is None:
+            return passed
+        sizes = guarding.node.sizes[guarding.output : guarding.output + 1]
+        return self.compute(after, guarding, passed, sizes=sizes)
+
+    # What holds in the present branch and in those within it
+
+    def known(self, key: Hashable) -> Any:
+        found = (self._cache.get((key, self.forks[:depth])) for depth in range(len(self.forks) + 1))
+        return next((made for made in found if made is not None), None)
 
     def cached(self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` gave for this key, in the present branch or one around it."""
-        for depth in range(len(self.forks) + 1):
-            if (found := self._cache.get((key, self.forks[:depth]))) is not None:
-                return found
-        self._cache[key, self.forks] = made = make()
+        if (made := self.known(key)) is None:
+            made = make()
+            self.put(self._cache.maps[0], (key, self.forks), made)
         return made
 
     def note(self, kind: str, port: Port, values: Sequence[Value] = ()) -> None:

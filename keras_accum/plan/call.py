@@ -13,6 +13,7 @@ from keras_accum.plan import linear, places, sizes
 from keras_accum.plan.actions import Copy, Own
 from keras_accum.plan.counting import LOCAL, TRUE, WHOLE
 from keras_accum.plan.nodes import Kind, Port
+from keras_accum.plan.shape_arguments import gives_shape
 from keras_accum.plan.sizes import Dim
 from keras_accum.plan.state import WORLD, traits
 from keras_accum.plan.totals import Reduced, wide
@@ -258,8 +259,19 @@ class Call:
             return None
         return [port for value in self.inputs for port in value.terms or [self.views.true(value)]]
 
+    def in_block(self) -> list[Port]:
+        """The inputs within a block. A count is the micro-batch's only where it gives a shape."""
+        return [
+            self.views.true(
+                self.views.counted_in_block(value)
+                if value.counts_rows and gives_shape(self.op, i)
+                else value
+            )
+            for i, value in enumerate(self.inputs)
+        ]
+
     def _in_block(self, shapes: Shapes) -> list[Value]:
-        ports = [self.views.local(value) for value in self.inputs]
+        ports = self.in_block()
         is_closed = not any(v.counts_rows or (v.has_rows and not v.is_local) for v in self.inputs)
         variables = self.classifier.state.variables
         for handle in self.classifier.state.writes(self.op, self.inputs):

@@ -1,5 +1,6 @@
 """Goes through the traced ops in order, and has each one's rule say what becomes of it."""
 
+import dataclasses
 import graphlib
 import heapq
 import itertools
@@ -8,9 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum import _internals
+from keras_accum import _internals, _messages
 from keras_accum._graphs import reach
-from keras_accum.plan import markers, rules
+from keras_accum.plan import markers, places, rules
 from keras_accum.plan.actions import CALLING
 from keras_accum.plan.builder import Builder
 from keras_accum.plan.call import Call
@@ -18,18 +19,18 @@ from keras_accum.plan.fold import fold
 from keras_accum.plan.nodes import Kind
 from keras_accum.plan.places import ConstantRows, Refused
 from keras_accum.plan.state import PYTHON, State
-from keras_accum.plan.values import Unproven, Value
+from keras_accum.plan.values import Unproven, Value, as_numbers
 from keras_accum.plan.views import Views, refined
 
-# A rule that meets a use of its op that it did not foresee costs memory, and stops no one.
-SURPRISES: tuple[type[Exception], ...] = (LookupError, TypeError, ValueError, AssertionError)
+# Within a block, these take a count of rows for the micro-batch's, though nothing else is local.
+_COUNTING_IN_BLOCK = frozenset({"Range", *PYTHON})
 
 
 class Classifier:
     """Attributes:
     suspects: Numbers that, at the front of a shape, are taken for the number of rows.
-    leads: For each block by its number, the value whose rows its results have, if any has rows.
-    blocks: Their kinds.
+    blocks: The blocks that have rows, by their number.
+    is_in_block: Whether the present op was traced within one of them.
     calls: The ops so far, with their results.
     selectors: Those of the branches that the present op is in.
     cursors: The counters by which the body of a `while` has taken rows.
@@ -42,36 +43,42 @@ class Classifier:
         self.suspects = suspects
         self.in_xla = False
         self.captures: list[Any] = []
-        self.leads: dict[int, Value | None] = {}
-        self.blocks: dict[int, str] = {}
+        self.blocks: dict[int, rules.blocks.Block] = {}
+        self.is_in_block = False
         self.calls: list[Call] = []
         self.selectors: tuple[Value, ...] = ()
         self.cursors: set[Any] = set()
         self.taped: dict[bytes, Any] = {}
+        self._failed_rules: set[str] = set()
 
     def capture(self, tensor: tf.Tensor) -> Value:
         """A tensor from outside the step, such as a variable's handle."""
         variable = _internals.variable_behind(tensor)
         port = self.builder.given(Kind.ONCE, "capture", len(self.captures))
-        self.captures.append(tensor if variable is None else variable)
+        self.builder.append(self.captures, tensor if variable is None else variable)
         value = self.views.complete(Value(tensor.dtype, refined(None, tensor, None), whole=port))
         if variable is not None:
-            self.state.variables[value] = variable
+            self.builder.put(self.state.variables, value, variable)
         return value
 
     def visit(self, graph: tf.Graph, arguments: Sequence[Value]) -> list[Value]:
         """The values of a function's results."""
         values = {id(tensor): value for tensor, value in zip(graph.inputs, arguments, strict=True)}
-        outer = self.builder.origin
-        for op in _in_order(graph):
-            if not (op.outputs and id(op.outputs[0]) in values):
-                self.builder.origin = op
-                results = self._classify(op, [values[id(tensor)] for tensor in op.inputs])
-                values.update(zip(map(id, op.outputs), results, strict=True))
-        self.builder.origin = outer
+        outer, blocks = (self.builder.origin, self.is_in_block), markers.blocks_around(graph)
+        try:
+            for op in _in_order(graph):
+                if not (op.outputs and id(op.outputs[0]) in values):
+                    self.builder.origin = op
+                    self.is_in_block = outer[1] or blocks.get(op) in self.blocks
+                    results = self._classify(op, [values[id(tensor)] for tensor in op.inputs])
+                    values.update(zip(map(id, op.outputs), results, strict=True))
+        finally:
+            self.builder.origin, self.is_in_block = outer
         return [values[id(tensor)] for tensor in graph.outputs]
 
     def _classify(self, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        if self.is_in_block and op.type in _COUNTING_IN_BLOCK:
+            inputs = list(map(self.views.counted_in_block, inputs))
         call = Call(self, op, inputs)
         if _has_place(op):
             return self._apply(call)
@@ -86,17 +93,52 @@ class Classifier:
         return self.builder.cached(key, lambda: self._apply(call))
 
     def _apply(self, call: Call) -> list[Value]:
-        inputs = call.inputs
+        op, inputs = call.op, call.inputs
         try:
-            results = rules.blocks.marker(call) or fold(call) or rules.find(call.op)(call)
+            with self.builder.attempt():
+                results = self._with_true_numbers(op, inputs, _by_rule(call))
         except (Refused, ConstantRows):
             raise
-        except (Unproven, *SURPRISES):  # type: ignore[misc]
-            results = Call(self, call.op, inputs).uncut()
+        except Exception as error:
+            if not isinstance(error, Unproven):
+                self._tell_of_bug(op)
+            call = Call(self, op, inputs)
+            results = call.uncut()
         call.results = results
         if not self.builder.is_trial:
-            self.calls.append(call)
+            self.builder.append(self.calls, call)
         return results
+
+    def _with_true_numbers(
+        self, op: tf.Operation, inputs: list[Value], results: list[Value]
+    ) -> list[Value]:
+        """Arithmetic can make any number of a pointer, so the op also runs on its true one."""
+        is_new = [value.pointer and not value.absolute and value.inside for value in results]
+        if not any(is_new) or not any(value.absolute for value in inputs):
+            return results
+        numbers = _by_rule(Call(self, op, [as_numbers(v) if v.absolute else v for v in inputs]))
+        return [
+            value
+            if not new
+            else dataclasses.replace(value, absolute=self.views.aligned(plain, value))
+            for value, plain, new in zip(results, numbers, is_new, strict=True)
+        ]
+
+    def _tell_of_bug(self, op: tf.Operation) -> None:
+        if op.type not in self._failed_rules:
+            self._failed_rules.add(op.type)
+            _messages.logger.warning(
+                "keras_accum: The rule for `%s` failed at %s, so the op runs on all rows at once. "
+                "The result is exact, but may take more memory. %s",
+                op.type,
+                places.place_of(op),
+                _messages.OUR_BUG,
+                exc_info=True,
+            )
+
+
+def _by_rule(call: Call) -> list[Value]:
+    return rules.blocks.marker(call) or fold(call) or rules.find(call.op)(call)
 
 
 def _has_place(op: tf.Operation) -> bool:

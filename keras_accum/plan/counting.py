@@ -24,6 +24,8 @@ class Counting:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self._members: dict[Dim, frozenset[Dim]] = {}
+        # What the body of a `while` assumes of sizes, which is checked ahead of the `while`.
+        self.postponed: list[Callable[[], Any]] = []
         self.batch = Space(
             lambda: builder.given(Kind.ONCE, "total"),
             grows=True,
@@ -66,6 +68,9 @@ class Counting:
                 **{
                     "grows": any(symbol.grows for symbol in symbols),
                     "typical": max(1, *(sizes.estimate(dim) for dim in dims)),
+                    "formula": lambda change: self.derived(
+                        name, function, list(map(change, dims)), dtype, **facts
+                    ),
                     **facts,
                 },
             )
@@ -74,10 +79,14 @@ class Counting:
 
     def broadcast(self, first: Dim, second: Dim) -> Dim:
         """The length that two axes broadcast to."""
-        is_open = sizes.grows(first) and sizes.grows(second)
-        is_open = is_open and not sizes.same_layout(first, second)
+        if 1 in (first, second):
+            return second if first == 1 else first
+        if sizes.same_layout(first, second) or self.stretches_to(second, first):
+            return first
+        if self.stretches_to(first, second):
+            return second
         for ours, theirs in ((first, second), (second, first)):
-            if theirs == 1 or (sizes.parts_of(ours) and not is_open):
+            if sizes.parts_of(ours) and isinstance(theirs, int):
                 return ours
         if first == second or isinstance(first, int) or isinstance(second, int):
             return first if isinstance(first, int) else second
@@ -90,7 +99,7 @@ class Counting:
         self._members[result] = members[0] | members[1]
         return result
 
-    def ragged(self, count: Lazy, typical: float = 1.0) -> Space:
+    def ragged(self, count: Lazy, typical: float = 1.0, selected_from: Dim | None = None) -> Space:
         """Entries whose number in each micro-batch the data decides."""
         count = self.lazily(count)
         return Space(
@@ -99,7 +108,8 @@ class Counting:
             typical=typical,
             is_trial=self.builder.is_trial,
             count=count,
-            offset=self.lazily(lambda: self._running(count())),
+            offset=self.lazily(lambda: self.running(count())),
+            selected_from=selected_from,
         )
 
     def even(self, total: Dim) -> Space:
@@ -132,6 +142,38 @@ class Counting:
     def varies(self, *dims: Dim) -> bool:
         """Whether replicas may disagree about it, as their shares are padded differently."""
         return self.builder.replicas > 1 and any(s.inside for s in sizes.symbols_of(dims))
+
+    # What a run checks
+
+    def assume(
+        self,
+        claim: str,
+        holds: Callable[..., Any],
+        dims: Sequence[Dim],
+        view: str = TRUE,
+        guarding: Port | None = None,
+    ) -> Any:
+        """As `Builder.assume`, of `holds(*dims)`."""
+        if self.builder.is_trial and not any(s.is_trial for s in sizes.symbols_of(dims)):
+            self.postponed.append(functools.partial(self.assume, claim, holds, dims, view))
+            return guarding
+        ports = [self.of(dim, view) for dim in dims]
+        make = functools.partial(self.builder.assume, claim, holds, *ports, guarding=guarding)
+        return self.builder.cached((claim, guarding, *ports), make)
+
+    def note_stretch(self, length: Dim, target: Dim) -> None:
+        """A check has made sure that `length` is `target` or 1."""
+        self.builder.cached(("stretches", length, target), lambda: True)
+
+    def stretches_to(self, length: Dim, target: Dim) -> bool:
+        return length == target or bool(self.builder.known(("stretches", length, target)))
+
+    def note_equal(self, first: Dim, second: Dim) -> None:
+        self.note_stretch(first, second)
+        self.note_stretch(second, first)
+
+    def are_equal(self, first: Dim, second: Dim) -> bool:
+        return self.stretches_to(first, second) and self.stretches_to(second, first)
 
     # Nodes
 
@@ -195,10 +237,10 @@ class Counting:
     def _sum(self, count: Port) -> Port:
         return self.builder.meet(Reduced("Sum", tf.int32, ()), count)
 
-    def _running(self, count: Port) -> Port:
+    def running(self, count: Port, dtype: tf.DType = tf.int32) -> Port:
         """The sum of a number over all earlier micro-batches."""
         builder = self.builder
-        counts = builder.meet(Joined(tf.int32, [None]), builder.row(lambda n: n[None], count))
+        counts = builder.meet(Joined(dtype, [None]), builder.row(lambda n: n[None], count))
         sums = builder.once(functools.partial(tf.cumsum, exclusive=True), counts)
         return builder.row(tf.gather, sums, builder.given(Kind.ROW, "ordinal"))
 
@@ -209,7 +251,7 @@ class Counting:
 
         def start() -> Port:
             if self.varies(part.inner):
-                return self._running(length)
+                return self.running(length)
             return self.builder.row(tf.multiply, part.space.offset(), self.of(part.inner, TRUE))
 
         offset = part.space.offset() if part.inner == 1 else self.builder.cached((size, 0), start)

@@ -126,7 +126,9 @@ class Findings:
                 (found.op, found.file, found.line),
                 (
                     f"{found} is code that no graph shows. It runs on each micro-batch, and is "
-                    "trusted to treat each row by itself."
+                    "trusted to treat each row by itself. If it looks at other rows, the result "
+                    "differs from the large batch's: write it with TensorFlow's ops then. If it "
+                    "does not, `keras_accum.row_wise` around the call ends this notice."
                 ),
             )
         if (obstacle := self._program.obstacle) and obstacle.op is not None:

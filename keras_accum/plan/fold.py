@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_accum import _internals
-from keras_accum.plan import sizes
+from keras_accum.plan import places, sizes
 from keras_accum.plan.call import Call
 from keras_accum.plan.sizes import Dim
 from keras_accum.plan.values import Unproven, Value, entries_array
@@ -98,6 +98,8 @@ def fold(call: Call) -> list[Value] | None:
         (t.shape.num_elements() or 0) > MOST_ENTRIES for t in outputs
     ):
         return None
+    if call.type == "Select" and 0 < call.inputs[0].rank < call.inputs[1].rank:
+        return None  # Its condition is for the first axis, and not broadcast.
     try:
         # A random crop takes its offsets modulo what is left over, which for the rows is 1.
         is_offset = call.type == "FloorMod" and call.inputs[1].entries is not None
@@ -158,6 +160,10 @@ def _moved(call: Call, arrays: list[np.ndarray], sources: slice) -> list[np.ndar
         entries += arrays[i].flat
     if any(sizes.symbols_of(array.flat) for array in coded):
         raise Unproven
+    if call.type == "ScatterNd" and coded[0].ndim:  # It adds up what comes to one place.
+        targets = [tuple(target) for target in coded[0].reshape(-1, coded[0].shape[-1])]
+        if len(set(targets)) < len(targets):
+            raise Unproven
     results, table = _evaluated(call, coded), entries_array(entries)
     if len(entries) == 1:
         return results
@@ -184,7 +190,9 @@ def _entry(call: Call, kind: str, *dims: Dim) -> Dim:
         return int(_CONSTANTS[kind](*dims))
     is_safe = are_sizes or kind.startswith(("Select", "Logical"))
     is_safe |= kind == "FloorMod" and dims[1] == 1
-    if is_safe and (result := _SIMPLER.get(kind, _never)(call, *dims)) is not None:
+    # Nothing is so long that it would take such a factor to count it. A hash does, and overflows.
+    is_hash = call.type == "Mul" and _may_overflow(*dims)
+    if is_safe and not is_hash and (result := _SIMPLER.get(kind, _never)(call, *dims)) is not None:
         return result
     target = call.op.outputs[0].dtype
 
@@ -195,8 +203,15 @@ def _entry(call: Call, kind: str, *dims: Dim) -> Dim:
             return tf.where(tf.cast(tensors[0], "bool"), *tensors[1:])
         return getattr(tf.raw_ops, kind)(**dict(zip("xy", tensors, strict=False)))
 
-    is_size = are_sizes and all((sizes.least(dim) or 0) >= 0 for dim in dims)
+    is_size = are_sizes and kind not in ("Mul", "Neg", "Sub")
+    is_size = is_size and all(sizes.is_at_least(dim, 0) for dim in dims)
     return call.counting.derived((kind, target), function, dims, dtype, is_size=is_size)
+
+
+def _may_overflow(first: Dim, second: Dim) -> bool:
+    constants = [abs(dim) for dim in (first, second) if isinstance(dim, int)]
+    factors = map(abs, sizes.terms_of(first * second).values())
+    return max(constants, default=0) >= 2**24 or max(factors) >= 2**31
 
 
 def _never(*_: Any) -> None:
@@ -228,8 +243,9 @@ def _larger(first: Dim, second: Dim, sign: int) -> Dim | None:
 
 
 def _divided(call: Call, dividend: Dim, divisor: Dim) -> Dim | None:
-    # Gradients divide shapes by `maximum(shape, 1)`. That matters to empty tensors alone.
-    guard = call.inputs[1].made_by("Maximum")
+    # TensorFlow's gradients divide shapes by `maximum(shape, 1)`, which matters only if they are
+    # empty. Anywhere else the quotient itself may be used.
+    guard = places.is_tensorflows_gradient(call.op) and call.inputs[1].made_by("Maximum")
     if guard and guard.inputs[1].constant is not None and (guard.inputs[1].constant == 1).all():
         pairs = zip(call.views.entries(call.inputs[1]).flat, guard.sizes(0), strict=False)
         divisor = next((own for safe, own in pairs if safe == divisor and own != 0), divisor)

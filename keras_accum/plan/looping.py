@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras_accum import _sums
 from keras_accum.plan import regions
 from keras_accum.plan.actions import Copy, Given, Merge, Own
+from keras_accum.plan.assumptions import Check
 from keras_accum.plan.nodes import Kind, Node, Port
 from keras_accum.plan.regions import Step
 from keras_accum.plan.replica import Replica
@@ -96,7 +97,11 @@ class _Writer:
         yield from self.replica.steps([node for node in rows if node in outside], lambda _: False)
         late = []
         for node in loop.nodes:
-            if node in inside and node not in outside:
+            can_wait = isinstance(node.action, Check) and not node.action.guards_shapes
+            if node in inside and can_wait and in_xla:
+                yield Step(tf.identity, node.inputs, [Port(node)], node.guard, in_xla)
+                late.append(Step(node.action, node.inputs, (), node.guard))
+            elif node in inside:
                 for step in self.replica.steps([node], lambda _: in_xla):
                     yield self._preferring_kept(step)
             elif node.kind is Kind.MEET and node.inputs:
@@ -135,16 +140,16 @@ class _Writer:
     # Totals
 
     def _storage(self, total: Total) -> Any:
-        if not isinstance(total, Reduced) or total.storage is None:
-            return None
-        return self.replica.lent[total.storage]
+        return None if total.storage is None else self.replica.lent[total.storage]
 
     def _scatters(self, total: Total) -> list[bool]:
         return [len(meet.inputs) == 2 for meet in self._meets[total]]
 
     def _start(self, total: Total) -> list[tf.Tensor]:
-        if self._storage(total) is None:
+        if total.storage is None:
             return total.start()
+        if clear := self.replica.clearing.pop(total.storage, None):  # An earlier loop has used it.
+            clear()
         # The rows that were touched are the only ones to clear.
         return _ROW_NUMBERS.start() if all(self._scatters(total)) else []
 
@@ -178,10 +183,10 @@ class _Writer:
 
     def finish(self, total: Total) -> tf.Tensor | None:
         state, variable = [self.carried[key] for key in self.keys[total]], self._storage(total)
-        if variable is None:
+        if total.storage is None:
             return total.finish(state)
         numbers = _ROW_NUMBERS.finish(state) if state else None
-        self.replica.clean_up.append(functools.partial(_sums.clear, variable, numbers))
+        self.replica.clearing[total.storage] = functools.partial(_sums.clear, variable, numbers)
         value = _sums.read(variable, any(self._scatters(total)))
         return value if tuple(total.shape) == variable.shape else tf.reshape(value, total.shape)
 

@@ -11,28 +11,45 @@ from typing import NamedTuple
 import tensorflow as tf
 
 EDGES = ("StridedSlice", "StridedSliceGrad")
-_NAME = re.compile(r"accum\.(\w+)\.(\d+)\.")
+BLOCKS = ("pooled", "stock", "vouched")
+_NAME = re.compile(r"keras_accum\.(\w+)\.(\d+)\.(\d+)\.")
 
 
 class Marker(NamedTuple):
     kind: str
     number: int
+    # Tells the edges of one block apart.
+    edge: int = 0
 
 
 def mark(kind: str, tensors: Sequence[tf.Tensor], number: int = 0) -> list[tf.Tensor]:
-    return tf.identity_n(list(tensors), name=f"accum.{kind}.{number}.")
+    return tf.identity_n(list(tensors), name=f"keras_accum.{kind}.{number}.0.")
 
 
-def edge(kind: str, tensor: tf.Tensor, number: int) -> tf.Tensor:
-    with tf.name_scope(f"accum.{kind}.{number}."):
+def edge(kind: str, tensor: tf.Tensor, block: int, number: int) -> tf.Tensor:
+    with tf.name_scope(f"keras_accum.{kind}.{block}.{number}."):
         return tf.strided_slice(tensor, [0], [0], [1], ellipsis_mask=1)
 
 
 def marker_of(op: tf.Operation) -> Marker | None:
-    found = _NAME.findall(op.name) if op.type in ("IdentityN", *EDGES) else None
-    return Marker(found[-1][0], int(found[-1][1])) if found else None
+    # A gradient may make slices of its own within an edge's name scope.
+    is_edge = op.type in EDGES and op.get_attr("ellipsis_mask") == 1
+    found = _NAME.findall(op.name) if is_edge or op.type == "IdentityN" else None
+    return Marker(found[-1][0], *map(int, found[-1][1:])) if found else None
 
 
 def is_marker(op: tf.Operation) -> bool:
     """Whether it counts even if nothing uses its results."""
     return op.type == "IdentityN" and marker_of(op) is not None
+
+
+def blocks_around(graph: tf.Graph) -> dict[tf.Operation, int]:
+    """For each op that was traced within a block, that block's number."""
+    found, number = {}, None
+    for op in graph.get_operations():
+        marker = marker_of(op) if op.type == "IdentityN" else None
+        if marker and marker.kind in (*BLOCKS, "end"):
+            number = None if marker.kind == "end" else marker.number
+        elif number is not None:
+            found[op] = number
+    return found

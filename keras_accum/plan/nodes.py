@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 from keras_accum._graphs import reach
@@ -28,6 +28,8 @@ class Branch(NamedTuple):
     number: int
     # How many ways there are. None stands for a `cond`, whose way 0 is the true one.
     ways: int | None
+    # The same for all nodes of one `cond`, though a loop may compute its own selector.
+    choice: Hashable = None
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -52,9 +54,14 @@ class Node:
     is_verbatim: bool = True
     # Whether it only moves or rounds its one input.
     is_view: bool = False
+    # Whether it is the result of a `cond`.
+    is_merge: bool = False
     # Whether it changes state, and whether it is there to fail.
     is_effect: bool = False
     is_check: bool = False
+    # The variables and other resources that it reads, and those that it changes.
+    reads: tuple[Hashable, ...] = ()
+    writes: tuple[Hashable, ...] = ()
 
     def ports(self) -> list[Port]:
         """All that it reads."""

@@ -12,8 +12,11 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+_GRADIENT_SCOPE = re.compile(r"(gradient_tape|gradients)(_\d+)?/")
+_TENSORFLOW = os.path.dirname(tf.__file__) + os.sep
 _LIBRARIES = (
-    *(os.path.dirname(module.__file__) + os.sep for module in (keras, tf)),
+    os.path.dirname(keras.__file__) + os.sep,
+    _TENSORFLOW,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     "<",
 )
@@ -28,6 +31,10 @@ class Refused(ValueError):
 
 class ConstantRows(ValueError):
     """The step holds its number of rows as a constant."""
+
+
+class MaybeConstantRows(ConstantRows):
+    """The step reshapes its rows by a number that may stand for those of a micro-batch."""
 
 
 class Place(NamedTuple):
@@ -54,7 +61,18 @@ def place_of_error(error: BaseException) -> Place:
 
 
 def is_gradient(op: tf.Operation) -> bool:
-    return op.name.startswith(("gradient_tape", "gradients"))
+    """Whether its name says so. That serves for messages, and proves nothing."""
+    return bool(_GRADIENT_SCOPE.match(op.name))
+
+
+def is_tensorflows_gradient(op: tf.Operation) -> bool:
+    """Whether TensorFlow's own code for an op's gradient made it, with no other code in between."""
+    for frame in reversed(list(op.traceback or ())):
+        if not frame.filename.startswith(_TENSORFLOW) or "custom_gradient" in frame.filename:
+            break
+        if frame.name in ("_gradient_function", "_MaybeCompile"):
+            return True
+    return False
 
 
 def layer_of(op: tf.Operation, names: Collection[str]) -> str | None:

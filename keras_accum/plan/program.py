@@ -3,12 +3,14 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from keras_accum.plan.actions import Given
+from keras_accum.plan.assumptions import Assumption, Check
 from keras_accum.plan.builder import Note
 from keras_accum.plan.inputs import Signature
 from keras_accum.plan.nodes import Kind, Node, Port
@@ -27,6 +29,8 @@ class Program:
     results: One for each tensor that the step returns.
     in_xla: Whether the step was traced for XLA.
     obstacle: What makes it run without XLA all the same.
+    assumptions: What each run checks.
+    salt: What is added to the seeds of `tf.random`.
     """
 
     signature: Signature
@@ -40,6 +44,8 @@ class Program:
     notes: Sequence[Note]
     in_xla: bool
     obstacle: Note | None
+    assumptions: Sequence[Assumption]
+    salt: int
 
     @property
     def is_compiled(self) -> bool:
@@ -63,10 +69,31 @@ class Program:
             if self._readers[port] > own[port] or getattr(node.action, "is_single", False)
         }
 
+    @functools.cached_property
     def written_early(self) -> list[tf.Variable]:
-        """The variables that change before the last loop has ended."""
-        effects = [n for loop in self.loops for n in (*loop.before, *loop.nodes) if n.is_effect]
-        givens = {port.node.action for node in effects for port in node.inputs}
+        """The variables that may change before all loops have ended and all checks have passed."""
+        in_loops = sum(len(loop.before) + len(loop.nodes) for loop in self.loops)
+        return self._written(self._in_order[: max(in_loops, self._checked)])
+
+    @functools.cached_property
+    def written_before_checks(self) -> list[tf.Variable]:
+        """The variables that may have changed when a check fails."""
+        return self._written(self._in_order[: self._checked])
+
+    @functools.cached_property
+    def _in_order(self) -> list[Node]:
+        return [*(node for loop in self.loops for node in (*loop.before, *loop.nodes)), *self.rest]
+
+    @property
+    def _checked(self) -> int:
+        """How many nodes may have run when a check fails."""
+        nodes = self._in_order
+        last = max((i for i, node in enumerate(nodes) if isinstance(node.action, Check)), default=0)
+        # A check in a loop may fail after earlier rounds have run to their end.
+        return last + len([*itertools.takewhile(lambda n: n.kind is not Kind.ONCE, nodes[last:])])
+
+    def _written(self, nodes: Sequence[Node]) -> list[tf.Variable]:
+        givens = {port.node.action for node in nodes if node.is_effect for port in node.inputs}
         keys = [key for key in sorted(self.written) if Given("capture", key) in givens]
         return [self.captures[key] for key in keys if isinstance(self.captures[key], tf.Variable)]
 

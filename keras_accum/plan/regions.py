@@ -105,7 +105,7 @@ def _compiled(steps: Sequence[Step], scope: Scope, keys: Sequence[Hashable], dep
 
 def _branches(steps: Sequence[Step], scope: Scope, keys: Sequence[Hashable], depth: int) -> Any:
     """What a branch does not give stays as it was, or is an empty stand-in that no one reads."""
-    selector, _, ways = steps[0].guard[depth]
+    selector, _, ways, _ = steps[0].guard[depth]
     functions = [
         _traced(
             [step for step in steps if step.guard[depth].number == number], scope, keys, depth + 1

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_accum import _distribute
 from keras_accum.plan import inputs, regions
 from keras_accum.plan.actions import Constant, Copy, Given, Merge, Uncompiled
+from keras_accum.plan.assumptions import Check
 from keras_accum.plan.nodes import Branch, Node, Port
 from keras_accum.plan.program import Program
 from keras_accum.plan.regions import Scope, Step
@@ -38,6 +39,8 @@ class Replica:
         self.gate: list[Any] = []
         # What puts things back in order when the step is done.
         self.clean_up: list[Callable[[], Any]] = []
+        # For each variable that has held a sum, by its number, what sets it to zero again.
+        self.clearing: dict[int, Callable[[], Any]] = {}
         with self.placed():
             tensors, self.rows = inputs.components(program.signature, share)
             self.size = tf.maximum(self.rows, 1) if size is None else size
@@ -70,6 +73,7 @@ class Replica:
                     yield Step(tf.identity, [source], ports, guard, in_xla(node))
             elif not isinstance(action, Constant | Given):
                 is_compiled = in_xla(node) or getattr(action, "in_xla", False)
+                is_compiled = is_compiled and not isinstance(action, Check)
                 flags = is_compiled, node.is_effect, node.is_check
                 run = functools.partial(self._copy, node) if isinstance(action, Copy) else action
                 yield Step(run, node.inputs, ports, node.guard, *flags)
@@ -88,9 +92,11 @@ class Replica:
         if copy.is_single and self is not self._first:
             return [self._first.scope[Port(node, i)] for i in range(node.outputs)]
         edit = None
-        if copy.draws and replicas > 1:
+        if copy.draws and (replicas > 1 or self.program.salt):
             offset = _distribute.replica_number(self.index) if copy.draws == "apart" else 0
-            edit = functools.partial(_reseed, self._seed(), offset, self._draws)
+            edit = functools.partial(
+                _reseed, self._seed(), (offset << 32) + self.program.salt, self._draws
+            )
         by_hand = copy.op.device if replicas == 1 else ""
         with tf.device(by_hand) if by_hand else contextlib.nullcontext():
             results = copy(*tensors, edit=edit)
@@ -99,9 +105,13 @@ class Replica:
     # Between the loops
 
     def between(self, nodes: Sequence[Node]) -> None:
-        is_compiled = self.program.is_compiled and _can_compile(nodes)
+        checked = max(
+            (i + 1 for i, n in enumerate(nodes) if isinstance(n.action, Check)), default=0
+        )
+        is_compiled = self.program.is_compiled and _can_compile(nodes[checked:])
         with self.placed():
-            steps = list(self.steps(nodes, lambda _: is_compiled))
+            steps = list(self.steps(nodes[:checked], lambda _: False))
+            steps += self.steps(nodes[checked:], lambda _: is_compiled)
             regions.write(steps, self.scope, self.program.wanted_after(nodes), self.gate)
 
     def finish(self) -> None:
@@ -113,7 +123,7 @@ class Replica:
             with tf.control_dependencies([*self.gate, *effects]):
                 done = tf.no_op()
             with tf.control_dependencies([done]):
-                for action in self.clean_up:
+                for action in (*self.clean_up, *self.clearing.values()):
                     action()
 
 
@@ -125,10 +135,10 @@ def _can_compile(nodes: Sequence[Node]) -> bool:
     return is_plain and not has_lists and any(node.is_effect for node in nodes)
 
 
-def _reseed(shared: int, replica: int, numbers: Iterator[int], definition: Any) -> None:
-    """Gives an op of `tf.random` seeds that all replicas share, but for `replica`."""
+def _reseed(shared: int, offset: int, numbers: Iterator[int], definition: Any) -> None:
+    """Gives an op of `tf.random` seeds that all replicas share, but for `offset`."""
     if "seed2" in definition.attr:
         seed, second = definition.attr["seed"], definition.attr["seed2"]
         if not (seed.i or second.i) or _distribute.has_workers(_distribute.current()):
             seed.i, second.i = shared, next(numbers)
-        second.i += replica << 32
+        second.i += offset

@@ -42,6 +42,8 @@ Form = frozenset[Term] | Fault
 PLAIN: Form = frozenset([Term(None)])
 _HINGE = "convert_binary_labels_to_hinge"
 _GUARDS = frozenset({"Greater", "NotEqual", "Equal", "Less"})
+# A step that updates only if all is finite differs only where the large batch would not train.
+_FINITE_TESTS = frozenset({"IsFinite", "IsInf", "IsNan"})
 
 
 def times(first: Factor, second: Iterable[tuple[Hashable, int]], sign: int = 1) -> Factor:
@@ -57,6 +59,8 @@ class Scaling:
         self._suspects = suspects
         self._whole = {note.op for note in classifier.builder.notes if note.kind == "whole"}
         self._forms: dict[Value, Form] = {}
+        # For each value, the comparisons of a total with zero that it depends on.
+        self._guards: dict[Value, frozenset[tuple[tf.Operation, Value]]] = {}
         for call in classifier.calls:
             self._visit(call)
 
@@ -64,6 +68,33 @@ class Scaling:
         if value.entries is not None and value.entries.size == 1 and value.counts_rows:
             return frozenset([Term(None, _size_factor(value.entries.item()))])
         return self._forms.get(value, PLAIN)
+
+    def of_result(self, value: Value, selectors: Sequence[Value] = ()) -> Form:
+        """As `of`, for what the step applies or logs within the branches of these selectors.
+
+        A test such as `count > 0` is harmless only where the result is divided by that count,
+        because a micro-batch that fails it then has no weight.
+        """
+        form = self.of(value)
+        if isinstance(form, Fault):
+            return form
+        for fault in map(self.of, selectors):
+            if isinstance(fault, Fault) and fault.op.type not in _FINITE_TESTS:
+                return fault
+        divisors = {count for term in form for count, power in term.factor if power < 0}
+        guards = [guard for own in (value, *selectors) for guard in self._guards.get(own, ())]
+        unmatched = [op for op, count in guards if not self._is_among(count, divisors)]
+        return Fault("nonlinear", min(unmatched, key=lambda op: op.name)) if unmatched else form
+
+    def _is_among(self, count: Value, divisors: set[Hashable]) -> bool:
+        form = self.of(count)
+        if isinstance(form, Fault) or len(form) > 1:
+            return False
+        ((total, factor),) = form
+        if total is None:  # Sizes that are never zero need no guard.
+            return all(own in divisors or getattr(own, "least", 0) for own, _ in factor)
+        is_selection = any(getattr(own, "selected_from", None) for own in divisors)
+        return total in divisors or (is_selection and _counts_a_mask(total))
 
     def _visit(self, call: Call) -> None:
         marker = markers.marker_of(call.op)
@@ -74,6 +105,9 @@ class Scaling:
             self._forms[call.inputs[0]] = self.of(call.inputs[1])
         for i, result in enumerate(call.results):
             if result not in self._forms and result.entries is None and result.dtype != tf.resource:
+                sources = [call.inputs[0], *call.options[i]] if call.options else call.inputs
+                guards = (self._guards.get(v, ()) for v in sources if not _is_shape(call, v))
+                self._guards[result] = frozenset().union(*guards)
                 if call.options:
                     self._forms[result] = self._merged(call, call.options[i])
                 else:
@@ -129,7 +163,10 @@ class Scaling:
         if not varying:
             return PLAIN
         if _only_guards(call, varying[0][0]):
-            return PLAIN if kind in _GUARDS else varying[0][1]
+            if kind not in _GUARDS:
+                return varying[0][1]
+            self._guards[result] |= {(call.op, varying[0][0])}
+            return PLAIN
         is_rows = result.has_rows or any(value.has_rows for value in inputs)
         fault = Fault("nonlinear", call.op)
         data = [(v, form) for v, form in pairs if v.dtype == result.dtype or kind == "Cast"]
@@ -147,7 +184,9 @@ class Scaling:
                 )
             return terms
         is_linear = (
-            places.is_gradient(call.op) or kind in linear.CARRIERS or markers.marker_of(call.op)
+            kind in linear.CARRIERS
+            or markers.marker_of(call.op)
+            or places.is_tensorflows_gradient(call.op)
         )
         is_own = all(term.total is None for _, form in varying for term in form)
         # Rounding a gradient to float8 is as linear as it can be.
@@ -203,6 +242,10 @@ def _only_guards(call: Call, count: Value) -> bool:
 
 def _is_count(value: Value) -> bool:
     return bool(value.counts_rows or value.before("Cast").made_by("Sum"))
+
+
+def _counts_a_mask(total: Value) -> bool:
+    return total.source.inputs[0].before("Cast").dtype == tf.bool
 
 
 def _product(first: Any, second: Any, sign: int, is_rows: bool) -> Form | None:

@@ -32,6 +32,8 @@ class Symbol:
         typical: A guess, for estimates of memory.
         cursor_of: For the counter of a loop over rows, those rows.
         is_longest: Whether it is the length of the longest row, which the others are padded to.
+        formula: For one that follows from other sizes, makes it anew from those, each changed by
+            the function that it is given.
         is_trial: Whether it belongs to the body of a `while`, and means nothing outside it.
     """
 
@@ -43,6 +45,7 @@ class Symbol:
     typical: float = 32.0
     cursor_of: "Dim | None" = None
     is_longest: bool = False
+    formula: "Callable[[Callable[[Dim], Dim]], Dim] | None" = None
     is_trial: bool = False
     number: int = dataclasses.field(default_factory=_numbers.__next__)
 
@@ -57,11 +60,13 @@ class Space(Symbol):
         count: Gives the micro-batch's number.
         offset: Gives the number in all micro-batches before it.
         is_even: Whether the shares follow from the total alone, in proportion to the batch's.
+        selected_from: For entries that a mask lets by, the number of those that it looked at.
     """
 
     count: Lazy
     offset: Lazy
     is_even: bool = False
+    selected_from: "Dim | None" = None
 
     @functools.cached_property
     def local(self) -> Symbol:
@@ -124,7 +129,7 @@ class Size:
         for (a, x), (b, y) in itertools.product(self.terms.items(), terms_of(other).items()):
             terms[tuple(sorted(a + b, key=operator.attrgetter("number")))] += x * y
         parts = None
-        if self._parts and not grows(other) and (least(other) or 0) >= 0:
+        if self._parts and not grows(other) and not (isinstance(other, int) and other < 0):
             parts = tuple(part._replace(inner=part.inner * other) for part in self._parts)
         return _make(terms, parts)
 
@@ -233,6 +238,12 @@ def least(dim: Dim) -> int | None:
     return sum(k * math.prod(symbol.least for symbol in m) for m, k in terms.items())
 
 
+def is_at_least(dim: Dim, bound: int) -> bool:
+    """Whether that holds for every batch."""
+    lowest = least(dim)
+    return lowest is not None and lowest >= bound
+
+
 def estimate(dim: Dim, rows: int = 1) -> float:
     """A guess at its value in a batch of so many rows."""
     return sum(
@@ -242,11 +253,14 @@ def estimate(dim: Dim, rows: int = 1) -> float:
 
 
 def localized(dim: Dim) -> Dim:
-    """The size as a block sees it."""
-    return sum(
-        product([k, *(Size.of(s.local if isinstance(s, Space) else s) for s in monomial)])
-        for monomial, k in terms_of(dim).items()
-    )
+    """The size as it would be if the micro-batch were the batch."""
+
+    def own(symbol: Symbol) -> Dim:
+        if isinstance(symbol, Space):
+            return Size.of(symbol.local)
+        return symbol.formula(localized) if symbol.grows and symbol.formula else Size.of(symbol)
+
+    return sum(product([k, *map(own, monomial)]) for monomial, k in terms_of(dim).items())
 
 
 def same_layout(first: Dim, second: Dim) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -52,16 +52,19 @@ class State:
         self.builder = builder
         # By the value of their handle.
         self.variables = dict(variables)
-        self.written: set[Any] = set()
         self._last_write: dict[Any, Node] = {}
         self._reads: dict[Any, tuple[Node, ...]] = {}
         # What each variable is known to hold, and in which branches.
-        self._held: dict[Value, tuple[tuple[Fork, ...], Value]] = {}
+        self._held: dict[Value, tuple[tuple[Fork, ...], Value | None]] = {}
 
     def for_trial(self) -> "State":
         trial = copy.copy(self)
-        trial.written, trial._last_write, trial._reads, trial._held = set(), {}, {}, {}
+        trial._last_write, trial._reads, trial._held = {}, {}, {}
         return trial
+
+    @property
+    def written(self) -> Collection[Any]:
+        return self._last_write.keys()
 
     def read(self, handle: Value, dtype: tf.DType, shape: Any) -> Value:
         """A read takes what was assigned last without asking, so that the write can wait."""
@@ -76,10 +79,10 @@ class State:
         return value
 
     def hold(self, handle: Value, value: Value) -> None:
-        self._held[handle] = self.builder.forks, value
+        self.builder.put(self._held, handle, (self.builder.forks, value))
 
-    def forget(self, handle: Value) -> None:
-        self._held.pop(handle, None)
+    def forget(self, handle: Any) -> None:
+        self.builder.put(self._held, handle, ((), None))
 
     def write(self, handle: Value, action: Any, *inputs: Port) -> None:
         assert handle.whole
@@ -114,20 +117,21 @@ class State:
 
     def order(self, node: Node, reads: Iterable[Any] = (), writes: Iterable[Any] = ()) -> None:
         """Puts a node that uses these resources after those that it must follow."""
-        end = node if node.kind is Kind.ONCE else self.builder.end_of(node)
-        for key in reads:
+        builder, node.reads, node.writes = self.builder, tuple(reads), tuple(writes)
+        end = node if node.kind is Kind.ONCE else builder.end_of(node)
+        for key in node.reads:
             node.after += filter(None, [self._last_write.get(key)])
-            self._reads[key] = (*self._reads.get(key, ()), end)
-        for key in writes:
-            for reader in self._reads.pop(key, ()):
+            builder.put(self._reads, key, (*self._reads.get(key, ()), end))
+        for key in node.writes:
+            for reader in self._reads.get(key, ()):
                 node.after.append(reader)
                 if reader.kind is Kind.MEET:  # A later loop would see the change.
-                    reader.after[0].is_repeatable = False
-                    self.builder.roots.append(reader)
+                    builder.put(vars(reader.after[0]), "is_repeatable", False)
+                    builder.roots.append(reader)
             node.after += filter(None, [self._last_write.get(key)])
-            self._last_write[key] = end
+            builder.put(self._reads, key, ())
+            builder.put(self._last_write, key, end)
             self.forget(key)
-            self.written.add(key)
 
 
 def _read(handle: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

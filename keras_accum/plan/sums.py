@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,8 +13,6 @@ from keras_accum.plan.schedule import Loop
 from keras_accum.plan.totals import Joined, Pooled, Reduced
 
 _COMPARISONS = frozenset({"Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual"})
-# How many nodes back from a gradient its sum is looked for.
-_NEAR = 32
 # Ops that round nothing.
 _EXACT = frozenset({"Reshape", "ExpandDims", "Squeeze", "Transpose", "Neg", "Abs", "Cast"})
 
@@ -58,18 +56,35 @@ def share_totals(nodes: Sequence[Node], loops: Sequence[Loop], results: Sequence
                         node.action = lambda *terms: tf.add_n(list(terms))
 
 
-def lend(gradient: Port, capture: int, variable: tf.Variable) -> None:
-    """Lets the sum behind a weight's gradient add up in this variable, which holds zeros."""
-    frontier = [gradient.node]
-    for node in itertools.islice(frontier, _NEAR):
-        total = node.action
-        if _is_sum(node) and total.storage is None and total.dtype == variable.dtype:
-            shapes = [[dim for dim in shape if dim != 1] for shape in (total.shape, variable.shape)]
-            if shapes[0] == shapes[1] and (len(node.inputs) == 1 or total.shape == variable.shape):
-                total.storage = capture
-                return
-        elif node.kind is Kind.ONCE:
-            frontier += [port.node for port in node.inputs if port.node not in frontier]
+def lend_storage(loops: Sequence[Loop], spares: Mapping[int, tf.Variable]) -> None:
+    """Lets sums add up in variables that hold zeros, which saves a copy of the weights.
+
+    `spares` has them by their numbers among the captures. Each serves one sum in each loop.
+    """
+
+    def kind(shape: Any, dtype: tf.DType) -> Hashable:
+        return dtype, *(dim for dim in shape if dim != 1)
+
+    for loop in loops:
+        free = collections.defaultdict(list)
+        for key, variable in spares.items():
+            free[kind(variable.shape, variable.dtype)].append(key)
+        # A backward pass reaches the weights from last to first.
+        for meet in filter(_is_sum, loop.meets):
+            total = meet.action
+            fitting = free[kind(total.shape, total.dtype)] if total.storage is None else []
+            if any(len(m.inputs) == 2 for m in loop.meets if m.action is total and fitting):
+                fitting = [key for key in fitting if spares[key].shape == total.shape]
+            if fitting:
+                device = meet.origin.device if meet.origin is not None else ""
+                nearby = [key for key in fitting if _is_on(spares[key], device)]
+                total.storage = (nearby or fitting)[-1]
+                free[kind(total.shape, total.dtype)].remove(total.storage)
+
+
+def _is_on(variable: tf.Variable, device: str) -> bool:
+    place = tf.DeviceSpec.from_string(variable.device)
+    return place.make_merged_spec(tf.DeviceSpec.from_string(device)) == place
 
 
 def side_by_side(loop: Loop) -> list[Node]:

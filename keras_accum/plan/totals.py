@@ -16,6 +16,7 @@ class Total:
     """A meet that only has to have run."""
 
     shape: StaticShape = ()
+    storage: int | None = None
 
     def start(self) -> State:
         return []
@@ -73,6 +74,9 @@ class Reduced(Total):
         part = tf.cast(parts[0], self.dtype)
         if len(parts) == 2:
             return [tf.tensor_scatter_nd_add(state[0], parts[1][:, None], part)]
+        if self.way == "Sum" and self.dtype.is_floating and None not in self.shape:
+            # oneDNN takes an `Add` after a product for its bias, and then fails on a single row.
+            return [tf.add_n([state[0], tf.ensure_shape(part, self.shape)])]
         total = _WAYS[self.way][0](state[0], part)
         total.set_shape(self.shape)
         return [total]
@@ -121,10 +125,12 @@ class Joined(Total):
         pieces, shape = state
         # Flat, so that a replica without any micro-batch can join its none.
         flat = tf.reshape(parts[0], [-1])
-        rows = shape * ([1] + [0] * (len(self.shape) - 1))
+        # A part without rows may not know its other lengths.
+        lengths = tf.ensure_shape(tf.shape(parts[0]), shape.shape)
+        rows = lengths + shape * ([1] + [0] * (len(self.shape) - 1))
         return [
             tf.raw_ops.TensorListPushBack(input_handle=pieces, tensor=flat),
-            rows + tf.shape(parts[0]),
+            tf.maximum(rows, shape),
         ]
 
     def finish(self, state: State) -> tf.Tensor:

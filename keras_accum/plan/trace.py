@@ -14,8 +14,16 @@ def in_xla(model: keras.Model) -> bool:
     return bool(model.compiled and model.jit_compile) or _internals.in_xla()
 
 
-def trace(model: keras.Model, step: Callable[[Any], Any], signature: Signature) -> Any:
-    """Returns a concrete function of the batch's tensors."""
+def trace(
+    model: keras.Model,
+    step: Callable[[Any], Any],
+    signature: Signature,
+    needs_another: Callable[[], bool] = lambda: True,
+) -> Any:
+    """Returns a concrete function of the batch's tensors.
+
+    After a trace that has made or built layers, `needs_another` says whether to trace again.
+    """
     strategy = model.distribute_strategy
 
     is_creating = False
@@ -43,7 +51,7 @@ def trace(model: keras.Model, step: Callable[[Any], Any], signature: Signature) 
         function = tf.function(traced, autograph=False, jit_compile=in_xla(model) or None)
         concrete = function.get_concrete_function(*signature.specs)
         # Building a layer may run it, and one that is new has not been marked as a block.
-        if _state_of(model) == layers:
+        if _state_of(model) == layers or not needs_another():
             return concrete
 
 

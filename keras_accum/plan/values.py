@@ -22,13 +22,15 @@ class Pointer(NamedTuple):
     """Marks integers that are positions on an axis with rows, each within its own micro-batch.
 
     Within a loop they count from the micro-batch's start. With `axis`, only one column is meant.
-    After multiplying by a `stride`, there is room to add smaller numbers.
+    After multiplying by a `stride`, there is room to add smaller numbers. Unless it `is_certain`,
+    they may lead out of their micro-batch, which is checked where they are used as indices.
     """
 
     target: Dim
     axis: int | None = None
     column: int = 0
     stride: Dim = 1
+    is_certain: bool = True
 
 
 class Fence(NamedTuple):
@@ -60,7 +62,7 @@ class Value:
         is_paid: Whether it is the latter, so that its memory is spent anyway.
         is_local: Whether it lives in a block, where a micro-batch is all there is.
         entries: For a few integers, what they are.
-        absolute: For a `pointer` that was computed, its numbers from the batch's start.
+        absolute: For a `pointer` that arithmetic made, its numbers from the batch's start.
         source: The `Call` that made it.
         rebuild: Gives `whole`, where joining the parts would not.
         content: For an Optional that a branch fills, what it holds there.
@@ -161,6 +163,11 @@ class Value:
         if self.shape is None:
             return None
         return [dim if isinstance(dim, int) else None for dim in self.shape]
+
+
+def as_numbers(pointer: Value) -> Value:
+    """A pointer that has its `absolute` numbers, as a tensor like any other."""
+    return dataclasses.replace(pointer, inside=pointer.absolute, pointer=None, absolute=None)
 
 
 def entries_array(items: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:

@@ -16,14 +16,13 @@ from keras_accum.plan.totals import Joined, Reduced
 from keras_accum.plan.values import Shape, Unproven, Value, entries_array
 
 MOST_ENTRIES = 64
+_SAME_ROWS = "two tensors have the same number of rows"
 
 
 class Views:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.counting = Counting(builder)
-        # Pairs of lengths that a run checks to be equal.
-        self.equal: set[frozenset[Dim]] = set()
 
     def whole(self, value: Value) -> Port:
         if value.whole:
@@ -34,7 +33,7 @@ class Views:
             raise places.escaped(self.builder.origin)
         port = self.builder.cached(("whole", value), value.rebuild or (lambda: self._join(value)))
         if value.axis is not None and not (self.builder.forks or self.builder.is_trial):
-            value.whole = port
+            self.builder.put(vars(value), "whole", port)
         return port
 
     def local(self, value: Value) -> Port:
@@ -50,7 +49,7 @@ class Views:
         if value.absolute:
             return value.absolute
         if value.pointer and value.inside:
-            return self.builder.cached(("true", value), lambda: self._from_batch_start(value))
+            return self.builder.cached(("true", value), lambda: self.from_batch_start(value))
         return self.local(value)
 
     def entries(self, value: Value) -> np.ndarray:
@@ -115,12 +114,12 @@ class Views:
         value.whole = self.builder.meet(total, port)
         return value
 
-    def entered(self, value: Value) -> Value:
-        """The value as a block sees it."""
-        if value.is_local:
+    def counted_in_block(self, value: Value) -> Value:
+        """A count of rows, taken for the micro-batch's. Any other value stays as it is."""
+        if value.entries is None or not value.counts_rows:
             return value
-        shape = value.shape and tuple(map(sizes.localized, value.shape))
-        return Value(value.dtype, shape, inside=self.local(value), is_local=True)
+        entries = entries_array(list(map(sizes.localized, value.entries.flat)), value.entries.shape)
+        return self.of_entries(entries, value.dtype)
 
     # From whole to part
 
@@ -143,9 +142,12 @@ class Views:
         if value.shape is None:
             value = dataclasses.replace(value, shape=like.shape)
         try:
-            return self.as_rows(value, like.axis, like.rows)
+            with self.builder.attempt():
+                return self.as_rows(value, like.axis, like.rows)
         except Unproven:
             self.builder.note("whole", self.whole(value), [value])
+            # Only a gradient or a block's argument comes here, and it has no other length.
+            self.counting.note_equal(value.dims[like.axis], like.rows)
             return self.cut(value, like.axis, like.rows)
 
     def realigned(self, value: Value, rows: Dim, widths: tuple[Dim, Dim] = (1, 1)) -> Port:
@@ -153,33 +155,44 @@ class Views:
 
         Both axes hold the same number of elements, if their entries have these `widths`.
         """
-        dims = value.rows, rows
-        parts = [(sizes.parts_of(dim) or ())[0] for dim in dims]
-        if not all(map(is_contiguous, dims)) or not all(part.space.is_even for part in parts):
+        dims, counting = (value.rows, rows), self.counting
+        spaces = [(sizes.parts_of(dim) or ())[0].space for dim in dims]
+        elements = [dim * width for dim, width in zip(dims, widths, strict=True)]
+        # The elements of one entry of each space.
+        units = [sizes.quotient(n, Size.of(s)) for n, s in zip(elements, spaces, strict=True)]
+        if not all(map(is_contiguous, dims)) or units[0] is None or units[1] is None:
             raise Unproven
-        # Shares agree if the two numbers of entries are equal, or one is a multiple of the batch's.
-        units = [part.inner * width for part, width in zip(parts, widths, strict=True)]
-        if units[0] != units[1] and not any(
-            part.space is self.counting.batch and sizes.quotient(own, other) is not None
-            for part, own, other in zip(parts, units, units[::-1], strict=True)
-        ):
+        sides = list(zip(spaces, units, units[::-1], elements[::-1], strict=True))
+        if all(space.is_even for space in spaces):
+            # Shares agree if the numbers of entries are equal, or one is a multiple of the batch's.
+            view = WHOLE
+            agree = units[0] == units[1] or any(
+                space is counting.batch and sizes.quotient(own, other) is not None  # type: ignore[arg-type]
+                for space, own, other, _ in sides
+            )
+        else:
+            # A mask that leaves as many elements as it found has dropped none in any micro-batch.
+            view = LOCAL
+            agree = any(
+                space.selected_from is not None and space.selected_from * own == others  # type: ignore[operator]
+                for space, own, _, others in sides
+            )
+        if not agree:
             raise Unproven
+        port = counting.assume(_SAME_ROWS, tf.equal, elements, view, self.true(value))
         if widths[0] == widths[1]:
-            self.equal.add(frozenset(dims))
-        elements = self.counting.of([dims[0] * widths[0], dims[1] * widths[1]], WHOLE)
-        holds = lambda _, pair: tf.equal(pair[0], pair[1])  # noqa: E731
-        return self.builder.checked(self._mismatch(), holds, self.true(value), elements)
+            counting.note_equal(*dims)
+        return port
 
     def cut(self, value: Value, axis: int, rows: Dim, may_broadcast: bool = False) -> Port:
         """Takes the micro-batch's part out of the whole."""
         dim, builder, counting = value.dims[axis], self.builder, self.counting
         if isinstance(dim, int):
             self.reject_constant(rows)
-        is_certain = dim == rows or frozenset((dim, rows)) in self.equal
+        is_certain = counting.are_equal(dim, rows)
         may_broadcast = may_broadcast and not is_certain
 
-        def holds(whole: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
-            length = tf.shape(whole)[axis]
+        def holds(length: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
             return tf.equal(length, wanted) | (may_broadcast & tf.equal(length, 1))
 
         def window(whole: tf.Tensor, start: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
@@ -193,7 +206,9 @@ class Views:
         def make() -> Port:
             whole = self._cropped(value, axis) if value.has_rows else self.true(value)
             if not is_certain:
-                whole = builder.checked(self._mismatch(), holds, whole, counting.of(rows, WHOLE))
+                claim = f"{_SAME_ROWS}, or one has a single row" if may_broadcast else _SAME_ROWS
+                whole = counting.assume(claim, holds, [dim, rows], WHOLE, whole)
+                (counting.note_stretch if may_broadcast else counting.note_equal)(dim, rows)
             fields: Any = {"is_verbatim": False, "sizes": (value.bytes(),)}
             if is_contiguous(rows) and not may_broadcast:
                 span = counting.span((sizes.parts_of(rows) or ())[0])
@@ -217,25 +232,20 @@ class Views:
         shared = self.complete(dataclasses.replace(value, shape=tuple(dims), inside=None))
         shared.axis, shared.is_held, shared.is_paid = axis, True, True
         shared.inside = self.cut(shared, axis, rows)
+        for before, now in zip(shape, shared.dims, strict=True):
+            if before != now:
+                self.counting.note_equal(before, now)
         return shared
 
-    def reject_constant(self, rows: Dim) -> None:
+    def reject_constant(self, rows: Dim, error: type[Exception] = places.ConstantRows) -> None:
         """For rows whose number has turned out to be a constant."""
         # A branch may be meant for just that number.
         if self.counting.batch not in sizes.symbols_of([rows]) or self.builder.forks:
             raise Unproven
         op = self.builder.origin
         assert op is not None
-        raise places.ConstantRows(
+        raise error(
             f"it holds its number of rows as a constant, in a `{op.type}` at {places.place_of(op)}"
-        )
-
-    def _mismatch(self) -> str:
-        op = self.builder.origin
-        assert op is not None
-        return (
-            f"The tensors of a `{op.type}` at {places.place_of(op)} have different numbers of "
-            "rows. If one is meant for all rows, give it a first dimension of 1 with `reshape`."
         )
 
     def _cropped(self, value: Value, axis: int | None = None) -> Port:
@@ -255,9 +265,9 @@ class Views:
 
     # From part to whole
 
-    def _from_batch_start(self, value: Value) -> Port:
+    def from_batch_start(self, value: Value) -> Port:
         assert value.pointer and value.inside
-        target, axis, column, _ = value.pointer
+        target, axis, column, *_ = value.pointer
         chosen: Any = True
         if axis is not None:
             shape = [-1 if i == axis else 1 for i in range(value.rank)]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 import tensorflow as tf
 
-from keras_accum import _distribute, _internals, _tensors, plan
+from keras_accum import _distribute, _internals, _messages, _state, _tensors, plan
 from keras_accum.optimizer import accumulator_of
 from keras_accum.optimizer.window import is_overwritten
 from keras_accum.plan import blocks, markers, places, scaling
@@ -77,7 +77,13 @@ def diagnose(step: "AcrossSteps", method: Run, shares: Sequence[Any]) -> Diagnos
     if step.model.run_eagerly and not has_own_step(step.model):
         found = Diagnosis(obstacle="the model runs eagerly")
     else:
-        found = analyse(step.model, method, shares, step.counter.is_users)
+        try:
+            with _state.keeping_pythons_generators():
+                found = analyse(step.model, method, shares, step.counter.is_users)
+        except Exception:
+            text = "keras_accum: The diagnosis failed, and training goes on without it. %s"
+            _messages.logger.warning(text, _messages.OUR_BUG, exc_info=True)
+            found = Diagnosis(obstacle="the diagnosis failed")
     for cause in found.causes:
         step.messages.warn(cause)
     if found.obstacle:
@@ -161,7 +167,10 @@ def analyse(
     }
     try:
         function = plan.trace(model, step, signature)
-        classifier, _ = plan.classified(function, signature, Builder(1, False), suspects)
+        with _messages.blaming_us(places.Refused, places.ConstantRows):
+            classifier, _ = plan.classified(function, signature, Builder(1, False))
+    except _messages.OurBug:
+        raise
     except Exception as error:
         return Diagnosis(causes=list(_stateful(model)), obstacle=places.why_untraceable(error))
     return _Analysis(model, classifier, suspects, counts_samples).diagnosis(applies)
@@ -226,7 +235,7 @@ class _Analysis:
         sums: set[Factor] = set()
         others: set[Factor] = set()
         for value in gradients:
-            form = self.scaling.of(value)
+            form = self.scaling.of_result(value, call.selectors)
             if isinstance(form, Fault):
                 return self._fault(form)
             for term in form:
@@ -337,7 +346,7 @@ class _Analysis:
                     self._assigned(call)
 
     def _check_metric(self, call: Call) -> None:
-        form = self.scaling.of(call.inputs[-1])
+        form = self.scaling.of_result(call.inputs[-1])
         is_ratio = not isinstance(form, Fault) and any(
             isinstance(c, Value) for t in form for c, _ in t.factor
         )

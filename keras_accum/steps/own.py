@@ -82,7 +82,7 @@ class _OwnStep:
         is_full = step.counter.filling(window, self.data) if is_budgeted else None
         is_host = self._host is None and tf.compat.v1.get_default_graph() is self.graph
         with accumulator.when_ready(gradients), contextlib.ExitStack() as stack:
-            added = accumulator.add(gradients, variables, accumulator.unscaling(factor))
+            added = accumulator.add(gradients, variables, accumulator.unscaling(gradients, factor))
             window.add_weight(share)
             if is_host:
                 self._host, self._calls_used = accumulator, len(self.calls)

@@ -1,17 +1,19 @@
 """Plans one of a model's steps: what it is traced within, and why that can fail."""
 
 import contextlib
+import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_accum import _internals, plan
+from keras_accum import _distribute, _internals, _messages, plan
 from keras_accum.optimizer import AccumulatingOptimizer, accumulator_of
 from keras_accum.optimizer.accumulator import Accumulator
-from keras_accum.plan import blocks, inputs, markers, places
+from keras_accum.plan import blocks, inputs, places
+from keras_accum.plan.assumptions import Assumption
 from keras_accum.plan.inputs import Signature
 from keras_accum.plan.program import Program
 from keras_accum.settings import Settings
@@ -23,54 +25,119 @@ class NoPlan(Exception):
     """The step takes the plain loop. Its argument says why."""
 
 
-def make(
+class TwoReadings(NoPlan):
+    """The step may be written for micro-batches, though it is valid on the whole batch too."""
+
+
+@dataclasses.dataclass(eq=False)
+class Traced:
+    """One trace of a step, of which several plans can be made.
+
+    Attributes:
+        spares: The accumulators of the variables that it updates. They are idle in split mode.
+        has_plain_loop: Whether the step can do without a plan.
+        is_valid_whole: Tells whether the step's shapes fit the batch's true number of rows.
+    """
+
+    model: keras.Model
+    settings: Settings
+    signature: Signature
+    function: Any
+    spares: Sequence[tf.Variable]
+    has_plain_loop: bool
+    is_valid_whole: Callable[[], bool]
+
+    def planned(self, refused: Container[Assumption] = (), salt: int = 0) -> Program:
+        """Raises `NoPlan`, or an error for a step that has no other path."""
+        size = self.settings.micro_batch_size
+        # A step that could be written for the plain loop may hold the size of its micro-batches.
+        suspects = [size] if self.has_plain_loop and isinstance(size, int) and size > 1 else []
+        try:
+            with _messages.blaming_us(places.Refused, places.ConstantRows):
+                return plan.make_program(
+                    self.model,
+                    self.function,
+                    self.signature,
+                    self.settings.keep_every,
+                    suspects,
+                    self.spares,
+                    refused,
+                    salt,
+                )
+        except places.ConstantRows as error:
+            if not self.has_plain_loop:
+                raise _no_other_path(self.model, str(error)) from None
+            is_ambiguous = isinstance(error, places.MaybeConstantRows) and self.is_valid_whole()
+            raise (TwoReadings if is_ambiguous else NoPlan)(str(error)) from error
+
+
+def trace(
     model: keras.Model,
     settings: Settings,
     phase: str,
     method: Run,
     signature: Signature,
     rows: int | None,
-) -> Program:
-    """Raises `NoPlan`, or an error for a step that has no other path."""
+    for_one_batch: bool = False,
+) -> Traced:
+    """Raises `NoPlan`, or an error for a step that has no other path.
+
+    If the trace is `for_one_batch`, the step's Python is run a second time only where it must be.
+    """
     _check_layers(model, settings)
-    is_own, reached = has_own_step(model, phase), []
+    is_own = has_own_step(model, phase)
     if model.run_eagerly and not is_own:
         raise NoPlan("the model runs eagerly")
+    reached: list[bool] = []
+    spares: dict[int, tf.Variable] = {}
+    kinds: list[str] = []
 
     def inherited(name: str, run: Run, data: Any) -> Any:
         reached.append(is_keras(run, name) and name == phase)
+        if model.run_eagerly and reached[-1]:
+            raise NoPlan("the model runs eagerly")
         return run(data)
 
     def step(data: Any) -> Any:
+        nonlocal kinds
         with (
             running(model, inherited),
-            blocks.marking(model, is_pooled(model, settings)),
-            _updating_at_once(model) if settings.split else contextlib.nullcontext(),
+            blocks.marking(model, is_pooled(model, settings)) as kinds,
+            _updating_at_once(model, spares) if settings.split else contextlib.nullcontext(),
         ):
             return method(data)
 
-    # A step that was written for micro-batches may hold their size.
-    suspects = {rows, None if is_own else settings.micro_batch_size} - {None, 1}
+    hooked = _hooked(model)
+
+    def needs_another() -> bool:
+        nonlocal hooked
+        earlier, hooked = hooked, _hooked(model)
+        # A marked function takes in the weights that the model had when it was called.
+        return not for_one_batch or hooked != earlier or "vouched" in kinds
+
+    def is_valid_whole() -> bool:
+        return _traces(model, step, signature, rows)
+
     try:
-        function = plan.trace(model, step, signature)
-        if model.run_eagerly and any(reached):
-            raise NoPlan("the model runs eagerly")
+        function = plan.trace(model, step, signature, needs_another)
     except (places.Refused, NoPlan):
         raise
     except Exception as error:
         if phase != "train" or not is_own or any(reached) or _calls_mixins(model):
             raise NoPlan(places.why_untraceable(error)) from error
-        if not _is_about_tracing(error) and not (
-            model.run_eagerly or _traces(model, step, signature, rows)
-        ):
+        if not _is_about_tracing(error) and not (model.run_eagerly or is_valid_whole()):
             raise
         raise _no_other_path(model, places.why_untraceable(error)) from error
-    try:
-        return plan.make_program(model, function, signature, settings.keep_every, suspects)
-    except places.ConstantRows as error:
-        if phase != "train" or not is_own or any(reached):
-            raise NoPlan(str(error)) from error
-        raise _no_other_path(model, str(error)) from None
+    has_plain_loop = phase != "train" or not is_own or any(reached)
+    return Traced(
+        model, settings, signature, function, [*spares.values()], has_plain_loop, is_valid_whole
+    )
+
+
+def _hooked(model: keras.Model) -> list[int]:
+    """The layers and variables that a trace must know of before the step uses them."""
+    layers = [layer for layer in _internals.all_layers(model) if blocks.is_block(layer)]
+    return [*map(id, layers), *map(id, _guarded_statistics(model))]
 
 
 def is_pooled(model: keras.Model, settings: Settings) -> Callable[[keras.Layer], bool]:
@@ -94,20 +161,21 @@ def _check_layers(model: keras.Model, settings: Settings) -> None:
 
 
 @contextlib.contextmanager
-def _updating_at_once(model: keras.Model) -> Iterator[None]:
-    """The gradients that the compiled optimizer gets are those of a whole window."""
+def _updating_at_once(model: keras.Model, spares: dict[int, tf.Variable]) -> Iterator[None]:
+    """The gradients that the compiled optimizer gets are those of a whole window.
+
+    So their variables' accumulators are idle, and are put into `spares`.
+    """
     if not isinstance(getattr(model, "optimizer", None), AccumulatingOptimizer):
         yield
         return
     accumulator = accumulator_of(model.optimizer)
 
     def receive(_: Any, gradients: Sequence[Any], variables: Sequence[Any], weight: Any) -> None:
-        gradients = list(map(_dense, gradients, variables))
-        for gradient, index in zip(gradients, accumulator.indices(variables), strict=True):
-            markers.mark(
-                "lend", [gradient, _internals.tf_variable(accumulator.window.sums[index]).handle]
-            )
-        accumulator.update_now(gradients, variables, weight)
+        for index in accumulator.indices(variables):
+            total = _internals.tf_variable(accumulator.window.sums[index])
+            spares[index] = _distribute.all_copies(total)[0]
+        accumulator.update_now(list(map(_dense, gradients, variables)), variables, weight)
 
     with (
         _internals.intercept(accumulator, "receive", receive),
@@ -122,11 +190,18 @@ def _dense(gradient: Any, variable: Any) -> tf.Tensor:
     return tf.convert_to_tensor(gradient)
 
 
+def _guarded_statistics(model: keras.Model) -> list[keras.Variable]:
+    optimizer = getattr(model, "optimizer", None)
+    if not (isinstance(optimizer, AccumulatingOptimizer) and accumulator_of(optimizer).guarded()):
+        return []
+    layers = [layer for layer in batch_norms(model) if layer.trainable]
+    return [variable for layer in layers for variable in layer.non_trainable_weights]
+
+
 @contextlib.contextmanager
 def _dropping_statistics(model: keras.Model, accumulator: Accumulator) -> Iterator[None]:
     """A window that is dropped for its gradient takes its moving statistics with it."""
-    layers = [layer for layer in batch_norms(model) if layer.trainable and accumulator.guarded()]
-    variables = [variable for layer in layers for variable in layer.non_trainable_weights]
+    variables = _guarded_statistics(model)
     before = [tf.convert_to_tensor(variable) for variable in variables]
     skipped = tf.convert_to_tensor(accumulator.skipped) if variables else None
     yield

@@ -1,5 +1,6 @@
-"""Takes a batch apart into the replicas' shares, and finds the plan that serves it."""
+"""Takes a batch apart into the replicas' shares."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,27 +11,38 @@ import tensorflow as tf
 from keras_accum import _data, _distribute, _tensors
 from keras_accum.plan import inputs
 from keras_accum.plan.inputs import Signature
-from keras_accum.plan.program import Program
 
 # How many shapes of batches are remembered.
 _MOST_SHAPES = 256
 
 
+@dataclasses.dataclass(eq=False)
+class Layout:
+    """What all batches of one shape have in common.
+
+    Attributes:
+        rows: The most that any replica has. In a trace, 0 if that is unknown.
+        total: The rows of all replicas, if they are known.
+        plan: A weak reference to the plan that the last such batch ran on.
+    """
+
+    signature: Signature
+    rows: int
+    total: int | None
+    plan: Callable[[], Any] | None = None
+
+
 class Batch(NamedTuple):
-    program: Program | None
+    layout: Layout
     # Those of each replica in this process, one after the other.
     tensors: list[Any]
-    # The most that any replica has. In a trace, 0 if that is unknown.
-    rows: int
 
 
 class Reader:
-    def __init__(
-        self, strategy: _distribute.Strategy, plan: Callable[[Signature, int | None], Any]
-    ) -> None:
-        self._strategy, self._plan = strategy, plan
+    def __init__(self, strategy: _distribute.Strategy) -> None:
+        self._strategy = strategy
         self._is_alone = _distribute.is_default(strategy)
-        self._known: dict[tuple[Any, ...], tuple[Any, Program | None, int]] = {}
+        self._known: dict[tuple[Any, ...], Layout] = {}
 
     def read(self, data: Any, from_replicas: bool = False) -> Batch:
         """What comes `from_replicas` is their shares, even if all have passed the same."""
@@ -43,17 +55,17 @@ class Reader:
         everyone = self._with_other_workers(own, tensors)
         key = (*((type(t), t.dtype, t.shape) for share in everyone for t in inputs.tensors(share)),)
         known = self._known.get(key) if tf.executing_eagerly() else None
-        if known is None or not _is_alike(known[0], own[0], len(leaves) == len(tensors)):
+        is_all_tensors = len(leaves) == len(tensors)
+        if known is None or not _is_alike(known.signature.structure, own[0], is_all_tensors):
             signature = Signature.of(everyone)
             counts = [_count(signature, share) for share in everyone]
-            with _distribute.scope(self._strategy):
-                program = self._plan(signature, None if None in counts else sum(counts))
-            known = signature.structure, program, max(count or 0 for count in counts)
+            total = None if None in counts else sum(counts)
+            known = Layout(signature, max(count or 0 for count in counts), total)
             if len(self._known) >= _MOST_SHAPES:
                 self._known.clear()
             if tf.executing_eagerly():
                 self._known[key] = known
-        return Batch(known[1], tensors, known[2])
+        return Batch(known, tensors)
 
     def _shares(self, data: Any, from_replicas: bool) -> Sequence[Any]:
         with _distribute.scope(self._strategy):

@@ -1,25 +1,29 @@
 """Split: `fit` feeds the large batch, and one step cuts it up and updates."""
 
+import collections
 import functools
+import itertools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_accum import _distribute, _internals, _state, _tensors
+from keras_accum import _distribute, _internals, _messages, _state, _tensors
 from keras_accum.optimizer import AccumulatingOptimizer, accumulator_of
 from keras_accum.optimizer.window import read
-from keras_accum.plan import findings
+from keras_accum.plan import assumptions
 from keras_accum.plan.emit import emit
-from keras_accum.plan.inputs import Signature
+from keras_accum.plan.places import Refused
 from keras_accum.plan.program import Program
 from keras_accum.settings import Settings
-from keras_accum.steps import planned, runner, shares
+from keras_accum.steps import runner, shares
 from keras_accum.steps.auto import AutoSize
 from keras_accum.steps.plain.loop import PlainLoop
-from keras_accum.steps.step import Run, Step, is_keras, running
+from keras_accum.steps.plain.probe import Probe
+from keras_accum.steps.plans import Plan, Plans
+from keras_accum.steps.step import Run, Step, has_own_step, is_keras, running
 from keras_accum.steps.weighted.logs import LossLog
 
 
@@ -29,6 +33,9 @@ class Split(Step):
         self.auto = AutoSize() if settings.micro_batch_size == "auto" else None
         self._plain: PlainLoop | None = None
         self._by_hand: dict[Hashable, tuple[Any, _Batches]] = {}
+        # For each phase, the numbers of its plans.
+        self.numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+        self.probe = Probe(model, settings, self.messages)
 
     @property
     def size(self) -> Any:
@@ -61,11 +68,13 @@ class Split(Step):
         data = _tensors.convert(data)
         _distribute.once(self._apply_open_window, phase)
         if not tf.executing_eagerly():
-            return _Batches(self, phase, method).on_replica(data)
-        # Eager code expects what it has changed since the last call to count.
+            return _Batches(self, phase, method, is_by_hand=True).on_replica(data)
+        # Eager code expects what it has changed since the last call to count. An own step is
+        # traced for each call, and Keras's whenever a layer's settings have changed.
         key = phase, getattr(method, "__func__", method)
+        is_own = has_own_step(self.model, phase)
         state, batches = self._by_hand.get(key, (None, None))
-        if batches is None or state != _settings_of_layers(self.model):
+        if batches is None or not (is_own or state == _settings_of_layers(self.model)):
             batches = _Batches(self, phase, method, is_by_hand=True)
         result = batches.on_replica(data) if _distribute.active() else batches.run(data)
         self._by_hand[key] = _settings_of_layers(self.model), batches
@@ -108,6 +117,7 @@ class Split(Step):
                 if phase == "test":
                     return plain.test(data) if is_keras(run, phase) else plain.test_with(run, data)
                 logs = plain.train(data)
+            self.probe.note(data)
             self.tell_of_pooling(plain.norms)
             return logs
 
@@ -128,80 +138,78 @@ class _Batches:
     def __init__(self, step: Split, phase: str, method: Run, is_by_hand: bool = False) -> None:
         self.is_by_hand = is_by_hand
         self.step, self.model, self.phase, self.method = step, step.model, phase, method
-        self.programs: list[Program] = []
-        # Why there is no plan, if there is none.
-        self.reason: str | None = None
-        self._functions: dict[int, Any] = {}
+        is_traced = not tf.executing_eagerly()
+        # The caller's own graph draws the same numbers however often it is traced, as in Keras.
+        numbers = itertools.count() if is_traced and is_by_hand else step.numbers[phase]
+        is_eager = self.model.run_eagerly or (is_by_hand and not is_traced)
+        is_eager = is_eager and has_own_step(self.model, phase)
+        self._plans = Plans(step, phase, method, numbers, is_eager and not is_traced)
         self._plain: tuple[Any, Run] | None = None
-        self._reader = shares.Reader(self.model.distribute_strategy, self._program_for)
+        self._reader = shares.Reader(self.model.distribute_strategy)
 
-    def _program_for(self, signature: Signature, rows: int | None) -> Program | None:
-        if self.reason:
-            return None
-        for program in self.programs:
-            if program.signature.serves(signature):
-                break
-        else:
-            for earlier in self.programs:
-                signature = earlier.signature.widened(signature)
-            try:
-                program = planned.make(
-                    self.model, self.step.settings, self.phase, self.method, signature, rows
-                )
-            except planned.NoPlan as reason:
-                self.reason = str(reason)
-                return None
-            self.programs.append(program)
-        found = findings.Findings(self.model, program, rows)
-        self.step.tell_of_pooling(found.pooled if self.phase == "train" else [])
-        for key, text in found.notices():
-            self.step.messages.notice(text, key)
-        return program
-
-    def run(self, data: Any, from_replicas: bool = False) -> Any:
+    def run(self, data: Any) -> Any:
         """Eagerly, across replicas."""
-        program, tensors, rows = self._reader.read(data, from_replicas)
-        if program is None:
-            attempt = functools.partial(self._plainly, data)
-            back_up: Any = lambda: _state.Rollback(self.model, self.model.non_trainable_variables)  # noqa: E731
-        else:
-            attempt = functools.partial(self._planned, program, tensors, rows)
-            back_up = lambda: _state.Backup(program.written_early())  # noqa: E731
+        batch = self._reader.read(data)
+        if plan := self._plans.first(batch.layout):
+            return self._on_plans(plan, batch)
+        back_up = lambda: _state.Rollback(self.model, self.model.non_trainable_variables)  # noqa: E731
+        result = self._attempt(functools.partial(self._plainly, data), back_up, batch.layout.rows)
+        self._tell_why(batch)
+        return result
 
+    def _attempt(self, run: Callable[[], Any], back_up: Callable[[], Any], rows: int) -> Any:
         def guarded() -> Any:
             try:
-                return attempt()
+                return run()
             except BaseException:
                 self.step.abandon(self.phase)
                 raise
 
         return self.step.auto.run(guarded, back_up, rows) if self.step.auto else guarded()
 
-    def _planned(self, program: Program, tensors: Sequence[Any], rows: int) -> Any:
-        if id(program) not in self._functions:
-            self._functions[id(program)] = self._function(program)
-        if program.in_xla and isinstance(self.step.optimizer, AccumulatingOptimizer):
+    def _on_plans(self, plan: Plan, batch: shares.Batch) -> Any:
+        """Runs the plan, and another each time that the batch breaks an assumption."""
+        program, layout = plan.program, batch.layout
+        backup = _state.Backup(program.written_before_checks) if program.assumptions else None
+        run = functools.partial(self._planned, plan, batch)
+        try:
+            result = self._attempt(run, lambda: _state.Backup(program.written_early), layout.rows)
+        except tf.errors.OpError as error:
+            broken = assumptions.broken(error, program.assumptions)
+            if not (backup and broken):
+                raise
+        else:
+            layout.plan = weakref.ref(plan)
+            return result
+        backup.restore()
+        return self._on_plans(self._plans.without(plan, broken, layout), batch)
+
+    def _planned(self, plan: Plan, batch: shares.Batch) -> Any:
+        if plan.function is None:
+            plan.function = self._function(plan.program)
+        if plan.program.in_xla and isinstance(self.step.optimizer, AccumulatingOptimizer):
             accumulator_of(self.step.optimizer).look_now_and_then()
-        size = [tf.constant(max(self.step.size or rows, 1))] if self.step.auto else []
-        return self._functions[id(program)](*tensors, *size)
+        rows = max(self.step.size or batch.layout.rows, 1)
+        return plan.function(*batch.tensors, *[tf.constant(rows)] if self.step.auto else [])
 
     def _function(self, program: Program) -> Any:
         """One for any number of rows, and under "auto" for any size of micro-batch."""
-        specs, strategy = program.signature.specs, self.model.distribute_strategy
 
         def step(*tensors: Any) -> Any:
-            own = [
-                tensors[i * len(specs) :][: len(specs)] for i in range(len(_distribute.devices()))
-            ]
-            size = tensors[-1] if self.step.auto else self.step.size
-            return program.pack(emit(program, own, size, self.step.after_loops))
+            return self._emit(program, tensors, tensors[-1] if self.step.auto else self.step.size)
 
-        with _distribute.scope(strategy):
+        with _distribute.scope(self.model.distribute_strategy):
             arguments = [
-                *specs * len(_distribute.devices()),
+                *program.signature.specs * len(_distribute.devices()),
                 *[tf.TensorSpec((), "int32")] * bool(self.step.auto),
             ]
             return tf.function(step, autograph=False).get_concrete_function(*arguments)
+
+    def _emit(self, program: Program, tensors: Sequence[Any], size: Any) -> Any:
+        width = len(program.signature.specs)
+        own = [tensors[i * width :][:width] for i in range(len(_distribute.devices()))]
+        with _messages.blaming_us(Refused):
+            return program.pack(emit(program, own, size, self.step.after_loops))
 
     def _plainly(self, data: Any) -> Any:
         step = self.step
@@ -216,34 +224,28 @@ class _Batches:
                 joins=self.phase == "predict",
             )
             self._plain = step.size, function
-        result = self._plain[1](data)
-        self._tell_why()
-        return result
+        return self._plain[1](data)
 
-    def _tell_why(self) -> None:
-        if self.step.settings.split:
-            self.step.messages.notice(
-                f"`{self.phase}_step` has no plan, because {self.reason}. It runs as one loop, "
-                "which takes all but Keras's own losses for means over rows and runs each layer "
-                "on each micro-batch. `keras_accum.verify` tells whether that is exact.",
-                ("no plan", self.phase),
+    def _tell_why(self, batch: shares.Batch) -> None:
+        if self.step.settings.split and self._plans.obstacle:
+            self.step.probe.tell(
+                self.phase, self._plans.obstacle, self.method, batch, self.step.size
             )
 
     def on_replica(self, data: Any) -> Any:
         """Within the caller's own `tf.function` or `strategy.run`."""
 
         def across_replicas(data: Any) -> Any:
-            program, tensors, _ = self._reader.read(data, from_replicas=True)
-            if program is None:
-                return None
+            batch = self._reader.read(data, from_replicas=True)
+            if (plan := self._plans.first(batch.layout)) is None:
+                return lambda: self._tell_why(batch)
             if tf.executing_eagerly():
-                return (self.run(data, from_replicas=True),)
-            width = len(program.signature.specs)
-            own = [tensors[i * width :][:width] for i in range(len(_distribute.devices()))]
-            return (program.pack(emit(program, own, self.step.size, self.step.after_loops)),)
+                return (self._on_plans(plan, batch),)
+            return (self._emit(plan.program, batch.tensors, self.step.size),)
 
-        if found := _distribute.once(across_replicas, data):
+        found = _distribute.once(across_replicas, data)
+        if isinstance(found, tuple):
             return shares.own_rows(found[0], data) if self.phase == "predict" else found[0]
         result = self.step.plainly(self.method, data)
-        self._tell_why()
+        _distribute.once(found)
         return result

@@ -60,9 +60,9 @@ def _split(step: Step, data: Any) -> tuple[Findings | None, str | None]:
     model, rows = step.model, int(_tensors.count_rows(data))
     settings = step.settings if step.settings.split else Settings(micro_batch_size="auto")
     try:
-        program = planned.make(
+        program = planned.trace(
             model, settings, "train", model.train_step, Signature.of([data]), rows
-        )
+        ).planned()
     except planned.NoPlan:
         return None, None
     except ValueError as refusal:

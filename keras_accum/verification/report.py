@@ -1,17 +1,13 @@
 """`verify`: does accumulation give this model the large batch's update?"""
 
-import contextlib
 import dataclasses
-import inspect
 import math
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from keras_accum import _checks, _data, _distribute, _internals, _state, _tensors
+from keras_accum import _checks, _comparing, _data, _distribute, _internals, _state, _tensors
 from keras_accum.mixin import AccumulationMixin, settings_of
 from keras_accum.settings import Settings
 from keras_accum.statistics.capture import batch_norms
@@ -19,8 +15,6 @@ from keras_accum.steps.step import has_own_step, wrappers
 from keras_accum.verification import batches, causes, distances
 from keras_accum.verification.trials import Outcome, Trials
 
-# By the coarsest type that the model computes in.
-_TOLERANCES = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 1e-4}
 # The micro-batches in a window whose length is not fixed.
 _PARTS = 4
 
@@ -91,10 +85,8 @@ def verify(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None)
     if size and not isinstance(x, list) and _tensors.count_rows(parts[0]) > size:
         parts = parts[:1]  # These are the large batches that `fit` gets.
     _build(model, parts[0])
-    with _without_tensor_float(), warnings.catch_warnings(), _noise_off(model):
-        warnings.simplefilter("ignore")  # The report says it better.
-        with _distribute.as_one_device(model.distribute_strategy):
-            return _Examination(model, settings).report(parts, steps)
+    with _comparing.conditions(model):
+        return _Examination(model, settings).report(parts, steps)
 
 
 def _build(model: keras.Model, data: Any) -> None:
@@ -108,39 +100,10 @@ def _build(model: keras.Model, data: Any) -> None:
             _state.build_quietly(model, keras.utils.unpack_x_y_sample_weight(data)[0])
 
 
-@contextlib.contextmanager
-def _without_tensor_float() -> Iterator[None]:
-    """With it, two right results differ by about 1e-3 on a recent GPU."""
-    was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    try:
-        yield
-    finally:
-        tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
-
-
-@contextlib.contextmanager
-def _noise_off(model: keras.Model) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for layer in _internals.all_layers(model):
-            is_stock = type(layer).call.__module__.startswith(("keras.", "keras_hub."))
-            mixes_rows = isinstance(layer, keras.layers.MixUp | keras.layers.CutMix)
-            is_noise = is_stock and _internals.seed_generators(layer) and not batch_norms(layer)
-            if (
-                is_noise
-                and not mixes_rows
-                and "training" in inspect.signature(layer.call).parameters
-            ):
-                stack.enter_context(_state.in_mode(layer, training=False))
-        yield
-
-
 class _Examination:
     def __init__(self, model: keras.Model, settings: Settings | None) -> None:
         self.model, self.settings, self.trials = model, settings, Trials(model)
-        dtypes = {layer.compute_dtype for layer in _internals.all_layers(model)}
-        dtypes.add(keras.config.floatx())  # The losses' type.
-        self.tolerance = next((t for dtype, t in _TOLERANCES.items() if dtype in dtypes), 1e-8)
+        self.tolerance = _comparing.tolerance(model)
 
     def report(self, parts: Sequence[Any], steps: int) -> Report:
         settings, is_split = self.settings, bool(self.settings and self.settings.split)

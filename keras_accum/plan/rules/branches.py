@@ -50,7 +50,7 @@ def branch(call: Call) -> list[Value]:
     forks = [(*builder.forks, Fork(whole, inside, i, ways)) for i in range(len(graphs))]
     results = []
     for number, within in enumerate(forks):
-        call.classifier.selectors = (*call.selectors, selector)
+        builder.put(vars(call.classifier), "selectors", (*call.selectors, selector))
         with builder.within(within):
             results.append(visit(number))
     call.classifier.selectors = call.selectors
@@ -105,7 +105,8 @@ class _Merging:
 
     def _either(self, options: Sequence[Value], tensor: tf.Tensor) -> Value:
         try:
-            return self._in_loop(options, tensor)
+            with self.call.builder.attempt():
+                return self._in_loop(options, tensor)
         except Unproven:
             value = Value(tensor.dtype, self._shape(options, tensor, None))
             value.whole = self._join(Kind.ONCE, self.call.views.whole, options)
@@ -122,7 +123,9 @@ class _Merging:
         fork = self.forks[0][-1]
         selector = fork.whole if kind is Kind.ONCE else fork.inside
         sizes = (max(option.bytes() for option in options),)
-        return self.call.builder.add(kind, Merge(fork.ways), [selector, *ports], sizes=sizes)
+        return self.call.builder.add(
+            kind, Merge(fork.ways), [selector, *ports], sizes=sizes, is_merge=True
+        )
 
     def _intermediate(self, options: Sequence[Value], number: int) -> Value:
         """What one branch computed for its gradient, which will run in that same branch."""

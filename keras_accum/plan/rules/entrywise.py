@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from keras_accum.plan import sizes
+from keras_accum.plan import places, sizes
 from keras_accum.plan.actions import Constant
 from keras_accum.plan.axes import by_axes, moved, right_aligned, same_pointer, table
 from keras_accum.plan.call import Call
-from keras_accum.plan.counting import TRUE, is_contiguous
+from keras_accum.plan.counting import is_contiguous
 from keras_accum.plan.values import Unproven, Value
 from keras_accum.plan.views import MOST_ENTRIES, refined
 
@@ -58,7 +58,7 @@ def cast(call: Call) -> list[Value]:
     value = call.inputs[0]
     if call.op.outputs[0].dtype not in (tf.int32, tf.int64):
         return entrywise(call)
-    if value.fence and value.axis is None:
+    if value.fence and value.axis is None:  # Row splits count entries, so they fit either type.
         port = call.builder.row(call.copy, call.views.local(value))
         dtype = call.op.outputs[0].dtype
         return [call.bound(Value(dtype, value.shape, inside=port, fence=value.fence, source=call))]
@@ -75,22 +75,34 @@ def bias_add(call: Call) -> list[Value]:
 
 def select(call: Call) -> list[Value]:
     condition, *options = call.inputs
-    # `keras.ops.take` wraps negative indices around, and no pointer is negative.
+    # `keras.ops.take` wraps negative indices around.
     test = condition.made_by("Less")
-    if test and test.inputs[0] is options[1] and test.inputs[1].is_zeros:
-        pointer = options[1].pointer
-        if pointer and pointer.axis is None:
-            return [options[1]]
+    is_wrap = test and test.inputs[0] is options[1] and test.inputs[1].is_zeros
+    if is_wrap and condition.shape == options[0].shape == options[1].shape and _is_plain(options[1]):
+        return _never_negative(call, options[1])
     # `vectorized_map` takes row 0 for all if there is just one.
     test, numbers = condition.made_by("Greater"), options[0].before("Reshape").made_by("Range")
     if test and numbers and options[0].pointer and options[1].is_zeros and not condition.rank:
         is_one = test.inputs[1].constant is not None and test.inputs[1].constant == 1
-        if is_one and test.inputs[0] is numbers.inputs[1]:
+        is_same_shape = options[1].shape in ((), options[0].shape)
+        if is_one and is_same_shape and test.inputs[0] is numbers.inputs[1]:
             return [options[0]]
     if call.type == "Select" and condition.rank == 1:
         names = list(range(options[0].rank))
         return by_axes(call, [names[:1], names, names], [names])
     return entrywise(call)
+
+
+def _is_plain(value: Value) -> bool:
+    return value.pointer is not None and value.pointer.axis is None
+
+
+def _never_negative(call: Call, value: Value) -> list[Value]:
+    """For an op that changes negative numbers alone: a pointer that is a valid index has none."""
+    assert value.pointer
+    if value.pointer.is_certain and not value.absolute:
+        return [value]
+    return [dataclasses.replace(value, absolute=call.views.aligned(entrywise(call)[0], value))]
 
 
 def equal(call: Call) -> list[Value]:
@@ -119,11 +131,12 @@ def multiply(call: Call) -> list[Value]:
     for i, (value, factor) in enumerate((call.inputs, call.inputs[::-1])):
         if value.pointer and (column := _unit_column(value, factor)) is not None:
             return _on_pointer(call, i, value.pointer._replace(axis=value.rank - 1, column=column))
-        if value.pointer and value.pointer.axis is None and factor.entries is not None:
-            scale = factor.entries.flat[0]
-            least = sizes.least(scale) if factor.entries.size == 1 and scale != 0 else None
-            if least is not None and least >= 0 and not sizes.grows(scale):
-                target, _, _, stride = value.pointer
+        is_scalar = factor.entries is not None and factor.entries.size == 1
+        if value.pointer and value.pointer.axis is None and is_scalar:
+            (scale,) = call.views.entries(factor).flat
+            is_length = scale != 0 and sizes.is_at_least(scale, 0)
+            if is_length and not sizes.grows(scale):
+                target, stride = value.pointer.target, value.pointer.stride
                 pointer = value.pointer._replace(target=target * scale, stride=stride * scale)
                 return _on_pointer(call, i, pointer)
     return entrywise(call)
@@ -161,40 +174,31 @@ def add(call: Call) -> list[Value]:
         if is_column and _is_zero_column(other, value.pointer.column):
             return _on_pointer(call, i, value.pointer)
         if value.pointer.stride != 1:
-            (result,) = _on_pointer(call, i, value.pointer)
-            if result.pointer and result.inside:
-                result.inside = call.builder.checked(
-                    "An index that was computed from a row's number leads out of that row, so "
-                    "the rows cannot be run in micro-batches. Use `tf.roll` or `tf.gather` with "
-                    "the row numbers themselves.",
-                    lambda new, old, stride: tf.reduce_all(tf.equal(new // stride, old // stride)),
-                    result.inside,
-                    call.views.local(value),
-                    call.counting.of(value.pointer.stride, TRUE, value.dtype),
-                )
-            return [result]
+            # TensorFlow's gradients add only indices that the forward op has accepted or made.
+            is_certain = value.pointer.is_certain and places.is_tensorflows_gradient(call.op)
+            return _on_pointer(call, i, value.pointer._replace(is_certain=is_certain))
     return entrywise(call)
 
 
 def _on_pointer(call: Call, index: int, pointer: object) -> list[Value]:
     (result,) = entrywise(call, pointers=([index], [pointer]))
     if result.pointer:
-        result.absolute = entrywise(call)[0].inside
+        result.absolute = call.views.aligned(entrywise(call)[0], result)
     return [result]
 
 
 def maximum(call: Call) -> list[Value]:
-    """The gradient of a segment op clips its indices at 0, and no pointer is negative."""
+    """The gradient of a segment op clips its indices at 0."""
     value, floor = call.inputs
-    is_same = value.pointer and value.pointer.axis is None and value.shape == floor.shape
-    return [value] if is_same and floor.is_zeros else entrywise(call)
+    is_clip = _is_plain(value) and floor.is_zeros and floor.shape in ((), value.shape)
+    return _never_negative(call, value) if is_clip else entrywise(call)
 
 
 def minimum(call: Call) -> list[Value]:
     """`bincount` clips its length from both sides, often to one and the same number."""
     for limit, other in (call.inputs, call.inputs[::-1]):
         floor = other.made_by("Maximum")
-        if floor and limit.shape == other.shape == () and limit in floor.inputs:
+        if floor and limit in floor.inputs and limit.dtype.is_integer and other.shape == ():
             return [limit]
     return entrywise(call)
 
@@ -208,7 +212,8 @@ def floor_divide(call: Call) -> list[Value]:
 
 def subtract(call: Call) -> list[Value]:
     first, second = (value.pointer for value in call.inputs)
-    if first and first.axis is None and same_pointer(first, second) and is_contiguous(first.target):
+    is_shifted = first and is_contiguous(first.target) and not any(v.absolute for v in call.inputs)
+    if first and is_shifted and first.axis is None and same_pointer(first, second):
         return entrywise(call, pointers=([0, 1], [None]))  # The micro-batch's start cancels.
     return entrywise(call)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum.plan import places, sizes
+from keras_accum.plan import sizes
 from keras_accum.plan.axes import by_axes, moved, table
 from keras_accum.plan.call import Call
 from keras_accum.plan.counting import LOCAL, TRUE, is_contiguous
@@ -33,16 +33,37 @@ def pointing(call: Call, indices: Value, rows: Dim, column: int | None = None) -
     if not is_meant:
         raise Unproven
     port = call.views.local(indices)
-    if pointer.target == rows:
-        return port
-    if sizes.quotient(pointer.target, rows) or sizes.quotient(rows, pointer.target):
-        raise Unproven
-    return call.builder.checked(
-        f"The indices of a `{call.type}` at {places.place_of(call.op)} were made for a tensor "
-        "with another number of entries in each row.",
-        lambda _, lengths: tf.equal(lengths[0], lengths[1]),
-        port,
-        call.counting.of([pointer.target, rows], LOCAL),
+    if pointer.target != rows:
+        if sizes.quotient(pointer.target, rows) or sizes.quotient(rows, pointer.target):
+            raise Unproven
+        claim = "indices were made for a tensor with as many entries in each row"
+        port = call.counting.assume(claim, tf.equal, [pointer.target, rows], LOCAL, port)
+    return port if pointer.is_certain else _within_micro_batch(call, indices, port)
+
+
+def _within_micro_batch(call: Call, indices: Value, port: Port) -> Port:
+    assert indices.pointer
+    target, column = indices.pointer.target, indices.pointer.column
+    pick = (lambda t: t) if indices.pointer.axis is None else (lambda t: t[..., column])
+
+    def in_range(own: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_all((pick(own) >= 0) & (pick(own) < tf.cast(length, own.dtype)))
+
+    def agree(own: tf.Tensor, length: tf.Tensor, true: tf.Tensor, positions: tf.Tensor) -> Any:
+        """Where a micro-batch has several stretches, an index may also lead into another one."""
+        at = tf.clip_by_value(pick(own), 0, tf.cast(length, own.dtype))
+        found = tf.gather(tf.pad(positions, [[0, 1]]), at)
+        return in_range(own, length) & tf.reduce_all(tf.cast(found, own.dtype) == pick(true))
+
+    ports = [port, call.counting.of(target, LOCAL)]
+    if not is_contiguous(target):
+        ports += [call.views.true(indices), call.counting.positions(target)]
+    return call.builder.assume(
+        "an index that is computed from a row's number leads to that row",
+        in_range if is_contiguous(target) else agree,
+        *ports,
+        guarding=port,
+        guards_shapes=False,
     )
 
 
@@ -223,16 +244,15 @@ def where(call: Call) -> list[Value]:
     if mask.axis != 0 or call.is_paid:
         return call.uncut([[None, mask.rank]])
     found = builder.row(call.copy, call.views.true(mask))
-    rows = ragged.repeated(call) or _selection(
-        call, mask.rows, call.views.true(mask), tf.math.count_nonzero
-    )
+    rows = ragged.repeated(call) or _selection(call, mask, tf.math.count_nonzero)
     (result,) = call.rows([found], [[rows, mask.rank]], [0], tf.identity, can_run_whole=False)
     result.pointer = Pointer(mask.rows, 1 if mask.rank > 1 else None)
     return [result]
 
 
-def _selection(call: Call, rows: Dim, tensor: Port, count: Any, key: Any = None) -> Dim:
-    """The rows that are left if each part of `rows` keeps `count(its entries of the tensor)`."""
+def _selection(call: Call, mask: Value, count: Any, key: Any = None) -> Dim:
+    """The rows that are left if each part of the mask keeps `count(its entries)`."""
+    rows, width, tensor = mask.rows, sizes.product(mask.dims[1:]), call.views.true(mask)
     parts = sizes.parts_of(rows) or ()
     if not all(isinstance(part.outer, int) for part in parts):
         raise Unproven
@@ -247,7 +267,7 @@ def _selection(call: Call, rows: Dim, tensor: Port, count: Any, key: Any = None)
         def lazy() -> Port:
             return call.builder.row(in_piece, tensor, call.counting.of(edges, LOCAL), sizes=(0,))
 
-        return Size.of(call.counting.ragged(lazy, sizes.estimate(pieces[i])))
+        return Size.of(call.counting.ragged(lazy, sizes.estimate(pieces[i]), pieces[i] * width))
 
     return call.builder.cached((tensor, key), lambda: sum(space(i) for i in range(len(pieces))))
 
@@ -259,9 +279,7 @@ def dynamic_partition(call: Call) -> list[Value]:
     port, rest = call.views.true(partitions), data.dims[partitions.rank :]
     shapes = [
         [
-            _selection(
-                call, partitions.rows, port, lambda p, i=i: tf.math.count_nonzero(p == i), i
-            ),
+            _selection(call, partitions, lambda p, i=i: tf.math.count_nonzero(p == i), i),
             *rest,
         ]
         for i in range(len(call.op.outputs))

@@ -16,6 +16,7 @@ from keras_accum.plan import sizes
 from keras_accum.plan.actions import bodies
 from keras_accum.plan.axes import table
 from keras_accum.plan.call import Call
+from keras_accum.plan.counting import is_contiguous
 from keras_accum.plan.nodes import Kind, Node, Port, ancestry
 from keras_accum.plan.places import Refused
 from keras_accum.plan.sizes import Dim, Size
@@ -136,7 +137,8 @@ def loop(call: Call) -> list[Value]:
     try:
         if is_in_block or not any(v.has_rows or v.counts_rows for v in call.inputs):
             raise Unproven
-        results = _Proof(call, body, condition, kept).results()
+        with call.builder.attempt():
+            results = _Proof(call, body, condition, kept).results()
     except (Unproven, Refused):  # A trial takes a row for a block, which it may well leave.
         results = call.uncut()
     return [
@@ -174,16 +176,22 @@ class _Proof:
 
     def results(self) -> list[Value]:
         classifier, outer = self.classifier, (self.classifier.state, self.classifier.cursors)
+        counting, postponed = self.call.counting, self.call.counting.postponed
         try:
             with self.builder.trial():
-                classifier.state = outer[0].for_trial()
+                classifier.state, counting.postponed = outer[0].for_trial(), []
                 self.rows = self._counted_rows()
                 facts = self._settled()
         finally:
             classifier.state, classifier.cursors = outer
+            assumptions, counting.postponed = counting.postponed, postponed
+        for assume in assumptions:
+            assume()
         call = self.call
         writes = classifier.state.writes(call.op, call.inputs)
-        if writes and (self.rows is None or self.builder.replicas > 1):
+        # Writes must come in the order of the rows.
+        is_in_order = self.rows and is_contiguous(self.rows) and self.builder.replicas == 1
+        if writes and not is_in_order:
             raise Unproven
         ports = [
             (self.views.local if kept or i in self.counters else self._carried)(value)

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum.plan import sizes
+from keras_accum.plan import places, sizes
 from keras_accum.plan.axes import table
 from keras_accum.plan.call import Call
 from keras_accum.plan.counting import TRUE, is_contiguous
@@ -18,7 +18,7 @@ from keras_accum.plan.totals import Reduced
 from keras_accum.plan.values import Fence, Pointer, Unproven, Value, entries_array
 from keras_accum.plan.views import Views
 
-_VIEWS = ("Cast", "BroadcastTo", "ExpandDims", "Reshape")
+_VIEWS = ("ExpandDims", "Reshape")
 
 
 def splits(views: Views, port: Port, dtype: tf.DType, rows: Dim, entries: Dim) -> Value:
@@ -32,7 +32,8 @@ def splits(views: Views, port: Port, dtype: tf.DType, rows: Dim, entries: Dim) -
 
 def _side(call: Call, port: Port, fence: Fence, side: str) -> Value:
     value = Value(call.op.outputs[0].dtype, (fence.rows,), 0, port, source=call)
-    value.pointer, value.fence = Pointer(fence.entries), fence._replace(side=side)
+    # An end lies past its row, and so does the start of an empty row.
+    value.pointer, value.fence = Pointer(fence.entries, is_certain=False), fence._replace(side=side)
     return value
 
 
@@ -49,53 +50,92 @@ def slice_fence(call: Call, kind: str, begin: Any, end: Any, stride: Any) -> lis
     return [_side(call, port, value.fence, sides[begin, end])]
 
 
+def _plain(value: Value) -> Value:
+    """What it was before any op that changes neither its entries nor their number."""
+    while call := value.made_by("Cast", "BroadcastTo", *_VIEWS):
+        source = call.inputs[0]
+        if call.type == "Cast":
+            is_wider = (source.dtype, value.dtype) == (tf.int32, tf.int64)
+            fits = value.dtype in (tf.int32, tf.int64) and _between_splits(_plain(source))
+            if not (is_wider or fits):
+                break
+        elif call.type == "BroadcastTo" and sizes.product(source.dims) != sizes.product(value.dims):
+            break
+        value = source
+    return value
+
+
+def _between_splits(lengths: Value) -> Dim | None:
+    """If these are the lengths of a ragged tensor's rows, the number of its entries."""
+    difference = lengths.made_by("Sub")
+    ends, starts = (value.fence for value in difference.inputs) if difference else (None, None)
+    is_own = ends and (ends.side, starts) == ("ends", ends._replace(side="starts"))
+    return ends.entries if ends and is_own else None
+
+
 def counted_by(call: Call, lengths: Value) -> Dim:
-    """The entries of which each row has so many."""
-    lengths = lengths.before(*_VIEWS)
-    if difference := lengths.made_by("Sub"):
-        ends, starts = (value.fence for value in difference.inputs)
-        if (
-            ends
-            and starts
-            and (ends, starts) == (ends._replace(side="ends"), ends._replace(side="starts"))
-        ):
-            return ends.entries
+    """The entries of which each row has so many. A negative length stands for none."""
+    lengths = _plain(lengths)
 
-    def count() -> Port:
-        total = lambda tensor: tf.cast(tf.reduce_sum(tensor), "int32")  # noqa: E731
-        return call.builder.row(total, call.views.true(lengths), sizes=(0,))
+    def total(tensor: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.reduce_sum(tf.maximum(tensor, 0)), "int32")
 
-    return call.builder.cached(
-        ("entries", lengths), lambda: Size.of(call.counting.ragged(count, 8))
-    )
+    def make() -> Dim:
+        count = lambda: call.builder.row(total, call.views.true(lengths), sizes=(0,))  # noqa: E731
+        return Size.of(call.counting.ragged(count, 8))
+
+    return _between_splits(lengths) or call.builder.cached(("entries", lengths), make)
 
 
-def _are_lengths(value: Value) -> bool:
-    root = value.before(*_VIEWS)
-    is_same = root.axis == 0 and sizes.product(root.dims) == sizes.product(value.dims) == root.rows
-    return value.axis == 0 and is_contiguous(value.rows) and root.dtype.is_integer and is_same
+def are_lengths(value: Value) -> bool:
+    """Whether it has one integer for each row."""
+    is_one_each = value.axis == 0 and all(dim == 1 for dim in value.dims[1:])
+    is_cut = is_one_each and is_contiguous(value.rows) and _plain(value).axis is not None
+    return is_cut and value.dtype in (tf.int32, tf.int64)
 
 
-def ends_of(call: Call) -> list[Value] | None:
-    """The running sum of the rows' lengths."""
-    lengths = call.inputs[0]
-    is_plain = not call.attribute("exclusive") and not call.attribute("reverse")
-    if not is_plain or lengths.dtype not in (tf.int32, tf.int64) or lengths.axis is None:
+def running_sum(call: Call) -> list[Value] | None:
+    """`cumsum` of one integer for each row. Each micro-batch goes on from the sum before it."""
+    numbers, builder = call.inputs[0], call.builder
+    if call.attribute("reverse") or call.is_paid or numbers.rank != 1 or not are_lengths(numbers):
         return None
-    if lengths.rank != 1 or not _are_lengths(lengths) or call.is_paid:
-        return None
-    port = call.builder.row(call.copy, *map(call.views.true, call.inputs))
-    return [_side(call, port, Fence(lengths.rows, counted_by(call, lengths)), "ends")]
+    own, axis = map(call.views.true, call.inputs)
+    before = call.counting.running(builder.row(tf.reduce_sum, own), numbers.dtype)
+    add = lambda own, axis, before: call.copy(own, axis)[0] + before  # noqa: E731
+    return call.rows([own, axis, before], [numbers.dims], [0], add)
 
 
 def close_fence(call: Call) -> Value | None:
-    """`concat([[0], ends])`."""
+    """`concat([[0], ends])`, where `ends` are those of rows, or a running sum of their lengths."""
     first, *rest = call.inputs[:-1]
-    fence = rest[0].fence if len(rest) == 1 else None
-    if not fence or fence.side != "ends" or first.shape != (1,) or not first.is_zeros:
+    if len(rest) != 1 or first.shape != (1,) or not first.is_zeros:
         return None
-    port = call.builder.row(call.copy, *map(call.views.local, call.inputs))
-    return splits(call.views, port, first.dtype, fence.rows, fence.entries)
+    ends, builder = rest[0], call.builder
+    running = ends.made_by("Cumsum")
+    if ends.fence and ends.fence.side == "ends":
+        port, rows, entries = call.views.local(ends), ends.fence.rows, ends.fence.entries
+    elif running and not (running.attribute("exclusive") or running.attribute("reverse")):
+        lengths = running.inputs[0]
+        if running.is_paid or not are_lengths(lengths):
+            return None
+        port = builder.row(tf.cumsum, _as_lengths(call, lengths))
+        rows, entries = lengths.rows, counted_by(call, lengths)
+    else:
+        return None
+    port = builder.row(lambda ends: tf.pad(ends, [[1, 0]]), port)
+    return splits(call.views, port, first.dtype, rows, entries)
+
+
+def _as_lengths(call: Call, numbers: Value) -> Port:
+    """The micro-batch's numbers, once it is sure that they can count entries."""
+    builder, port = call.builder, call.views.true(numbers)
+    if _between_splits(_plain(numbers)):
+        return port
+    claim = "a running sum of integers that starts with 0 gives the row splits of a ragged tensor"
+    part = builder.row(lambda own: tf.reduce_sum(tf.cast(own, "float64")), port)
+    total = builder.meet(Reduced("Sum", tf.float64, ()), part)
+    builder.assume(claim, lambda total: total <= tf.int32.max, total)
+    return builder.assume(claim, lambda own: tf.reduce_all(own >= 0), port, guarding=port)
 
 
 def repeated(call: Call) -> Dim | None:
@@ -104,13 +144,13 @@ def repeated(call: Call) -> Dim | None:
     counter = less and less.inputs[0].made_by("Range")
     if not counter or not counter.inputs[0].is_zeros or counter.inputs[2].constant != 1:
         return None
-    longest, lengths = counter.inputs[1].before("Cast"), less.inputs[1]
+    longest, lengths = counter.inputs[1], less.inputs[1]
     while guard := longest.made_by("Maximum"):
         longest = guard.inputs[1 if guard.inputs[0].is_zeros else 0]
     maximum = longest.made_by("Max")
-    if not maximum or maximum.inputs[0].before(*_VIEWS) is not lengths.before(*_VIEWS):
+    if not maximum or _plain(maximum.inputs[0]) is not _plain(lengths):
         return None
-    return counted_by(call, lengths) if _are_lengths(lengths) else None
+    return counted_by(call, lengths) if lengths.rank > 1 and are_lengths(lengths) else None
 
 
 def unpadded(call: Call, ids: Value) -> Value:
@@ -118,10 +158,11 @@ def unpadded(call: Call, ids: Value) -> Value:
     picked = ids.made_by("GatherV2")
     padded = picked and picked.inputs[0].before("Reshape").made_by("RaggedTensorToTensor")
     pointer = padded and padded.inputs[1].pointer
-    if not pointer or ids.whole or ids.axis is None or padded.inputs[2].constant != -1:
+    if not pointer or ids.whole or ids.axis is None or not is_contiguous(pointer.target):
         return ids
     start = call.counting.span((sizes.parts_of(pointer.target) or ())[0])[0]
     port = call.builder.row(lambda at, by: at - tf.cast(by, at.dtype), call.views.true(ids), start)
+    pointer = pointer._replace(is_certain=places.is_tensorflows_gradient(picked.op))
     return Value(ids.dtype, ids.shape, ids.axis, port, pointer=pointer)
 
 

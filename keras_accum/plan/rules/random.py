@@ -55,6 +55,7 @@ def stateful(call: Call) -> list[Value]:
 
     def stream(used: tf.Tensor, *fresh: tf.Tensor) -> list[tf.Tensor]:
         key, high = seeds if any(seeds) else (fresh[0], number)
+        high += builder.salt
         pair = tf.stack([tf.cast(key, "int64")]), tf.stack([used, high])
         return [*(tf.bitcast(tensor, "uint64") for tensor in pair), tf.constant(_PHILOX)]
 

@@ -91,7 +91,12 @@ def _variance(call: Call, axes: list[int], result: Value) -> Value | None:
     count = call.counting.of(sizes.product(x.dims[axis] for axis in axes), LOCAL)
     node = builder.row(moments, call.views.true(x), count, outputs=3, work=3 * x.bytes()).node
     pooled = builder.meet(Pooled((3, width)), *(Port(node, i) for i in range(3)))  # type: ignore[arg-type]
-    result.whole = builder.once(lambda m: tf.reshape(tf.cast(m[2], x.dtype), shape), pooled)
+
+    def variance(moments: tf.Tensor) -> tf.Tensor:
+        """That of no rows at all is NaN, as any mean of none is."""
+        return tf.reshape(tf.cast(moments[2] * (moments[0] / moments[0]), x.dtype), shape)
+
+    result.whole = builder.once(variance, pooled)
     return result
 
 

@@ -10,7 +10,7 @@ from keras_accum.plan import places, sizes
 from keras_accum.plan.actions import Own
 from keras_accum.plan.axes import by_axes, moved, right_aligned, table
 from keras_accum.plan.call import Call
-from keras_accum.plan.counting import TRUE
+from keras_accum.plan.counting import TRUE, WHOLE
 from keras_accum.plan.nodes import Port
 from keras_accum.plan.rules import lists
 from keras_accum.plan.sizes import Dim, Size
@@ -46,9 +46,8 @@ def was_broadcast(call: Call, side: int) -> list[tuple[Dim, bool | None]]:
     def answer(ours: Dim, theirs: Dim) -> bool | None:
         if ours == 1 or ours == theirs or theirs == 1 or isinstance(ours, int):
             return ours == 1 and theirs != 1
-        is_batch = sizes.least(ours) and sizes.parts_of(ours)
-        is_equal = sizes.same_layout(ours, theirs) or frozenset((ours, theirs)) in call.views.equal
-        return False if is_batch or is_equal else None
+        fits = sizes.same_layout(ours, theirs) or call.counting.stretches_to(theirs, ours)
+        return False if fits else None
 
     return [(pair[side], answer(pair[side], pair[1 - side])) for pair in _aligned(call)]
 
@@ -94,7 +93,8 @@ def reshape(call: Call) -> list[Value]:
     if value.axis is None:
         return [value] if tuple(shape) == value.shape else call.uncut([shape])
     try:
-        axis, rows, part = _rows_after_reshape(call, value, target, shape)
+        with call.builder.attempt():
+            axis, rows, part = _rows_after_reshape(call, value, target, shape)
     except Unproven:
         return call.uncut([shape])
     shape[axis] = rows
@@ -127,7 +127,7 @@ def resolved(call: Call, shape: Sequence[Dim] | None, target: Sequence[Dim]) -> 
         pair = sizes.product(shape), sizes.product(dim for dim in target if dim != -1)
         rest = sizes.quotient(*pair)
         if rest is None and not any(map(sizes.grows, pair)) and sizes.symbols_of(pair):
-            rest = call.counting.derived("rest", lambda a, b: a // tf.maximum(b, 1), pair, tf.int32)
+            rest = call.counting.derived("rest", _divided, pair, tf.int32)
     return [rest if dim == -1 else dim for dim in target]
 
 
@@ -157,7 +157,7 @@ def _rows_after_reshape(
         outer = sizes.quotient(before[0] * parts[0].outer, before[1])
         if outer is None:
             if not growing and cut == 0 and target[0] in call.classifier.suspects:
-                call.views.reject_constant(value.rows)
+                call.views.reject_constant(value.rows, places.MaybeConstantRows)
             raise Unproven
         parts = (parts[0]._replace(outer=outer),)
 
@@ -190,18 +190,13 @@ def _per_row(call: Call, elements: Dim, width: Dim) -> Dim:
         return exact
     if not sizes.symbols_of([elements, width]):
         raise Unproven
-    message = (
-        f"A reshape at {places.place_of(call.op)} puts the end of one row and the start of the "
-        "next together, so they cannot run in micro-batches. Keep the rows as its first size."
-    )
+    claim = "a reshape does not put the end of one row and the start of the next together"
+    call.counting.assume(claim, lambda a, b: tf.equal(a % tf.maximum(b, 1), 0), [elements, width])
+    return call.counting.derived("per row", _divided, [elements, width], tf.int32, typical=1)
 
-    def divide(elements: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
-        width = tf.maximum(width, 1)
-        holds = tf.raw_ops.Assert(condition=tf.equal(elements % width, 0), data=[message])
-        with tf.control_dependencies([holds]):
-            return elements // width
 
-    return call.counting.derived("per row", divide, [elements, width], tf.int32, typical=1)
+def _divided(elements: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
+    return elements // tf.maximum(width, 1)
 
 
 def _moving(call: Call, before: Sequence[Any], after: Sequence[Any], **options: Any) -> list[Value]:
@@ -218,9 +213,12 @@ def squeeze(call: Call) -> list[Value]:
     dims = call.inputs[0].dims
     axes = [axis % len(dims) for axis in call.attribute("squeeze_dims")]
     if not axes:
-        # Without axes it would also drop the rows of a batch of one. The plan keeps them.
-        if any(not sizes.parts_of(dim) for dim in dims if not isinstance(dim, int)):
-            raise Unproven
+        for dim in (dim for dim in dims if not isinstance(dim, int)):
+            if not sizes.parts_of(dim):
+                raise Unproven
+            if not sizes.is_at_least(dim, 2):
+                claim = "`squeeze` without axes gets more than one row"
+                call.counting.assume(claim, lambda rows: tf.not_equal(rows, 1), [dim], WHOLE)
         axes = [i for i, dim in enumerate(dims) if dim == 1]
     names = [None if i in axes else i for i in range(len(dims))]
     if not axes:

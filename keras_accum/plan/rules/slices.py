@@ -4,6 +4,7 @@ Along the rows they stay row ops where they cut and join at the edges of parts, 
 a batch: a micro-batch is then slice i of each part.
 """
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
@@ -14,7 +15,7 @@ import tensorflow as tf
 from keras_accum.plan import sizes
 from keras_accum.plan.axes import by_axes, moved, same_pointer, table
 from keras_accum.plan.call import Call
-from keras_accum.plan.counting import TRUE
+from keras_accum.plan.counting import TRUE, WHOLE
 from keras_accum.plan.nodes import Port
 from keras_accum.plan.places import is_within
 from keras_accum.plan.rules import loops, ragged
@@ -193,6 +194,8 @@ class Cut(NamedTuple):
 def cuts_of(call: Call, rank: int) -> list[Cut]:
     if call.type == "Slice":
         pairs = enumerate(zip(call.sizes(1), call.sizes(2), strict=True))
+        if not all(symbol.is_size for symbol in sizes.symbols_of(call.sizes(2))):
+            raise Unproven  # It may turn out to be -1.
         return [Cut("range", i, begin, None if n == -1 else begin + n) for i, (begin, n) in pairs]
     masks = {
         k: call.attribute(f"{k}_mask")
@@ -239,19 +242,31 @@ def _length(call: Call, cut: Cut, dim: Dim) -> Dim | None:
     dims = dim, begin or 0, dim if end is None else end
     # A single row is there to be broadcast, so it must not be shared out.
     if dims[1:] in ((0, 1), (-1, dim), (dim - 1, dim)):
-        if (sizes.least(dim) or 0) > 0:
+        if sizes.is_at_least(dim, 1):
             return 1
         return call.counting.derived("one", length, dims, tf.int32, grows=False, typical=1)
     return call.counting.derived("slice", length, dims, tf.int32, typical=sizes.estimate(dim))
 
 
-def _stretch(cut: Cut, rows: Dim) -> Dim:
-    """The rows that a cut takes."""
-    begin, end = cut.begin or 0, rows if cut.end is None else cut.end
-    begin, end = (rows + edge if sizes.parts_of(-edge) else edge for edge in (begin, end))
-    if cut.kind != "range" or cut.stride != 1 or not (found := sizes.between(rows, begin, end)):
+def _stretch(call: Call, cut: Cut, rows: Dim) -> tuple[Dim, list[Port]]:
+    """The rows that a cut takes, and the op's other inputs for a micro-batch."""
+    edges = [cut.begin or 0, rows if cut.end is None else cut.end]
+    for i, edge in enumerate(edges):
+        if sizes.parts_of(-edge):
+            edges[i] = rows + edge
+            if not sizes.is_at_least(-edge, 1):
+                claim = "a slice that counts rows from the end does not count none"
+                call.counting.assume(claim, lambda count: count > 0, [-edge], WHOLE)
+    if cut.kind != "range" or cut.stride != 1 or not (found := sizes.between(rows, *edges)):
         raise Unproven
-    return found
+    # A micro-batch may have none of the rows that are counted, so its edges count from the start.
+    own = [edges[0], found] if call.type == "Slice" else [*edges, 1]
+    ports = []
+    for i, number in enumerate(own, 1):
+        entries, at = call.sizes(i), [] if cut.at is None else [cut.at]
+        entries = [number if k in at else entry for k, entry in enumerate(entries)]
+        ports.append(call.counting.of(entries, TRUE, call.inputs[i].dtype, at))
+    return found, ports
 
 
 def _sliced(call: Call, dims: Sequence[Dim], axis: int | None) -> tuple[list[Cut], list[Any], Any]:
@@ -267,17 +282,10 @@ def _sliced(call: Call, dims: Sequence[Dim], axis: int | None) -> tuple[list[Cut
     return cuts, shape, places
 
 
-def _bounds(call: Call, cut: Cut) -> list[Port]:
-    """The op's other inputs, for a micro-batch."""
-    indices = (1, 2) if call.type == "Slice" else (1, 2, 3)
-    at = [] if cut.at is None else [cut.at]
-    return [call.counting.of(call.sizes(i), TRUE, call.inputs[i].dtype, at) for i in indices]
-
-
 def slice_(call: Call) -> list[Value]:
     value, axis = call.inputs[0], call.inputs[0].axis
     cuts, shape, places = _sliced(call, value.dims, axis)
-    if value.fence and axis is None:
+    if value.fence and axis is None and len(shape) <= 1:
         return ragged.slice_fence(call, cuts[0].kind, *cuts[0][2:])
     if len(shape) == len(cuts) and all(map(Cut.is_all, cuts, value.dims)):
         return [value]
@@ -291,9 +299,11 @@ def slice_(call: Call) -> list[Value]:
     if cuts[axis].kind == "index" and is_within(call.op, "elastic_transform"):
         call.views.reject_constant(value.rows)
     try:
-        shape[places[axis]] = _stretch(cuts[axis], value.rows)
-    except (Unproven, KeyError):
+        with call.builder.attempt():
+            stretch, bounds = _stretch(call, cuts[axis], value.rows)
+    except Unproven:
         return call.uncut([shape])
+    shape[places[axis]] = stretch
     pointer, part = value.pointer, call.views.local(value)
     if pointer and (column := pointer.axis) is not None:
         kind, _, begin, end, stride = cuts[column]
@@ -303,7 +313,7 @@ def slice_(call: Call) -> list[Value]:
             columns = range(value.dims[column])  # type: ignore[arg-type]
             taken = [columns[begin]] if kind == "index" else columns[begin:end:stride]  # type: ignore[index]
             pointer = _column(value, column, taken, places.get(column))
-    (result,) = call.rows([part, *_bounds(call, cuts[axis])], [shape], [places[axis]])
+    (result,) = call.rows([part, *bounds], [shape], [places[axis]])
     result.pointer = pointer
     return [result]
 
@@ -326,13 +336,15 @@ def unslice(call: Call) -> list[Value]:
     if is_gradient and loops.is_one_row(call, cuts[axis].kind, *cuts[axis][2:], rows):
         ports = [call.views.true(piece), *_bounds_at_cursor(call, cuts[axis])]
         return loops.in_one_row(call, dims, axis, ports)
-    try:
-        own = places[axis] - len(shape) + piece.rank
-        if cuts[axis].is_all(rows) and piece.axis == own and (is_gradient or first.whole):
+    with contextlib.suppress(Unproven), call.builder.attempt():
+        if axis not in places:
+            raise Unproven
+        own, cut = places[axis] - len(shape) + piece.rank, cuts[axis]
+        fills = cut.is_all(rows) and piece.axis == own
+        if fills and (is_gradient or (first.whole and call.counting.are_equal(rows, piece.rows))):
             dims[axis] = rows = piece.rows
-            stretch = rows
-        else:
-            stretch = _stretch(cuts[axis], rows)
+            cut = cut._replace(begin=None, end=None)
+        stretch, bounds = _stretch(call, cut, rows)
         if is_gradient:
             target = call.counting.of(dims, TRUE, first.dtype, [axis])
         else:
@@ -340,9 +352,8 @@ def unslice(call: Call) -> list[Value]:
         part = call.views.true(piece)
         if own >= 0 or piece.has_rows:
             part = call.views.as_rows(piece, own, stretch, may_broadcast=not is_gradient)
-        return call.rows([target, *_bounds(call, cuts[axis]), part], [dims], [axis])
-    except (Unproven, KeyError):
-        return call.uncut([dims])
+        return call.rows([target, *bounds, part], [dims], [axis])
+    return call.uncut([dims])
 
 
 def update_slice(call: Call) -> list[Value]:
@@ -372,7 +383,7 @@ def reverse_sequence(call: Call) -> list[Value]:
 
 
 def cumulative(call: Call) -> list[Value]:
-    return ragged.ends_of(call) or _along(1)(call)
+    return ragged.running_sum(call) or _along(1)(call)
 
 
 RULES = table(

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_accum import _internals
-from keras_accum.plan import places, sizes
+from keras_accum.plan import sizes
 from keras_accum.plan.axes import table
 from keras_accum.plan.call import Call
 from keras_accum.plan.counting import LOCAL
@@ -29,9 +29,10 @@ def trusted(call: Call) -> list[Value]:
             raise Unproven
         return tapes.backward(call)
     shapes = [refined(None, t, None) for t in call.outputs] if call.is_local else _with_rows(call)
-    ports = [(call.views.true if v.has_rows else call.views.local)(v) for v in call.inputs]
+    ports = call.in_block() if call.is_local else list(map(call.views.true, call.inputs))
     if python and python.is_differentiated and not call.builder.is_trial:
-        tapes = call.classifier.taped[call.attribute("token")] = _Tapes(call, python.function)
+        tapes = _Tapes(call, python.function)
+        call.builder.put(call.classifier.taped, call.attribute("token"), tapes)
         node = tapes.forward(ports).node
     elif call.is_local:
         raise Unproven
@@ -48,19 +49,23 @@ def trusted(call: Call) -> list[Value]:
 def _with_rows(call: Call) -> list[Any]:
     """The results' shapes, if the call has rows in and out."""
     cut = [value for value in call.inputs if value.has_rows]
-    if not cut or call.is_paid:
+    # A count of rows could mean the micro-batch's or the batch's.
+    if not cut or call.is_paid or any(value.counts_rows for value in call.inputs):
         raise Unproven
     rows = cut[0].rows
     if any(value.axis != 0 or not sizes.same_layout(value.rows, rows) for value in cut):
         raise Unproven
     shapes = []
     for tensor in call.outputs:
-        is_used = tensor.consumers() or any(tensor is result for result in call.op.graph.outputs)
-        declared = _declared_shape(tensor) if is_used else [None]
+        declared = _declared_shape(tensor) if _is_used(tensor) else [None]
         if not declared or declared[0] is not None:
             raise Unproven
         shapes.append((rows, *declared[1:]))
     return shapes
+
+
+def _is_used(tensor: tf.Tensor) -> bool:
+    return bool(tensor.consumers()) or any(tensor is result for result in tensor.graph.outputs)
 
 
 def _declared_shape(tensor: tf.Tensor) -> Sequence[Any] | None:
@@ -72,23 +77,23 @@ def _declared_shape(tensor: tf.Tensor) -> Sequence[Any] | None:
         if op.type == "Reshape" and result.shape.rank and result.shape[0] is None:
             return (None, ...) if len(tensor.consumers()) == 1 else static_shape(result)
         if op.type in entrywise.RULES and (shape := _declared_shape(result)) is not None:
-            return shape
+            is_broadcast = op.type != "IdentityN" and len(op.inputs) > 1
+            return [None] * len(shape) if is_broadcast and shape[0] is None else shape
     return None
 
 
 def _checked(call: Call, value: Value) -> Value:
-    message = (
-        f"A `{call.type}` at {places.place_of(call.op)} is trusted to treat each row by itself, "
-        "so each of its results must have one entry for each row. Return one value per row, or "
-        "declare the result's true shape with `tf.ensure_shape`."
-    )
-
-    def holds(tensor: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-        return tf.equal(tf.concat([tf.shape(tensor), [-1]], 0)[0], rows)
-
     assert value.inside
     shape: Any = value.shape
-    port = call.builder.checked(message, holds, value.inside, call.counting.of(shape[0], LOCAL))
+    builder, port = call.builder, value.inside
+
+    def holds(tensor: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+        has_rank = shape[-1] is ... or tf.equal(tf.rank(tensor), len(shape))
+        return tf.equal(tf.concat([tf.shape(tensor), [-1]], 0)[0], rows) & has_rank
+
+    claim = "code that no graph shows returns one entry for each row"
+    if _is_used(call.outputs[port.output]):
+        port = builder.assume(claim, holds, port, call.counting.of(shape[0], LOCAL), guarding=port)
     if shape[-1] is ...:
         shape = shape[0], None
         port = call.builder.row(lambda tensor: tf.reshape(tensor, [tf.shape(tensor)[0], -1]), port)

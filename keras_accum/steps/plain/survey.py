@@ -43,7 +43,7 @@ def survey(step: Learner, settings: Settings, batches: MicroBatches, training: b
                 loss = Loss(model, data, y_pred, _tensors.count_rows(data), training)
                 found.needs_totals = weighting.needs_totals(loss)
                 if training:
-                    step.warn_of_coupling(loss)
+                    step.warn_of_coupling(loss, only_of_keras=True)  # The probe tests others.
                 step.log.reserve()
         step.window.moments.reserve(calls)
         found.norms = [call.layer for call in calls]

@@ -170,9 +170,12 @@ class Learner:
             marks = [i if i in self.added else None for i in self.accumulator.indices(variables)]
             _internals.drop_missing(self.optimizer, marks, variables)
 
-    def warn_of_coupling(self, loss: Loss) -> None:
+    def warn_of_coupling(self, loss: Loss, only_of_keras: bool = False) -> None:
         for term in loss.terms:
-            if term.loss is not None and term.may_couple_rows:
+            if term.loss is None or not term.may_couple_rows:
+                continue
+            code = getattr(term.loss, "fn", type(term.loss).call)
+            if not only_of_keras or getattr(code, "__module__", "").startswith("keras."):
                 self.messages.warn(
                     f"The loss '{term.loss.name}' sees all rows at once. keras_accum takes it for "
                     f"a {'sum' if term.basis == 'sum' else 'mean'} over rows; if it couples them, "
