@@ -1,6 +1,7 @@
 """A GAN on Fashion-MNIST: the updates of 128 images, from 32 at a time.
 
-The class is plain Keras. Only `main` knows of accumulation.
+The critic is updated twice for each update of the generator. The class is plain Keras, and only
+`main` knows of accumulation.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from keras import layers, ops
 import keras_accum
 
 NOISE = 32
+CRITIC_STEPS = 2
 
 
 def generator() -> keras.Model:
@@ -37,28 +39,41 @@ class Gan(keras.Model):
         self.seed = keras.random.SeedGenerator(0)
         self.built = True
 
-    def compile(self, for_generator: keras.Optimizer, for_critic: keras.Optimizer) -> None:
-        super().compile()
-        self.for_generator, self.for_critic = for_generator, for_critic
+    def compile(self, for_critic: keras.Optimizer, for_generator: keras.Optimizer) -> None:
+        super().compile(optimizer=for_critic)
+        self.for_generator = for_generator
 
     def draw(self, rows: Any) -> Any:
         return self.generator(keras.random.normal((rows, NOISE), seed=self.seed))
 
-    def train_step(self, real: Any) -> dict[str, Any]:
+    def train_critic(self, real: Any) -> Any:
         rows = ops.shape(real)[0]
         images = ops.concatenate([real, self.draw(rows)])
         labels = ops.concatenate([ops.ones((rows, 1)), ops.zeros((rows, 1))])
         with tf.GradientTape() as tape:
             logits = self.critic(images, training=True)
-            critic_loss = ops.mean(ops.binary_crossentropy(labels, logits, from_logits=True))
+            loss = ops.mean(ops.binary_crossentropy(labels, logits, from_logits=True))
         weights = self.critic.trainable_weights
-        self.for_critic.apply(tape.gradient(critic_loss, weights), weights)
+        self.optimizer.apply(tape.gradient(loss, weights), weights)
+        return loss
 
+    def train_generator(self, rows: Any) -> Any:
         with tf.GradientTape() as tape:
-            generator_loss = ops.mean(ops.softplus(-self.critic(self.draw(rows), training=True)))
+            loss = ops.mean(ops.softplus(-self.critic(self.draw(rows), training=True)))
         weights = self.generator.trainable_weights
-        self.for_generator.apply(tape.gradient(generator_loss, weights), weights)
+        self.for_generator.apply(tape.gradient(loss, weights), weights)
+        return loss
+
+    def train_step(self, real: Any) -> dict[str, Any]:
+        for _ in range(CRITIC_STEPS):
+            critic_loss = self.train_critic(real)
+        generator_loss = self.train_generator(ops.shape(real)[0])
         return {"critic_loss": critic_loss, "generator_loss": generator_loss}
+
+
+def optimizers() -> list[keras.Optimizer]:
+    """The critic's and the generator's."""
+    return [keras.optimizers.Adam(rate, beta_1=0.5) for rate in (2.5e-4, 2e-3)]
 
 
 def main() -> None:
@@ -70,8 +85,7 @@ def main() -> None:
 
     keras.utils.set_random_seed(0)
     model = keras_accum.with_accumulation(Gan())
-    optimizers = (keras.optimizers.Adam(rate, beta_1=0.5) for rate in (2e-3, 5e-4))
-    model.compile(*optimizers, micro_batch_size=32)
+    model.compile(*optimizers(), micro_batch_size=32)
     print(keras_accum.explain(model, images[:128]))
     model.fit(images, batch_size=128, epochs=args.epochs)
 

@@ -6,7 +6,7 @@ import re
 import keras
 import numpy as np
 import tensorflow as tf
-from planning import Planned, differentiated
+from planning import Planned, differentiated, tensors
 from reference import rng
 
 from keras_accum import _distribute
@@ -46,6 +46,26 @@ def inputs(rows=7):
         "ids": tf.RaggedTensor.from_tensor(whole_numbers(4, 4), lengths),
         "sparse": tf.sparse.from_dense(uniform(4) * (uniform(4) > 0.5)),
         "shared": uniform(4)[:1],
+        "signed": whole_numbers(4),
+    }
+
+
+def awkward_inputs(rows=7):
+    """Ties, zeros, empty rows, a selection that is nearly empty, and negative or huge integers."""
+    random, usual = rng(rows), inputs(rows)
+    lengths = random.integers(0, 3, rows).astype("int32") * (np.arange(rows) % 3 > 0)
+    return usual | {
+        "x": np.round(2 * usual["x"] - 0.5) / 2,
+        "y": np.repeat(usual["y"][:1], rows, 0),
+        "v": np.round(usual["v"]),
+        "length": lengths.astype("int32"),
+        "label": np.zeros(rows, "int32"),
+        "b": usual["b"] & (lengths > 0)[:, None],
+        "keep": np.arange(rows) == 5,
+        "signed": random.choice([-2, -1, 0, 1, 2**31 - 1], rows).astype("int32"),
+        "ragged": tf.RaggedTensor.from_tensor(usual["x"], lengths),
+        "ids": tf.RaggedTensor.from_tensor(usual["n"], lengths),
+        "sparse": tf.sparse.from_dense(usual["x"] * (lengths > 0)[:, None]),
     }
 
 
@@ -76,11 +96,25 @@ def plan_of(cases, gradients=True, helpers=None, **options):
                 results[case] = (differentiated(run) if gradients else run)(*tensors)
         return results
 
-    def data(rows=7):
-        made = inputs(rows)
+    def data(rows=7, make=inputs):
+        made = make(rows)
         return [made[name] for name in names]
 
     return Planned(function, data(), **options), data
+
+
+def check_awkward(planned, data, pairs):
+    """For pairs of rows and micro-batch sizes. The traced function must accept at least one."""
+    accepted = 0
+    for rows, size in pairs:
+        given = data(rows, awkward_inputs)
+        try:
+            planned.traced(*tensors(given))
+        except tf.errors.InvalidArgumentError:
+            continue
+        planned.check(given, size)
+        accepted += 1
+    assert accepted
 
 
 def run_whole(planned, cases):

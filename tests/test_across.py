@@ -300,6 +300,40 @@ def test_no_false_alarm_on_noise_or_loops(cls):
     assert diagnosis(cls)[1] == []
 
 
+def with_loss(function):
+    """Its loss is a function of each row's."""
+
+    class Choosing(models.Own):
+        def objective(self, x, y):
+            return function(ops.mean(ops.square(self.net(x) - y), 1))
+
+    return Choosing
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda t: tf.where(tf.reduce_mean(t) > 1, tf.reduce_mean(t), 0.0),
+        lambda t: tf.cond(tf.reduce_mean(t) > 1, lambda: tf.reduce_mean(t), lambda: 0.0),
+        lambda t: tf.reduce_mean(tf.cond(tf.reduce_mean(t) > 1, lambda: t, lambda: t * t)),
+        lambda t: tf.reduce_mean(t) * tf.cast(tf.reduce_mean(t) > 1, t.dtype),
+        lambda t: tf.maximum(tf.reduce_mean(t), 1.0),
+    ],
+    ids=["where", "cond", "cond of rows", "factor", "maximum"],
+)
+def test_a_choice_by_a_mean_over_the_batch_is_warned_of(function):
+    _, said = diagnosis(with_loss(function))
+    assert any("test_across.py" in text and "micro_batch_size" in text for text in said), said
+
+
+def test_a_guard_against_a_count_of_zero_is_no_choice():
+    def guarded(t):
+        rows = tf.cast(tf.shape(t)[0], t.dtype)
+        return tf.where(rows > 0, tf.reduce_sum(t) / rows, 0.0)
+
+    assert diagnosis(with_loss(guarded))[1] == []
+
+
 def analysed(cases, loss="mse", metrics=()):
     """Traces one step, which warns of whatever the diagnosis finds."""
 
@@ -355,11 +389,17 @@ def test_no_false_alarm_on_the_layers_of_keras(start):
 def test_the_losses_of_keras_warn_only_if_they_couple_rows(name, arguments, call):
     model, inputs = analysed([], eval(f"keras.losses.{name}({arguments})"))
     labels = inputs["label" if "label" in call else "y"]
+    if name == "CTC":  # It takes a sequence of logits.
+        model = with_accumulation(keras.Sequential([keras.Input((6, 4)), layers.Dense(4)]))
+        model.compile("sgd", keras.losses.CTC(), accumulation_steps=2)
+        inputs, labels, weights = inputs["seq"], inputs["k"][:, :2], inputs["v"]
+    else:
+        weights = inputs["v"]
     if name in ("Dice", "Tversky", "Circle"):
         with pytest.warns(UserWarning, match="micro_batch_size"):
-            trace(model, inputs, labels, inputs["v"] if name == "Circle" else None)
-    elif name != "CTC":
-        trace(model, inputs, labels, inputs["v"])
+            trace(model, inputs, labels, weights if name == "Circle" else None)
+    else:
+        trace(model, inputs, labels, weights)
 
 
 def test_no_false_alarm_on_the_metrics_of_keras():

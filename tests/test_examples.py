@@ -3,6 +3,8 @@
 import os
 import re
 
+import keras
+import numpy as np
 import pytest
 from reference import TESTS, run_python
 
@@ -32,7 +34,6 @@ def test_multi_worker():
     [
         ("fashion_mnist", 6400, "Test accuracy", 0.7),
         ("contrastive", 10240, "out of 1000 for", 2),
-        ("gan", 12800, "with the real one:", 0.7),
         ("unet", 512, "test images:", 0.8),
     ],
 )
@@ -41,6 +42,33 @@ def test_fashion_mnist(name, rows, words, least, tmp_path):
         EXAMPLES / f"{name}.py", *FILES, "--rows", rows, cwd=tmp_path, TFDS_DATA_DIR=tmp_path
     )
     assert number_after(words, output) > least
+
+
+def test_the_gan_draws_a_picture(tmp_path):
+    run_python(EXAMPLES / "gan.py", *FILES, "--rows", 512, cwd=tmp_path, TFDS_DATA_DIR=tmp_path)
+    picture = np.asarray(keras.utils.load_img(tmp_path / "gan.png", color_mode="grayscale"))
+    assert picture.shape == (4 * 28, 16 * 28) and picture.std() > 0
+
+
+_FIRST_UPDATES = """
+import argparse, sys
+sys.path.insert(0, sys.argv.pop(1))
+import fashion_mnist, gan, reference
+
+parser = argparse.ArgumentParser()
+fashion_mnist.add_arguments(parser, rows=128 + 128 + 70, epochs=1)
+images, _ = fashion_mnist.arrays(parser.parse_args(), "train")
+arguments = lambda: dict(zip(("for_critic", "for_generator"), gan.optimizers()))
+options = {"data": images, "sizes": (128, 128, 70), "arguments": arguments}
+ours = reference.fitted(gan.Gan, micro_batch_size=32, **options)
+reference.assert_same_model(ours, reference.fitted(gan.Gan, **options))
+print("critic updates:", int(ours.optimizer.iterations))
+"""
+
+
+def test_the_first_updates_of_the_gan_are_those_of_stock_keras(tmp_path):
+    output = run_python("-c", _FIRST_UPDATES, EXAMPLES, *FILES, TFDS_DATA_DIR=tmp_path)
+    assert number_after("critic updates:", output) == 6
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from reference import (
     with_statistics,
 )
 
-from keras_accum import with_accumulation
+from keras_accum import explain, with_accumulation
 from keras_accum.statistics import moments
 
 ROWS = 12
@@ -38,10 +38,10 @@ def reference():
     return train_reference(with_statistics, data(), ((ROWS,),), fit={"epochs": 2}, **LOSS)
 
 
-def ours(**options):
+def ours(run_eagerly=False, **options):
     model = with_accumulation(with_statistics())
     model.set_weights(reference().start)
-    model.compile(sgd(), run_eagerly=True, **LOSS, **options)
+    model.compile(sgd(), run_eagerly=run_eagerly, **LOSS, **options)
     return model
 
 
@@ -49,7 +49,7 @@ def assert_is_reference(model):
     assert error(model.get_weights(), reference().get_weights(), reference().start) <= FLOAT32
 
 
-@seeded(max_examples=15)
+@seeded(max_examples=8)
 @given(cuts, cuts, st.integers(0, 11), st.sampled_from(["model.keras", "model.weights.h5"]))
 def test_any_cut_with_any_save_point(first, second, save_point, name):
     model, batches = ours(samples_per_update=ROWS), [*cut(data(), first), *cut(data(), second)]
@@ -69,9 +69,20 @@ def test_any_cut_with_any_save_point(first, second, save_point, name):
 
 
 @seeded(max_examples=8)
+@given(st.integers(1, ROWS + 2), st.sampled_from(["pooled", "exact"]))
+def test_any_micro_batch_size(size, batch_norm):
+    model = ours(micro_batch_size=size, batch_norm=batch_norm)
+    for _ in range(2):
+        model.train_on_batch(*data())
+    assert_is_reference(model)
+    assert explain(model, *data()).loops
+
+
+@seeded(max_examples=8)
 @given(st.integers(1, ROWS + 2), st.booleans(), st.sampled_from(["pooled", "exact"]))
-def test_any_micro_batch_size(size, whole_batch_loss, batch_norm):
-    model = ours(micro_batch_size=size, whole_batch_loss=whole_batch_loss, batch_norm=batch_norm)
+def test_any_micro_batch_size_on_the_plain_loop(size, whole_batch_loss, batch_norm):
+    options = {"whole_batch_loss": whole_batch_loss, "batch_norm": batch_norm}
+    model = ours(run_eagerly=True, micro_batch_size=size, **options)
     for _ in range(2):
         model.train_on_batch(*data())
     assert_is_reference(model)

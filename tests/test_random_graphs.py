@@ -48,6 +48,23 @@ MIXING = [
 ]
 
 
+# Their plans hold only for some values, or seem to hold for all.
+AWKWARD = [
+    "A + tf.reduce_sum(tf.sin(tf.boolean_mask(B, tf.sequence_mask(length - 1, 4))))",
+    "A * tf.sin(tf.cast(tf.concat([[0], tf.cumsum(signed)], 0)[1:] % 7, 'float32'))[:, None]",
+    "A * tf.sin(tf.cast(tf.cumsum(tf.cast(signed, 'int8'), exclusive=True), 'float32'))[:, None]",
+    "A + tf.gather(tf.reshape(B, [-1]), tf.abs(tf.range(rows) * 4 + length - 1))[:, None]",
+    "A + tf.gather(tf.reshape(B, [-1]), tf.range(rows) * 4 + 3 - tf.sign(length))[:, None]",
+    "A + tf.gather(tf.reshape(B, [-1]), tf.range(rows) * 4 + (rows - 1) % 3 * length)[:, None]",
+    "A * tf.cast(1 + tf.size(B[keep]) // tf.maximum(tf.size(B[keep]), 1), 'float32')",
+    "A + tf.reduce_sum(tf.RaggedTensor.from_tensor(B, length), 1)[:, None]",
+    "A + tf.reduce_sum(tf.tanh(B[keep]), 0)",
+    "A + tf.reduce_max(B, 0) * tf.reduce_min(x)",
+    "A + tf.reduce_mean(tf.reshape(B, [4, -1]), 1)",
+    "A + B[:, :1] * tf.reduce_sum(B[:1], 0)",
+]
+
+
 def graph(seed, ops):
     """Five ops, each on two of the tensors so far. Returns the last one and one other."""
     random, names, steps = rng(seed), ["x", "y"], []
@@ -81,3 +98,12 @@ def test_graphs_that_do_not_run_nothing_whole(seed):
     assert not planned.whole
     for rows, size in ((1, 4), (11, 3), (2003, 500)):
         planned.check(data(rows), size)
+
+
+@pytest.mark.parametrize("seed", seeds(6, 20))
+@pytest.mark.slow_on_two
+def test_graphs_on_awkward_values(seed, strategy):
+    """The rows and the micro-batch's size also equal 1, each other, and the other axis's length."""
+    case = graph(seed, [op for op in ROW_WISE if "reduce_mean(tf.boolean" not in op] + AWKWARD * 3)
+    planned, data = expressions.plan_of([case], helpers=HELPERS, strategy=strategy)
+    expressions.check_awkward(planned, data, ((1, 1), (4, 4), (4, 1), (7, 4), (12, 3)))

@@ -46,6 +46,12 @@ def test_what_mixes_rows_is_exact(group):
     check_cases(group, rows=(7, 1, 2), whole=None)
 
 
+@pytest.mark.parametrize("group", in_groups(cases.ROW_WISE + cases.MIXING, 6, quick=4))
+def test_on_awkward_values(group):
+    planned, data = expressions.plan_of(group, helpers=cases.HELPERS)
+    expressions.check_awkward(planned, data, ((1, 1), (4, 4), (4, 1), (7, 3)))
+
+
 @pytest.mark.parametrize("group", in_groups(cases.ROW_WISE + cases.MIXING, 6, quick=8))
 def test_on_two_replicas(group, mirrored):
     """With one row or two, the first replica has none."""

@@ -161,7 +161,7 @@ class InCond(layers.Layer):
         self.norm.build(shape)
 
     def call(self, x):
-        return ops.cond(ops.sum(x) > 0, lambda: self.norm(x), lambda: x)
+        return ops.cond(ops.sum(self.norm.gamma) > 0, lambda: self.norm(x), lambda: x)
 
 
 @pytest.mark.parametrize(("layer", "cause"), [(OwnUpdate, "super"), (InCond, "inside a `cond`")])

@@ -106,6 +106,6 @@ def classified(
     classifier = Classifier(builder, suspects)
     arguments = inputs.values(classifier, signature)
     arguments += [classifier.capture(tensor) for tensor in function.captured_inputs]
-    return classifier, [
-        classifier.views.whole(v) for v in classifier.visit(function.graph, arguments)
-    ]
+    results = [classifier.views.whole(v) for v in classifier.visit(function.graph, arguments)]
+    classifier.views.counting.close()
+    return classifier, results

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_accum.plan.places import Place
 
-_NUMBER = re.compile(r"keras_accum's assumption (\d+)")
+_NUMBER = re.compile(r"assumption (\d+) of keras_accum")
 
 
 class Assumption(NamedTuple):
@@ -25,9 +25,9 @@ class Assumption(NamedTuple):
     def failure(self, number: int) -> str:
         """The text of the error. Users see it only where the step cannot be run again."""
         return (
-            f"This batch breaks keras_accum's assumption {number}, that {self.claim} (`{self.op}` "
-            f"at {self.place}). The step cannot be run again on another plan within your own "
-            "`tf.function`. Use `fit` or `train_on_batch`, or change that line."
+            f"This batch breaks assumption {number} of keras_accum, that {self.claim} "
+            f"(`{self.op}` at {self.place}). The step cannot be run again on another plan within "
+            "your own `tf.function`. Use `fit` or `train_on_batch`, or change that line."
         )
 
 

@@ -168,8 +168,9 @@ def _block(
     now = [len(_internals.own_losses(layer)) for layer in _internals.all_layers(owner)]
     if kind != "pooled" and any(t.shape[0] is None for t in tensors):
         _check_results(name, results, adds_loss=any(map(int.__gt__, now, losses)))
+    results = _through(edge("out"), results)
     markers.mark("end", tensors[:1], number)
-    return _through(edge("out"), results)
+    return results
 
 
 def _parts(structure: Any) -> list[tf.Tensor]:

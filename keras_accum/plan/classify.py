@@ -64,12 +64,13 @@ class Classifier:
     def visit(self, graph: tf.Graph, arguments: Sequence[Value]) -> list[Value]:
         """The values of a function's results."""
         values = {id(tensor): value for tensor, value in zip(graph.inputs, arguments, strict=True)}
-        outer, blocks = (self.builder.origin, self.is_in_block), markers.blocks_around(graph)
+        outer, openings = (self.builder.origin, self.is_in_block), markers.openings(graph)
         try:
             for op in _in_order(graph):
                 if not (op.outputs and id(op.outputs[0]) in values):
                     self.builder.origin = op
-                    self.is_in_block = outer[1] or blocks.get(op) in self.blocks
+                    opening = op in openings and markers.marker_of(openings[op])
+                    self.is_in_block = outer[1] or bool(opening and opening.number in self.blocks)
                     results = self._classify(op, [values[id(tensor)] for tensor in op.inputs])
                     values.update(zip(map(id, op.outputs), results, strict=True))
         finally:
@@ -151,8 +152,10 @@ def _in_order(graph: tf.Graph) -> Iterator[tf.Operation]:
     ops = graph.get_operations()
     ends = [*(tensor.op for tensor in graph.outputs), *filter(_has_place, ops)]
     number, sorter = {op: i for i, op in enumerate(ops)}, graphlib.TopologicalSorter[int]()
+    openings = markers.openings(graph)
     for op in reach(ends, lambda op: (tensor.op for tensor in op.inputs)):
-        sorter.add(number[op], *(number[tensor.op] for tensor in op.inputs))
+        parents = [*(tensor.op for tensor in op.inputs), *filter(None, [openings.get(op)])]
+        sorter.add(number[op], *(number[parent] for parent in parents))
     placed = [number[op] for op in ops if _has_place(op)]
     for earlier, later in itertools.pairwise(placed):
         sorter.add(later, earlier)

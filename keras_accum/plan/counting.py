@@ -26,7 +26,8 @@ class Counting:
         self._members: dict[Dim, frozenset[Dim]] = {}
         # What the body of a `while` assumes of sizes, which is checked ahead of the `while`.
         self.postponed: list[Callable[[], Any]] = []
-        self.batch = Space(
+        self._symbols: list[Symbol] = []
+        self.batch = self._space(
             lambda: builder.given(Kind.ONCE, "total"),
             grows=True,
             least=1,
@@ -43,7 +44,21 @@ class Counting:
 
     def symbol(self, whole: Lazy | None, inside: Lazy | None = None, **facts: Any) -> Size:
         whole, inside = (make and self.lazily(make) for make in (whole, inside))
-        return Size.of(Symbol(whole, inside, is_trial=self.builder.is_trial, **facts))
+        self._symbols.append(Symbol(whole, inside, is_trial=self.builder.is_trial, **facts))
+        return Size.of(self._symbols[-1])
+
+    def _space(self, whole: Lazy, **facts: Any) -> Space:
+        self._symbols.append(space := Space(whole, **facts))
+        return space
+
+    def close(self) -> None:
+        """Cuts the symbols off from the plan, once it has all its nodes.
+
+        Sizes lie in NumPy's arrays, where Python finds no cycles. So the trace would never be freed.
+        """
+        for symbol in self._symbols:
+            for own in (symbol, symbol.local) if isinstance(symbol, Space) else (symbol,):
+                vars(own).update({key: None for key, value in vars(own).items() if callable(value)})
 
     def measured(self, inside: Lazy) -> Size:
         """A size that only a loop can see. Between the loops it is the largest that any saw."""
@@ -102,7 +117,7 @@ class Counting:
     def ragged(self, count: Lazy, typical: float = 1.0, selected_from: Dim | None = None) -> Space:
         """Entries whose number in each micro-batch the data decides."""
         count = self.lazily(count)
-        return Space(
+        return self._space(
             self.lazily(lambda: self._sum(count())),
             grows=True,
             typical=typical,
@@ -127,7 +142,7 @@ class Counting:
         def make() -> Space:
             offset = self.lazily(lambda: edge(batch.offset))
             count = lambda: builder.row(tf.subtract, edge(batch.offset, batch.count), offset())  # noqa: E731
-            return Space(
+            return self._space(
                 lambda: self.of(total, WHOLE),
                 grows=True,
                 typical=sizes.estimate(total),

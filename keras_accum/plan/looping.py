@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from keras_accum import _sums
-from keras_accum.plan import regions
-from keras_accum.plan.actions import Copy, Given, Merge, Own
+from keras_accum.plan import regions, xla
+from keras_accum.plan.actions import Given
 from keras_accum.plan.assumptions import Check
 from keras_accum.plan.nodes import Kind, Node, Port
 from keras_accum.plan.regions import Step
@@ -85,16 +85,12 @@ class _Writer:
     def _steps(self) -> Iterator[Step]:
         """Under XLA the cutting comes first and the combining last, and both stay outside it."""
         loop, in_xla = self.loop, self.replica.program.is_compiled
-        rows, outside = [node for node in loop.nodes if node.kind is Kind.ROW], set()
-        inside = set(rows)
-        for node in rows:
+        outside = xla.cutting(loop)
+        inside = {node for node in loop.nodes if node.kind is Kind.ROW} - set(outside)
+        for node in loop.nodes:
             if isinstance(node.action, Given):
                 yield Step(functools.partial(self._given, node.action.name), [_ROUND], [Port(node)])
-            is_traced = isinstance(node.action, Copy | Own | Merge) or node.guard or node.work
-            if not is_traced and not any(parent in inside for parent in node.parents()):
-                outside.add(node)
-                inside.remove(node)
-        yield from self.replica.steps([node for node in rows if node in outside], lambda _: False)
+        yield from self.replica.steps(outside, lambda _: False)
         late = []
         for node in loop.nodes:
             can_wait = isinstance(node.action, Check) and not node.action.guards_shapes

@@ -43,13 +43,13 @@ def is_marker(op: tf.Operation) -> bool:
     return op.type == "IdentityN" and marker_of(op) is not None
 
 
-def blocks_around(graph: tf.Graph) -> dict[tf.Operation, int]:
-    """For each op that was traced within a block, that block's number."""
-    found, number = {}, None
+def openings(graph: tf.Graph) -> dict[tf.Operation, tf.Operation]:
+    """For each op that was traced within a block, the marker that opened that block."""
+    found, opening = {}, None
     for op in graph.get_operations():
         marker = marker_of(op) if op.type == "IdentityN" else None
         if marker and marker.kind in (*BLOCKS, "end"):
-            number = None if marker.kind == "end" else marker.number
-        elif number is not None:
-            found[op] = number
+            opening = None if marker.kind == "end" else op
+        elif opening is not None:
+            found[op] = opening
     return found

@@ -15,6 +15,7 @@ from keras_accum.plan.builder import Note
 from keras_accum.plan.inputs import Signature
 from keras_accum.plan.nodes import Kind, Node, Port
 from keras_accum.plan.schedule import Loop
+from keras_accum.plan.totals import Joined
 
 
 @dataclasses.dataclass
@@ -50,6 +51,12 @@ class Program:
     @property
     def is_compiled(self) -> bool:
         return self.in_xla and self.obstacle is None
+
+    @property
+    def has_lists(self) -> bool:
+        """Whether a loop keeps or joins its micro-batches' results, in lists that XLA lacks."""
+        totals = [meet.action for loop in self.loops for meet in loop.meets]
+        return any(loop.keeps for loop in self.loops) or any(isinstance(t, Joined) for t in totals)
 
     @functools.cached_property
     def givens(self) -> list[Node]:

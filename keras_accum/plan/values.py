@@ -141,6 +141,12 @@ class Value:
             return call.inputs[0].is_zeros
         return bool(self.made_by("ZerosLike"))
 
+    @property
+    def is_new_list(self) -> bool:
+        """Whether it is a TensorList that holds nothing yet, and would take items of any rows."""
+        call = self.made_by("TensorListReserve", "EmptyTensorList")
+        return bool(call) and call.inputs[0].entries is not None and not call.inputs[0].counts_rows
+
     def made_by(self, *kinds: str) -> Any:
         """Its `Call`, if that is of one of these op types."""
         return self.source if self.source and self.source.type in kinds else None

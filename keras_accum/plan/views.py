@@ -132,7 +132,10 @@ class Views:
             return self.true(value)
         if value.whole or not value.has_rows:
             return self.cut(value, axis, rows, may_broadcast)
-        if value.axis != axis:
+        # A selection may be meant to be a single row, so it is not assumed to be all of them.
+        is_selection = any(getattr(s, "selected_from", None) for s in sizes.symbols_of([dim, rows]))
+        may_be_single = may_broadcast and is_selection and not self.counting.are_equal(dim, rows)
+        if value.axis != axis or may_be_single:
             raise Unproven
         return self.realigned(value, rows)
 

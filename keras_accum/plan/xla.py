@@ -11,14 +11,27 @@ import tensorflow as tf
 
 from keras_accum._graphs import reach
 from keras_accum.plan import sizes
-from keras_accum.plan.actions import Copy
+from keras_accum.plan.actions import Copy, Merge, Own
+from keras_accum.plan.assumptions import Check
 from keras_accum.plan.builder import Note
 from keras_accum.plan.call import Call
-from keras_accum.plan.nodes import Kind, Port
+from keras_accum.plan.nodes import Kind, Node, Port
 from keras_accum.plan.schedule import Loop
 from keras_accum.plan.values import Value
 
 _SELECTING = ("Where", "Unique", "DynamicPartition", "NonMaxSuppression", "ListDiff")
+
+
+def cutting(loop: Loop) -> list[Node]:
+    """The row ops that only cut the micro-batch out. They come first, and are not compiled."""
+    found, compiled = [], set()
+    for node in (node for node in loop.nodes if node.kind is Kind.ROW):
+        is_traced = isinstance(node.action, Copy | Own | Merge) or node.guard or node.work
+        if is_traced or not compiled.isdisjoint(node.parents()):
+            compiled.add(node)
+        else:
+            found.append(node)
+    return found
 
 
 def obstacles(
@@ -35,8 +48,20 @@ def obstacles(
         if note.kind == "whole" and note.node.guard and note.node in feeding:
             yield Note("whole in a branch", note.node, note.op)
     entering = [port for node in inside for port in node.inputs if port.node.kind is not Kind.ROW]
-    for port in filter(_is_list, [*entering, *(port for loop in loops for port in loop.keeps)]):
+    leaving = [port for loop in loops for port in (*loop.keeps, *_across_checks(loop))]
+    for port in filter(_is_list, [*entering, *leaving]):
         yield Note("list", port.node, port.node.origin)
+
+
+def _across_checks(loop: Loop) -> Iterator[Port]:
+    """What passes a check that cannot wait, which lies between two compiled functions."""
+    ahead, earlier, latest = set(cutting(loop)), set[Node](), list[Node]()
+    for node in loop.nodes:
+        if isinstance(node.action, Check) and node.action.guards_shapes and node not in ahead:
+            earlier.update(latest)
+            latest.clear()
+        yield from (port for port in node.inputs if port.node in earlier)
+        latest.append(node)
 
 
 def _depends_on_data(call: Call, value: Value) -> bool:

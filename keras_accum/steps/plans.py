@@ -82,12 +82,14 @@ class Plans:
                 refused = plan.refused | {assumption}
                 program = traced.planned(refused, self._salt())
             plan.relaxed[assumption] = Plan(plan.traced, program, refused)
-        self._step.messages.notice(
-            f"A batch broke the plan's assumption that {assumption.claim} (`{assumption.op}` at "
-            f"{assumption.place}). The step runs again on a plan without it. The result is exact, "
-            "but batches of this shape may take more memory.",
-            assumption,
-        )
+        # An op's gradient assumes what the op does, and is not worth a notice of its own.
+        if all(earlier.claim != assumption.claim for earlier in plan.refused):
+            self._step.messages.notice(
+                f"A batch broke the plan's assumption that {assumption.claim} (`{assumption.op}` "
+                f"at {assumption.place}). The step runs again on a plan without it. The result is "
+                "exact, but batches of this shape may take more memory.",
+                assumption,
+            )
         self._tell_of(plan.relaxed[assumption], layout)
         return plan.relaxed[assumption]
 

@@ -211,6 +211,16 @@ class _Batches:
         with _messages.blaming_us(Refused):
             return program.pack(emit(program, own, size, self.step.after_loops))
 
+    def _unsplit(self, program: Program, batch: shares.Batch) -> Any:
+        self.step.messages.notice(
+            f"`{self.phase}_step` is called within your own function with `jit_compile=True`, and "
+            "its plan keeps results between loops, which XLA cannot. So it runs on the whole batch "
+            "at once. The result is the large batch's, but no memory is saved. Pass `jit_compile` "
+            "to `compile` instead.",
+            ("unsplit", self.phase),
+        )
+        return program.function(*batch.tensors)
+
     def _plainly(self, data: Any) -> Any:
         step = self.step
         if self._plain is None or self._plain[0] != step.size:
@@ -241,6 +251,8 @@ class _Batches:
                 return lambda: self._tell_why(batch)
             if tf.executing_eagerly():
                 return (self._on_plans(plan, batch),)
+            if _internals.in_xla() and plan.program.has_lists and len(_distribute.devices()) == 1:
+                return (self._unsplit(plan.program, batch),)
             return (self._emit(plan.program, batch.tensors, self.step.size),)
 
         found = _distribute.once(across_replicas, data)

@@ -106,14 +106,14 @@ def _enter(call: Call, value: Value, like: Value) -> Value:
 def _result(call: Call, block: Block, value: Value) -> Value:
     lead, axis = block.lead, block.lead.axis or 0
     port = call.views.local(value)
-    if value.dims[axis] != sizes.localized(lead.rows):
+    if block.kind == "vouched" and value.dims[axis] != sizes.localized(lead.rows):
         message = (
             f"A call at {places.place_of(call.op)} is marked `row_wise`, so each of its results "
             "must have one entry for each row."
         )
         rows = call.counting.of(lead.rows, LOCAL)
         verdict = call.builder.row(lambda t, rows: tf.equal(tf.shape(t)[axis], rows), port, rows)
-        port = call.builder.demand(message, verdict, port)
+        port = call.builder.demand(message, verdict, port, guards_shapes=False)
     is_known = [all(s.whole and not s.grows for s in sizes.symbols_of([d])) for d in value.dims]
     shape = [dim if known else None for dim, known in zip(value.dims, is_known, strict=True)]
     shape[axis] = lead.rows

@@ -78,7 +78,11 @@ def select(call: Call) -> list[Value]:
     # `keras.ops.take` wraps negative indices around.
     test = condition.made_by("Less")
     is_wrap = test and test.inputs[0] is options[1] and test.inputs[1].is_zeros
-    if is_wrap and condition.shape == options[0].shape == options[1].shape and _is_plain(options[1]):
+    if (
+        is_wrap
+        and condition.shape == options[0].shape == options[1].shape
+        and _is_plain(options[1])
+    ):
         return _never_negative(call, options[1])
     # `vectorized_map` takes row 0 for all if there is just one.
     test, numbers = condition.made_by("Greater"), options[0].before("Reshape").made_by("Range")
@@ -215,6 +219,8 @@ def subtract(call: Call) -> list[Value]:
     is_shifted = first and is_contiguous(first.target) and not any(v.absolute for v in call.inputs)
     if first and is_shifted and first.axis is None and same_pointer(first, second):
         return entrywise(call, pointers=([0, 1], [None]))  # The micro-batch's start cancels.
+    if first and first.axis is None and first.stride != 1 and not second:
+        return _on_pointer(call, 0, first._replace(is_certain=False))
     return entrywise(call)
 
 

@@ -37,7 +37,13 @@ def _items(call: Call) -> Items:
     is_in_block = call.is_local and not call.builder.is_trial
     if is_in_block or not any(v.has_rows or v.counts_rows for v in call.inputs):
         raise Unproven
-    return call.inputs[0].items or Items()
+    first = call.inputs[0]
+    # What a list holds that was filled whole is not known. A `while` looks at its own first.
+    if first.dtype == tf.variant and not (
+        first.items or first.is_new_list or call.builder.is_trial
+    ):
+        raise Unproven
+    return first.items or Items()
 
 
 def _is_cursor(call: Call, index: int, items: Items) -> bool:
@@ -61,6 +67,14 @@ def _zeros_with_rows(call: Call, shape: Value) -> Value | None:
     return call.views.complete(Value(call.attribute("element_dtype"), tuple(dims), axes[0], port))
 
 
+def _check_element_shape(shape: Value, items: Items) -> None:
+    """A loop passes it the micro-batch's counts, so only the items' own rows may be counted."""
+    entries = () if shape.entries is None else shape.entries.flat
+    growing = [axis for axis, dim in enumerate(entries) if sizes.grows(dim)]
+    if growing and (items.along_rows or (items.item and growing != [items.item.axis])):
+        raise Unproven
+
+
 def reserve(call: Call) -> list[Value]:
     _items(call)
     length = call.sizes(1)[0] if call.type == "TensorListReserve" else None
@@ -68,8 +82,7 @@ def reserve(call: Call) -> list[Value]:
     if sizes.grows(length) and not along_rows:
         raise Unproven
     item = None if along_rows else _zeros_with_rows(call, call.inputs[0])
-    if along_rows and call.inputs[0].counts_rows:
-        raise Unproven
+    _check_element_shape(call.inputs[0], Items(length, item, along_rows))
     return [_list(call, Items(length, item, along_rows))]
 
 
@@ -82,11 +95,14 @@ def from_tensor(call: Call) -> list[Value]:
     port = _run(call, (0, (call.views.local if is_numbers else call.views.true)(tensor)))
     item = Value(tensor.dtype, tensor.dims[1:], tensor.axis - 1 if tensor.axis else None, port)
     item.is_local, item.pointer = tensor.axis == 0, tensor.pointer if is_numbers else None
-    return [_list(call, Items(tensor.dims[0], item, tensor.axis == 0), port)]
+    items = Items(tensor.dims[0], item, tensor.axis == 0)
+    _check_element_shape(call.inputs[1], items)
+    return [_list(call, items, port)]
 
 
 def stack(call: Call) -> list[Value]:
-    length, item, along_rows = _items(call)
+    length, item, along_rows = items = _items(call)
+    _check_element_shape(call.inputs[1], items)
     item = item or (None if along_rows else _zeros_with_rows(call, call.inputs[1]))
     static = call.op.outputs[0].shape
     if item and item.shape is not None:
@@ -108,7 +124,7 @@ def stack(call: Call) -> list[Value]:
 
 
 def _taken(call: Call, items: Items, port: Port, shape: Value) -> Value:
-    item = items.item or _zeros_with_rows(call, shape)
+    item = items.item or (_zeros_with_rows(call, shape) if call.inputs[0].items else None)
     if item is None or (not call.builder.is_trial and item.axis is None):
         raise Unproven
     return loops.stand_in(call, item, port)
@@ -116,6 +132,7 @@ def _taken(call: Call, items: Items, port: Port, shape: Value) -> Value:
 
 def get_item(call: Call) -> list[Value]:
     items = _items(call)
+    _check_element_shape(call.inputs[2], items)
     if not items.along_rows:
         return [_taken(call, items, _run(call, (1, _index(call))), call.inputs[2])]
     if not _is_cursor(call, 1, items):
@@ -160,6 +177,7 @@ def pop(call: Call) -> list[Value]:
     items = _items(call)
     if not call.builder.is_trial or items.along_rows:
         raise Unproven
+    _check_element_shape(call.inputs[1], items)
     node = _run(call).node
     return [_list(call, items, Port(node, 0)), _taken(call, items, Port(node, 1), call.inputs[1])]
 
@@ -190,9 +208,10 @@ def zeros_like(call: Call) -> list[Value]:
 def add_n(call: Call) -> list[Value]:
     if call.op.outputs[0].dtype != tf.variant:
         return entrywise.entrywise(call)
-    _items(call)
     known: Sequence[Any] = [value.items for value in call.inputs if value.items]
-    if not known or len({items.along_rows for items in known}) > 1:
+    if not known or (call.is_local and not call.builder.is_trial):
+        raise Unproven
+    if len({items.along_rows for items in known}) > 1:
         raise Unproven
     if any(
         not value.items and not value.made_by("ZerosLike", "TensorListReserve")

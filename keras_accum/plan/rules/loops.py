@@ -185,6 +185,8 @@ class _Proof:
         finally:
             classifier.state, classifier.cursors = outer
             assumptions, counting.postponed = counting.postponed, postponed
+        if not (self.rows or self.sums or any(map(_holds_rows, facts))):
+            raise Unproven
         for assume in assumptions:
             assume()
         call = self.call
@@ -281,6 +283,8 @@ class _Proof:
         if fact.dtype == tf.variant:
             if not result.items:
                 return fact
+            if not (fact.items or fact.is_new_list or not fact.source):
+                raise Unproven
             items = result.items._replace(item=result.items.item or (fact.items or Items()).item)
             return dataclasses.replace(result, items=items)
         if result.axis != fact.axis or result.has_rows != fact.has_rows or result.pointer:
@@ -339,12 +343,19 @@ class _Proof:
         if index in self.sums:
             return call.total([port], fact.shape, output=index)
         if fact.dtype == tf.variant:
-            value = Value(fact.dtype, (), inside=port, items=fact.items or Items(), source=call)
+            value = Value(fact.dtype, (), inside=port, items=fact.items, source=call)
             return call.bound(value, node.inputs)
         shape = refined(fact.shape and outside(call, fact.shape), call.op.outputs[index], fact.axis)
         if fact.axis is None:
             return self.views.alike(port, fact.dtype, shape)
         return self.views.complete(Value(fact.dtype, shape, fact.axis, port, source=call))
+
+
+def _holds_rows(value: Value) -> bool:
+    if value.dtype != tf.variant:
+        return value.has_rows
+    items = value.items or Items()
+    return items.along_rows or bool(items.item and _holds_rows(items.item)) or bool(value.content)
 
 
 def _is_shared_draw(node: Node) -> bool:

@@ -25,14 +25,17 @@ class Pieces:
         with tf.device(_HOST):
             return self._array.stack()
 
-    def concat(self) -> tf.Tensor:
+    def concat(self, count: Any = None) -> tf.Tensor:
+        """With a `count` of pieces that is a Python number, its rows may be one too."""
         if self._shape.rank == 0:
             raise ValueError(
                 "An output of the model is a scalar, so its micro-batches cannot be joined. "
                 "Return one value for each row."
             )
+        is_known = isinstance(count, int) and self._shape[0] is not None
+        rows = count * self._shape[0] if is_known and not tf.executing_eagerly() else None
         with tf.device(_HOST):
-            return tf.ensure_shape(self._array.concat(), [None, *self._shape[1:]])
+            return tf.ensure_shape(self._array.concat(), [rows, *self._shape[1:]])
 
 
 class Slices:

@@ -54,7 +54,8 @@ def _run_forward(step: Learner, batches: MicroBatches, forward: Forward, inputs:
     pieces, lengths, portions = batches.map(body, inputs)
     totals = [_distribute.total(tf.reduce_sum(portion.stack())) for portion in portions]
     whole = [item._replace(value=total) for item, total in zip(added, totals, strict=True)]
-    return _Outputs(map_pieces(Pieces.concat, pieces), map_pieces(Pieces.concat, lengths), whole)
+    joined = map_pieces(lambda own: own.concat(batches.count), pieces)
+    return _Outputs(joined, map_pieces(Pieces.concat, lengths), whole)
 
 
 def _portion(item: Added, x: Any, batches: MicroBatches) -> tf.Tensor:
