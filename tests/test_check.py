@@ -95,7 +95,7 @@ def test_a_bug_in_planning_says_that_it_is_ours_and_trains_nothing(bug, monkeypa
     model = with_accumulation(models.Own())
     model.compile("sgd", micro_batch_size=3)
     before = state_of(model)
-    with pytest.raises(RuntimeError, match="a bug in keras_accum.*Please report"):
+    with pytest.raises(RuntimeError, match=r"a bug in keras_accum.*Please report"):
         model.train_on_batch(*regression())
     assert_same(state_of(model), before)
 

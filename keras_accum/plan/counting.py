@@ -54,7 +54,7 @@ class Counting:
     def close(self) -> None:
         """Cuts the symbols off from the plan, once it has all its nodes.
 
-        Sizes lie in NumPy's arrays, where Python finds no cycles. So the trace would never be freed.
+        Sizes lie in NumPy's arrays, where Python finds no cycles, so no trace would be freed.
         """
         for symbol in self._symbols:
             for own in (symbol, symbol.local) if isinstance(symbol, Space) else (symbol,):

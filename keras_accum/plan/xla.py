@@ -24,7 +24,7 @@ _SELECTING = ("Where", "Unique", "DynamicPartition", "NonMaxSuppression", "ListD
 
 def cutting(loop: Loop) -> list[Node]:
     """The row ops that only cut the micro-batch out. They come first, and are not compiled."""
-    found, compiled = [], set()
+    found, compiled = [], set[Node]()
     for node in (node for node in loop.nodes if node.kind is Kind.ROW):
         is_traced = isinstance(node.action, Copy | Own | Merge) or node.guard or node.work
         if is_traced or not compiled.isdisjoint(node.parents()):

@@ -6,6 +6,7 @@ moments. A gradient crosses an edge as its tensor did, but the other way.
 """
 
 import dataclasses
+from typing import Any
 
 import tensorflow as tf
 
