@@ -17,7 +17,17 @@ import keras
 import tensorflow as tf
 
 from keras_accum import _distribute
-from keras_accum.plan import check, inputs, keeping, schedule, sums, xla
+from keras_accum.plan import (
+    check,
+    inputs,
+    keeping,
+    narrowing,
+    rereading,
+    schedule,
+    sinking,
+    sums,
+    xla,
+)
 from keras_accum.plan.assumptions import Assumption
 from keras_accum.plan.builder import Builder
 from keras_accum.plan.classify import Classifier
@@ -61,20 +71,27 @@ def make_program(
     )
     classifier, results = classified(function, signature, builder, suspects)
 
-    nodes = schedule.needed(builder.nodes, [*builder.roots, *(port.node for port in results)])
+    captures, roots = classifier.captures, [*builder.roots, *(port.node for port in results)]
+    variables = classifier.state.variables.values()
+    weights = sum((v.shape.num_elements() or 0) * v.dtype.size for v in variables)
+    nodes = schedule.needed(builder.nodes, roots)
+    nodes = narrowing.narrow(nodes, results, {tuple(variable.shape) for variable in spares})
+    nodes = schedule.needed(sinking.sink(nodes, weights), roots)
     meets = schedule.meets_by_loop(nodes)
     pinned = sums.compared(nodes)
     loops = keeping.loops_for(nodes, meets, pinned, keep_every)
     rest = schedule.place_between(nodes, loops, {node for node in nodes if node.is_check})
 
     sums.share_totals(nodes, loops, results)
-    captures, used = classifier.captures, {id(handle) for handle in function.captured_inputs}
+    used = {id(handle) for handle in function.captured_inputs}
     unused = [variable for variable in spares if id(variable.handle) not in used]
     sums.lend_storage(loops, dict(enumerate(unused, len(captures))))
     for loop, following in zip(loops, [*(loop.before for loop in loops[1:]), rest], strict=False):
         following[:0] = sums.side_by_side(loop)
+    reads = rereading.reread(builder.nodes, loops, rest)
     check.check(builder.nodes, loops, rest, results, pinned)
 
+    nodes += reads
     live = set(nodes)
     written = {
         h.whole.node.action.key

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -81,6 +82,12 @@ CALLING = frozenset(
     for name in ("If", "Case", "While", "PartitionedCall")
     for op in (name, f"Stateless{name}", f"Stateful{name}")
 ) | {"For"}
+
+
+def bytes_of(tensor: tf.Tensor) -> float:
+    """Infinite unless it holds numbers, and the trace knows how many."""
+    count, is_plain = tensor.shape.num_elements(), tensor.dtype.is_numeric or tensor.dtype.is_bool
+    return count * tensor.dtype.size if is_plain and count is not None else math.inf
 
 
 def bodies(op: tf.Operation) -> Iterator[tf.Graph]:

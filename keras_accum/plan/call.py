@@ -161,8 +161,9 @@ class Call:
         return value
 
     def weigh(self, node: Any, values: Sequence[Value], is_heavy: bool = False) -> None:
-        node.sizes = tuple(value.bytes() for value in values)
-        touched = [*node.sizes, *(value.bytes() for value in self.inputs if value.has_rows)]
+        # What has no known rank may be of any size, as cuDNN's reserve space is.
+        node.sizes = tuple(np.inf if value.shape is None else value.bytes() for value in values)
+        touched = [value.bytes() for value in (*values, *(v for v in self.inputs if v.has_rows))]
         node.work = (
             0 if self.type in _FREE else max(touched, default=0) * (_HEAVY if is_heavy else 1)
         )

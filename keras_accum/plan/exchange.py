@@ -24,6 +24,9 @@ def begin(program: Program, replicas: Sequence[Replica]) -> None:
         for replica, copy in zip(replicas, copies, strict=True):
             replica.lent[key] = copy
             replica.givens[Given("capture", key)] = copy.handle if is_variable else copy
+            if key in used and not is_variable and copy.dtype not in (tf.resource, tf.variant):
+                with replica.placed():  # Or a loop would have it sent over in each round.
+                    replica.givens[Given("capture", key)] = _distribute.moved_here(copy)
         if is_variable and key in used and _distribute.replicas() > 1:
             sharing = _distribute.sharing(outer)
             if sharing != "mirrored" and (key in program.written or sharing):

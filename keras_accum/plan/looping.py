@@ -1,5 +1,6 @@
 """Writes one loop over a replica's micro-batches."""
 
+import contextlib
 import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -68,13 +69,15 @@ class _Writer:
 
         any_shape = tf.TensorShape(None)
         shapes = [shape for total in self.totals for shape in self._shapes(total)]
-        done, state, handles = tf.while_loop(
-            lambda i, *_: i < count,
-            body,
-            (0, list(carried.values()), [kept.handle for kept in lists.values()]),
-            (tf.TensorShape([]), shapes, [any_shape] * len(lists)),
-            parallel_iterations=1,
-        )
+        graph = tf.compat.v1.get_default_graph()
+        with graph.device(_leaving_lists) if lists else contextlib.nullcontext():
+            done, state, handles = tf.while_loop(
+                lambda i, *_: i < count,
+                body,
+                (0, list(carried.values()), [kept.handle for kept in lists.values()]),
+                (tf.TensorShape([]), shapes, [any_shape] * len(lists)),
+                parallel_iterations=1,
+            )
         replica.gate = [done]
         carried.update(zip(keys, state, strict=True))
         for (key, kept), handle in zip(lists.items(), handles, strict=True):
@@ -185,6 +188,16 @@ class _Writer:
         self.replica.clearing[total.storage] = functools.partial(_sums.clear, variable, numbers)
         value = _sums.read(variable, any(self._scatters(total)))
         return value if tuple(total.shape) == variable.shape else tf.reshape(value, total.shape)
+
+
+def _leaving_lists(op: tf.Operation) -> str:
+    """A loop hands its results through `Identity`s. On a GPU, each would copy a whole list."""
+    if op.type != "Identity" or op.inputs[0].dtype != tf.variant:
+        return op.device
+    source = op.inputs[0]
+    if source.op.type.endswith("While"):
+        source = source.op.inputs[source.value_index]
+    return op.device or source.device
 
 
 _ROW_NUMBERS = Joined(tf.int64, [None])

@@ -56,6 +56,8 @@ class Node:
     is_view: bool = False
     # Whether it is the result of a `cond`.
     is_merge: bool = False
+    # Whether it gives a variable's value, which shares the variable's memory.
+    is_read: bool = False
     # Whether it changes state, and whether it is there to fail.
     is_effect: bool = False
     is_check: bool = False

@@ -25,7 +25,7 @@ class Program:
     function: The traced step, whose ops the nodes copy.
     captures: The variables and tensors from outside that it uses.
     written: The numbers of those that it changes.
-    nodes: All that it needs, in an order in which they could run.
+    nodes: All that it needs.
     rest: What runs after the last loop.
     results: One for each tensor that the step returns.
     in_xla: Whether the step was traced for XLA.

@@ -20,7 +20,7 @@ class Step(NamedTuple):
     writes: Sequence[Hashable]
     guard: tuple[Branch, ...] = ()
     in_xla: bool = False
-    is_effect: bool = False
+    waits: bool = False
     is_check: bool = False
 
 
@@ -47,7 +47,7 @@ def write(
     steps: In order.
     scope: What they read, and where their results go.
     wanted: The keys that are read after them.
-    gate: What effects must wait for. Checks join it.
+    gate: What the steps that wait must wait for. Checks join it.
     depth: How many of each guard's branches the current graph is in already.
     """
     last_read = {key: i for i, step in enumerate(steps) for key in _keys(step)}
@@ -62,7 +62,7 @@ def write(
         written = dict.fromkeys(name for step in group for name in step.writes)
         results = [name for name in written if name in wanted or last_read.get(name, -1) >= done]
         for part in [group] if key else ([step] for step in group):
-            is_gated = gate and any(step.is_effect for step in part)
+            is_gated = gate and any(step.waits for step in part)
             with tf.control_dependencies(gate) if is_gated else contextlib.nullcontext():
                 if key is None:
                     token = _plain(part[0], scope)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,11 +11,17 @@ import tensorflow as tf
 
 from keras_accum import _distribute
 from keras_accum.plan import inputs, regions
-from keras_accum.plan.actions import Constant, Copy, Given, Merge, Uncompiled
+from keras_accum.plan.actions import Constant, Copy, Given, Merge, Uncompiled, bytes_of
 from keras_accum.plan.assumptions import Check
-from keras_accum.plan.nodes import Branch, Node, Port
+from keras_accum.plan.nodes import Branch, Kind, Node, Port
 from keras_accum.plan.program import Program
 from keras_accum.plan.regions import Scope, Step
+from keras_accum.plan.sinking import SMALL
+
+# cuDNN's ops read their seeds as 32-bit integers.
+_SEEDS = 2**31 - 1
+# Ops are seeded with numbers in a row, so the seeds of two replicas must lie far apart.
+_REPLICA_DISTANCE = 1_327_217_885
 
 
 class Replica:
@@ -74,7 +81,7 @@ class Replica:
             elif not isinstance(action, Constant | Given):
                 is_compiled = in_xla(node) or getattr(action, "in_xla", False)
                 is_compiled = is_compiled and not isinstance(action, Check)
-                flags = is_compiled, node.is_effect, node.is_check
+                flags = is_compiled, node.is_effect or _is_large(node), node.is_check
                 run = functools.partial(self._copy, node) if isinstance(action, Copy) else action
                 yield Step(run, node.inputs, ports, node.guard, *flags)
 
@@ -95,7 +102,7 @@ class Replica:
         if copy.draws and (replicas > 1 or self.program.salt):
             offset = _distribute.replica_number(self.index) if copy.draws == "apart" else 0
             edit = functools.partial(
-                _reseed, self._seed(), (offset << 32) + self.program.salt, self._draws
+                _reseed, self._seed(), offset * _REPLICA_DISTANCE + self.program.salt, self._draws
             )
         by_hand = copy.op.device if replicas == 1 else ""
         with tf.device(by_hand) if by_hand else contextlib.nullcontext():
@@ -127,6 +134,12 @@ class Replica:
                     action()
 
 
+def _is_large(node: Node) -> bool:
+    """TensorFlow runs an op as soon as it can, and its result would then wait through the loops."""
+    results = node.action.op.outputs if isinstance(node.action, Copy) and node.inputs else ()
+    return node.kind is Kind.ONCE and any(SMALL <= bytes_of(t) < math.inf for t in results)
+
+
 def _can_compile(nodes: Sequence[Node]) -> bool:
     """Lists and scratch variables can neither enter nor leave an XLA function."""
     ops = [node.action.op for node in nodes if isinstance(node.action, Copy)]
@@ -140,5 +153,5 @@ def _reseed(shared: int, offset: int, numbers: Iterator[int], definition: Any) -
     if "seed2" in definition.attr:
         seed, second = definition.attr["seed"], definition.attr["seed2"]
         if not (seed.i or second.i) or _distribute.has_workers(_distribute.current()):
-            seed.i, second.i = shared, next(numbers)
-        second.i += offset
+            seed.i, second.i = shared % _SEEDS + 1, next(numbers)
+        second.i = (second.i + offset) % _SEEDS if offset else second.i

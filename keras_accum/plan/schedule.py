@@ -1,7 +1,7 @@
 """Puts each meet into a loop, and all that runs once between the loops. It knows no TensorFlow."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from keras_accum._graphs import reach
 from keras_accum.plan.nodes import Kind, Node, Port
@@ -43,15 +43,21 @@ def row_parents(node: Node) -> list[Node]:
     return [parent for parent in node.parents() if parent.kind is Kind.ROW]
 
 
+def first_loops(nodes: Sequence[Node]) -> dict[Node, int]:
+    """For each node, the first loop in which it can run, or ahead of which."""
+    first: dict[Node, int] = {}
+    for node in nodes:
+        first[node] = _ready(node, first)
+    return first
+
+
+def _ready(node: Node, first: Mapping[Node, int]) -> int:
+    return max((first[p] + (p.kind is Kind.MEET) for p in node.parents()), default=0)
+
+
 def meets_by_loop(nodes: Sequence[Node]) -> list[list[Node]]:
     """The fewest loops. A meet that has a choice joins the loop that computes its inputs anyway."""
-    first: dict[Node, int] = {}
-
-    def ready(node: Node) -> int:
-        return max((first[p] + (p.kind is Kind.MEET) for p in node.parents()), default=0)
-
-    for node in nodes:
-        first[node] = ready(node)
+    first = first_loops(nodes)
     meets = [node for node in nodes if node.kind is Kind.MEET]
     count = max((first[meet] + 1 for meet in meets), default=0)
     last = {node: count - (node.kind is Kind.MEET) for node in nodes}
@@ -66,7 +72,7 @@ def meets_by_loop(nodes: Sequence[Node]) -> list[list[Node]]:
         _claim(meet, first[meet], home)
     loops: list[list[Node]] = [[] for _ in range(count)]
     for node in nodes:
-        first[node] = ready(node)
+        first[node] = _ready(node, first)
         if node.kind is Kind.MEET:
             first[node] = min(max(first[node], _latest_input(node, home)), last[node])
             _claim(node, first[node], home)

@@ -36,8 +36,9 @@ def traits(op: tf.Operation) -> Traits:
         if inner.type in PYTHON:
             calls_python = has_effects = True
         elif inner.op_def.is_stateful and inner.type not in _HARMLESS:
-            if "seed2" in inner.node_def.attr:
-                draws = True
+            if "seed2" in (attributes := inner.node_def.attr):
+                # cuDNN's recurrent ops take seeds, but draw only for their dropout.
+                draws = draws or not inner.type.startswith("Cudnn") or attributes["dropout"].f > 0
             elif not _is_on_variable(inner.type):
                 has_effects = True
     return Traits(draws, calls_python, has_effects)
@@ -72,7 +73,7 @@ class State:
         if value is None or forks != self.builder.forks[: len(forks)]:
             assert handle.whole
             read = functools.partial(_read, dtype=dtype)
-            value = Value(dtype, shape, whole=self.builder.once(read, handle.whole))
+            value = Value(dtype, shape, whole=self.builder.once(read, handle.whole, is_read=True))
             assert value.whole
             self.order(value.whole.node, reads=[handle])
             self.hold(handle, value)

@@ -12,16 +12,16 @@ from keras_accum.plan.nodes import Kind, Node, Port, ancestry
 from keras_accum.plan.schedule import Loop
 from keras_accum.plan.totals import Joined, Pooled, Reduced
 
-_COMPARISONS = frozenset({"Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual"})
+COMPARISONS = frozenset({"Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual"})
 # Ops that round nothing.
 _EXACT = frozenset({"Reshape", "ExpandDims", "Squeeze", "Transpose", "Neg", "Abs", "Cast"})
 
 
-def _type(node: Node) -> str | None:
+def type_of(node: Node) -> str | None:
     return node.action.op.type if isinstance(node.action, Copy) else None
 
 
-def _is_sum(node: Node) -> bool:
+def is_sum(node: Node) -> bool:
     action = node.action
     return isinstance(action, Reduced) and action.way == "Sum" and None not in action.shape
 
@@ -32,10 +32,10 @@ def _behind(port: Port, uses: dict[Node, int]) -> Node | None:
     while (
         uses[node] == 1
         and node.kind is Kind.ONCE
-        and (node.is_view or _type(node) in ("Reshape", "Cast"))
+        and (node.is_view or type_of(node) in ("Reshape", "Cast"))
     ):
         node = node.inputs[0].node
-    return node if uses[node] == 1 and _is_sum(node) and node.action.dtype.is_floating else None
+    return node if uses[node] == 1 and is_sum(node) and node.action.dtype.is_floating else None
 
 
 def share_totals(nodes: Sequence[Node], loops: Sequence[Loop], results: Sequence[Port]) -> None:
@@ -44,7 +44,7 @@ def share_totals(nodes: Sequence[Node], loops: Sequence[Loop], results: Sequence
     uses.update(port.node for port in results)
     loop_of = {meet: i for i, loop in enumerate(loops) for meet in loop.meets}
     for node in nodes:
-        if node.kind is Kind.ONCE and _type(node) == "AddN":
+        if node.kind is Kind.ONCE and type_of(node) == "AddN":
             leaders: dict[Any, Node] = {}
             for port in list(node.inputs):
                 meet = _behind(port, uses)
@@ -70,7 +70,7 @@ def lend_storage(loops: Sequence[Loop], spares: Mapping[int, tf.Variable]) -> No
         for key, variable in spares.items():
             free[kind(variable.shape, variable.dtype)].append(key)
         # A backward pass reaches the weights from last to first.
-        for meet in filter(_is_sum, loop.meets):
+        for meet in filter(is_sum, loop.meets):
             total = meet.action
             fitting = free[kind(total.shape, total.dtype)] if total.storage is None else []
             if any(len(m.inputs) == 2 for m in loop.meets if m.action is total and fitting):
@@ -111,7 +111,7 @@ def compared(nodes: Sequence[Node]) -> set[Port]:
     for node in nodes:
         if (
             node.kind is Kind.ROW
-            and _type(node) in _COMPARISONS
+            and type_of(node) in COMPARISONS
             and node.origin.inputs[0].dtype.is_floating
         ):
             for ours, theirs in itertools.permutations(node.inputs):
@@ -125,7 +125,7 @@ def compared(nodes: Sequence[Node]) -> set[Port]:
 def _exact_sources(port: Port) -> Iterator[Port]:
     while port.node.kind is Kind.ROW:
         yield port
-        is_exact = _type(port.node) in _EXACT | {"Max", "Min"} or port.node.is_view
+        is_exact = type_of(port.node) in _EXACT | {"Max", "Min"} or port.node.is_view
         if not is_exact:
             return
         port = port.node.inputs[0]

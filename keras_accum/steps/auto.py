@@ -12,7 +12,7 @@ from keras_accum._state import Backup
 # On a GPU, running out of memory also comes as other errors, with words like these.
 _NO_MEMORY = re.compile(
     "no algorithm worked|dst tensor is not initialized|autotun|out of memory|alloc_failed"
-    "|failed to allocate|resource_exhausted",
+    "|failed to allocate|resource_exhausted|failed to call dornn|with scratch allocator",
     re.IGNORECASE,
 )
 _VAGUE = (tf.errors.UnknownError, tf.errors.InternalError, tf.errors.NotFoundError)

@@ -127,7 +127,9 @@ def equal(call: Call) -> list[Value]:
 
 
 def _true_after(tensor: tf.Tensor) -> tf.Tensor:
-    return tf.size(tf.reshape(tensor, [-1])[:1]) >= 0
+    """It must depend on the data, or XLA would merge the second pass with the first."""
+    entry = tf.cast(tf.reduce_max(tf.reshape(tensor, [-1])[:1]), "bool")
+    return tf.equal(entry, entry)
 
 
 def multiply(call: Call) -> list[Value]:

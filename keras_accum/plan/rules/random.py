@@ -1,7 +1,7 @@
 """Random numbers. Philox can start anywhere, so a micro-batch draws the large batch's own."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -45,7 +45,7 @@ def stateful(call: Call) -> list[Value]:
             return call.uncut([dims])
         axis, ports = _axis(dims), [call.views.local(value) for value in call.inputs]
         return call.rows(ports, [dims], [axis], can_run_whole=False)
-    counter = _distribute.afresh(lambda: tf.Variable(0, dtype="int64", trainable=False))
+    counter = _distribute.afresh(functools.partial(_counter, state.variables.values()))
     handle = call.classifier.capture(counter.handle)
     used = state.read(handle, tf.int64, ()).whole
     assert used
@@ -65,6 +65,12 @@ def stateful(call: Call) -> list[Value]:
     ports = [Port(node, i) for i in range(3)]
     ports += [call.views.whole(value) for value in call.inputs[1:]]
     return _draw(call, _STATELESS[call.type], ports, lambda: ports)
+
+
+def _counter(neighbours: Iterable[tf.Variable]) -> tf.Variable:
+    """It lies beside the step's own variables, since XLA can use none of another device."""
+    with tf.device(next((own.device for own in neighbours if own.dtype.is_floating), None)):
+        return tf.Variable(0, dtype="int64", trainable=False)
 
 
 def _axis(dims: Sequence[Any]) -> int:
@@ -116,17 +122,16 @@ def _draw(call: Call, kind: str, ports: list[Port], whole: Any) -> list[Value]:
     )
 
     def part(spans: Sequence[Any], shape: tf.Tensor, around: tf.Tensor, *stream: Any) -> tf.Tensor:
-        repeats, width = around[0], tf.cast(around[1], "int64")
+        repeats, width = around[0], around[1]
         if outers == [1]:
             _, start, length, _ = spans[0]
-            start, length = (tf.cast(number, "int64") * width for number in (start, length))
-            return tf.reshape(stretch(start, length, *stream), shape)
+            return tf.reshape(stretch(start, length, width, *stream), shape)
         pieces, base, extent = [], 0, sum(outer * whole for outer, _, _, whole in spans)
         for outer, start, length, whole in spans:
             starts = tf.range(repeats)[:, None] * extent + base + tf.range(outer) * whole + start
             drawn = tf.map_fn(
-                lambda at, n=length: stretch(at, tf.cast(n, "int64") * width, *stream),
-                tf.cast(tf.reshape(starts, [-1]), "int64") * width,
+                lambda at, n=length: stretch(at, n, width, *stream),
+                tf.reshape(starts, [-1]),
                 fn_output_signature=dtype,
             )
             pieces.append(tf.reshape(drawn, [repeats, -1]))
@@ -142,6 +147,7 @@ def _draw(call: Call, kind: str, ports: list[Port], whole: Any) -> list[Value]:
 def _stretch(
     start: tf.Tensor,
     length: tf.Tensor,
+    width: tf.Tensor,
     key: tf.Tensor,
     counter: tf.Tensor,
     *rest: tf.Tensor,
@@ -150,13 +156,17 @@ def _stretch(
     stride: int,
     is_aligned: bool,
 ) -> tf.Tensor:
-    """Part of a flat draw. Each `stride` steps of the counter give a `group` of numbers."""
-    steps = start // group * tf.constant([stride, 0], "int64")
+    """Some rows of a flat draw. Each `stride` steps of the counter give a `group` of numbers.
+
+    Shapes stay in 32 bits. In 64 they would live on a GPU, and the host would wait for them.
+    """
+    first = tf.cast(start, "int64") * tf.cast(width, "int64")
+    steps = first // group * tf.constant([stride, 0], "int64")
     counter = tf.bitcast(tf.bitcast(counter, "int64") + steps, "uint64")
     if is_aligned:
-        return draw([length], key, counter, *rest)
-    skipped = start % group
-    return draw([skipped + length], key, counter, *rest)[skipped:]
+        return draw([length * width], key, counter, *rest)
+    skipped = (start % group) * (width % group) % group
+    return draw([skipped + length * width], key, counter, *rest)[skipped:]
 
 
 def _salted(key: tf.Tensor, ordinal: tf.Tensor) -> tf.Tensor:
