@@ -70,7 +70,10 @@ def first_step(make: Make) -> float:
 
 
 def _first_step(make: Make) -> float:
-    return Subject(make).first_fit
+    model, data = make()
+    start = time.process_time()
+    model.fit(data, shuffle=False, verbose=0)
+    return time.process_time() - start
 
 
 def process_megabytes(make: Make) -> float:

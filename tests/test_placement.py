@@ -1,5 +1,7 @@
 """Where tensors and variables live, with logical devices in place of GPUs."""
 
+import functools
+
 import keras
 import models
 import pytest
@@ -10,7 +12,7 @@ from reference import assert_close, dataset, fitted, mlp, regression, scope, tag
 from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels
 
-from keras_accum import AccumulatingOptimizer, _state, with_accumulation
+from keras_accum import AccumulatingOptimizer, _state, row_wise, with_accumulation
 from keras_accum.optimizer import accumulator_of
 
 HOST = "CPU:0"
@@ -130,9 +132,7 @@ def test_a_model_that_is_spread_over_devices_by_hand(option):
 
 
 def op_types(step, data):
-    graph = tf.function(step).get_concrete_function(data).graph.as_graph_def()
-    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
-    return {(node.op, node.attr["T"].type if "T" in node.attr else None) for node in nodes}
+    return {(n.op, n.attr["T"].type if "T" in n.attr else None) for n in nodes_of(step, data)}
 
 
 def has_gpu_kernel(kind, dtype):
@@ -191,3 +191,118 @@ def test_each_loop_ends_in_one_exchange(cls, loops, mirrored, monkeypatch):
     model = fitted(cls, strategy=mirrored, micro_batch_size=3)
     weights = sum(weight.shape.num_elements() for weight in model.trainable_weights)
     assert len(sizes) == 1 + loops and weights <= sum(sizes[1:]) < weights + 10
+
+
+def test_no_list_crosses_to_a_device(devices):
+    """It would be copied there with all that it holds, in each round."""
+
+    def make():
+        return models.net(4, 2, layers.BatchNormalization())
+
+    graphs = partitions(trained(make, devices, batch_norm="exact", keep_every=1)[1])
+    sends = [n for own in graphs for n in own.values() if n.op in ("_Send", "_HostSend")]
+    assert sends and not [node.name for node in sends if node.attr["T"].type == tf.variant]
+
+
+def test_a_captured_tensor_crosses_to_a_device_once(devices):
+    table = tf.constant(regression(6, 300)[0])
+    graphs = partitions(trained(lambda: around(lambda x: (x @ table)[:, :6]), devices)[1])
+    assert [name for nodes in graphs for name in sent_in_each_round(nodes)] == []
+
+
+def around(function):
+    return models.net(4, 2, layers.Lambda(function, lambda shape: shape))
+
+
+def nodes_of(step, data):
+    graph = tf.function(step).get_concrete_function(data).graph.as_graph_def()
+    return [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_no_shape_of_a_draw_is_computed_on_the_device(axis):
+    """A GPU holds int32 in host memory, but the host would have to wait for an int64."""
+    dropout = layers.Dropout(0.5)
+
+    def dropping(x):
+        return (
+            tf.transpose(dropout(tf.transpose(x), training=True))
+            if axis
+            else dropout(x, training=True)
+        )
+
+    model, _ = trained(lambda: around(dropping), None, jit_compile=False)
+    draws = [n for n in nodes_of(model.train_step, regression()) if "StatelessRandomU" in n.op]
+    assert draws and {node.attr["Tshape"].type for node in draws} == {tf.int32}
+
+
+def test_tf_random_under_xla_on_a_device_that_is_not_the_first():
+    with tf.device(DEVICES[1]):
+        make = functools.partial(around, lambda x: x + tf.random.normal(tf.shape(x)))
+        model, _ = trained(make, None, jit_compile=True)
+        model.optimizer.learning_rate = 0.0
+        losses = [model.train_on_batch(*regression()) for _ in range(2)]
+    assert losses[0] != losses[1]
+
+
+def test_rematerialisation_survives_xla():
+    def products(wrap):
+        class Pair(layers.Layer):
+            def build(self, _):
+                self.kernels = [self.add_weight((6, 6)) for _ in range(2)]
+
+            def call(self, x):
+                return wrap(lambda x: tf.tanh(tf.tanh(x @ self.kernels[0]) @ self.kernels[1]))(x)
+
+        model, _ = trained(lambda: models.net(4, 2, Pair()), None, jit_compile=False)
+        step = tf.function(model.train_step, jit_compile=True)
+        data = tuple(map(tf.constant, regression(4)))
+        return step.experimental_get_compiler_ir(data)("optimized_hlo").count(" dot(")
+
+    assert products(keras.remat) == products(lambda function: function) + 2
+
+
+@pytest.fixture
+def cudnn(monkeypatch):
+    """Keras's LSTM and GRU trace the ops that they would run on a GPU."""
+    from keras.src.backend.tensorflow import rnn
+
+    monkeypatch.setattr(rnn, "_is_gpu_available", lambda: True)
+
+
+def recurrent():
+    rnns = layers.GRU(2, return_sequences=True), layers.LSTM(6)
+    return models.net(4, 2, layers.Reshape((3, 2)), *rnns)
+
+
+@pytest.mark.parametrize("option", [{"micro_batch_size": 2}, {"accumulation_steps": 2}], ids=str)
+def test_the_seeds_of_cudnn_fit_32_bits(option, mirrored, cudnn):
+    with mirrored.scope():
+        model = with_accumulation(recurrent())
+        model.compile("sgd", "mse", **option)
+    step = model.train_step if "micro_batch_size" in option else model.test_step
+    nodes = nodes_of(lambda data: mirrored.run(step, (data,)), regression())
+    seeds = [n.attr[name].i for n in nodes if "CudnnRNN" in n.op for name in ("seed", "seed2")]
+    assert seeds and all(abs(seed) < 2**31 for seed in seeds)
+
+
+def test_the_seeds_of_replicas_differ_and_fit_32_bits(mirrored):
+    make = functools.partial(around, lambda x: x * row_wise(noise)(x))
+    model, _ = trained(make, mirrored)
+    nodes = nodes_of(lambda data: mirrored.run(model.train_step, (data,)), regression())
+    seeds = {(n.attr["seed"].i, n.attr["seed2"].i) for n in nodes if n.op == "RandomGamma"}
+    assert len(seeds) == 2 and all(abs(seed) < 2**31 for pair in seeds for seed in pair)
+
+
+def noise(x):
+    return tf.random.gamma(tf.shape(x), 2.0)
+
+
+@pytest.mark.parametrize("keep_every", ["auto", 1])
+def test_the_reserve_space_of_cudnn_is_computed_again(keep_every, cudnn):
+    model = with_accumulation(recurrent())
+    options = {"batch_norm": "exact", "keep_every": keep_every, "jit_compile": False}
+    model.compile("sgd", "dice", micro_batch_size=2, **options)
+    nodes = nodes_of(model.train_step, regression())
+    assert [node.op for node in nodes].count("CudnnRNNV3") == 4
+    assert not [n for n in nodes if n.op == "OptionalFromValue" and "reserve" in n.input[0]]

@@ -373,6 +373,8 @@ def test_a_step_that_fails_halfway_adds_nothing_to_the_next(strategy):
         (tf.errors.UnknownError, "No algorithm worked!", True),
         (tf.errors.InternalError, "Dst tensor is not initialized.", True),
         (tf.errors.NotFoundError, "Autotuning failed for HLO", True),
+        (tf.errors.InternalError, "Failed to call DoRnnBackward with model config", True),
+        (tf.errors.InternalError, "Unable to get 8 bytes with scratch allocator", True),
         (tf.errors.InternalError, "Blas GEMM launch failed", False),
         (tf.errors.InvalidArgumentError, "Failed to allocate", False),
     ],
