@@ -6,7 +6,7 @@ DATA ?=
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-slow test-gpu lint benchmark benchmark-accuracy
+.PHONY: demo test test-slow test-gpu lint benchmark benchmark-accuracy benchmark-lora
 .PRECIOUS: $(VENV)/extra-%
 
 demo: $(VENV)/extra-demo
@@ -36,6 +36,11 @@ benchmark: $(VENV)/extra-benchmark
 
 benchmark-accuracy: $(VENV)/extra-benchmark
 	$(VENV)/bin/python benchmarks/accuracy.py --plot docs/accuracy.png $(DATA)
+
+# In an environment of its own, because keras-hub needs an older Keras. It downloads distilgpt2.
+benchmark-lora:
+	$(MAKE) VENV=$(VENV)-hub $(VENV)-hub/extra-hub
+	$(VENV)-hub/bin/python benchmarks/lora.py
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

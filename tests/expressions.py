@@ -103,10 +103,10 @@ def plan_of(cases, gradients=True, helpers=None, **options):
     return Planned(function, data(), **options), data
 
 
-def check_awkward(planned, data, pairs):
-    """For pairs of rows and micro-batch sizes. The traced function must accept at least one."""
+def check_awkward(planned, data):
+    """The rows and the micro-batch's size also equal 1, each other, and another axis's length."""
     accepted = 0
-    for rows, size in pairs:
+    for rows, size in ((1, 1), (4, 4), (4, 1), (7, 4), (12, 3)):
         given = data(rows, awkward_inputs)
         try:
             planned.traced(*tensors(given))

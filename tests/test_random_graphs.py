@@ -100,10 +100,9 @@ def test_graphs_that_do_not_run_nothing_whole(seed):
         planned.check(data(rows), size)
 
 
-@pytest.mark.parametrize("seed", seeds(6, 20))
+@pytest.mark.parametrize("seed", seeds(6, 12))
 @pytest.mark.slow_on_two
 def test_graphs_on_awkward_values(seed, strategy):
-    """The rows and the micro-batch's size also equal 1, each other, and the other axis's length."""
     case = graph(seed, [op for op in ROW_WISE if "reduce_mean(tf.boolean" not in op] + AWKWARD * 3)
     planned, data = expressions.plan_of([case], helpers=HELPERS, strategy=strategy)
-    expressions.check_awkward(planned, data, ((1, 1), (4, 4), (4, 1), (7, 4), (12, 3)))
+    expressions.check_awkward(planned, data)

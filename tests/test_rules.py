@@ -38,18 +38,12 @@ def check_cases(group, rows=(7,), whole=(), **options):
 
 @pytest.mark.parametrize("group", in_groups(cases.ROW_WISE, 9))
 def test_what_treats_rows_apart_stays_in_micro_batches(group):
-    check_cases(group, rows=(7, 1, 2, 40))
+    expressions.check_awkward(*check_cases(group, rows=(7, 1, 2, 40)))
 
 
 @pytest.mark.parametrize("group", in_groups(cases.MIXING, 9))
 def test_what_mixes_rows_is_exact(group):
-    check_cases(group, rows=(7, 1, 2), whole=None)
-
-
-@pytest.mark.parametrize("group", in_groups(cases.ROW_WISE + cases.MIXING, 6, quick=4))
-def test_on_awkward_values(group):
-    planned, data = expressions.plan_of(group, helpers=cases.HELPERS)
-    expressions.check_awkward(planned, data, ((1, 1), (4, 4), (4, 1), (7, 3)))
+    expressions.check_awkward(*check_cases(group, rows=(7, 1, 2), whole=None))
 
 
 @pytest.mark.parametrize("group", in_groups(cases.ROW_WISE + cases.MIXING, 6, quick=8))

@@ -22,6 +22,8 @@ MANY_SKIPS = 20
 _CALLS_PER_LOOK = 5
 # The name of the op that has run when all of a micro-batch's gradients are there.
 READY = "gradients_ready"
+# A guess at the rows of a micro-batch, or at another length that a trace does not know.
+_USUAL_LENGTH = 32
 
 
 class Accumulator(tf.Module):
@@ -393,5 +395,10 @@ def _growing_product(gradient: tf.Tensor, uses: int = 0) -> tf.Operation | None:
     op = gradient.op
     if op.type == "Cast":
         return _growing_product(op.inputs[0], 1)
-    own, *inputs = (tensor.shape.num_elements() or math.inf for tensor in (gradient, *op.inputs))
-    return op if op.type in ("MatMul", "Einsum") and sum(inputs) < own else None
+    if op.type not in ("MatMul", "Einsum") or any(t.shape.rank is None for t in op.inputs):
+        return None
+    own, *inputs = (
+        math.prod(_USUAL_LENGTH if dim is None else dim for dim in tensor.shape)
+        for tensor in (gradient, *op.inputs)
+    )
+    return op if sum(inputs) < own else None

@@ -24,7 +24,7 @@ def write(loop: Loop, replica: Replica) -> dict[Total, tf.Tensor | None]:
     """Returns the replica's part of each total."""
     with replica.placed():
         with tf.control_dependencies(replica.gate):
-            count = tf.identity(-(-replica.rows // replica.size))
+            count = tf.identity(replica.rounds)
             writer = _Writer(loop, replica)
         writer.run(count)
         return {total: writer.finish(total) for total in writer.totals}
@@ -211,7 +211,7 @@ class _Kept:
 
     def __init__(self, count: tf.Tensor) -> None:
         self.handle = tf.raw_ops.TensorListReserve(
-            element_shape=tf.zeros(0, "int32"), num_elements=count, element_dtype=tf.variant
+            element_shape=tf.constant([], "int32"), num_elements=count, element_dtype=tf.variant
         )
 
     def write(self, handle: tf.Tensor, i: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:

@@ -65,6 +65,14 @@ def is_gradient(op: tf.Operation) -> bool:
     return bool(_GRADIENT_SCOPE.match(op.name))
 
 
+def forward_of(op: tf.Operation) -> tf.Operation:
+    """For messages: the op that a gradient's op is for, if it takes the same inputs."""
+    readers = op.inputs[0].consumers() if op.inputs and is_gradient(op) else ()
+    own = list(map(id, op.inputs))
+    found = (r for r in readers if not is_gradient(r) and list(map(id, r.inputs)) == own)
+    return next(found, op)
+
+
 def is_tensorflows_gradient(op: tf.Operation) -> bool:
     """Whether TensorFlow's own code for an op's gradient made it, with no other code in between."""
     for frame in reversed(list(op.traceback or ())):

@@ -52,6 +52,7 @@ class Replica:
             tensors, self.rows = inputs.components(program.signature, share)
             self.size = tf.maximum(self.rows, 1) if size is None else size
             self.has_size = size is not None
+            self.rounds = -(-self.rows // self.size)
             # Or a loop on this device would have the whole batch sent over in each round.
             self.givens: dict[Given, Any] = {
                 Given("input", i): _distribute.moved_here(tensor)

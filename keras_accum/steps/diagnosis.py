@@ -223,9 +223,10 @@ class _Analysis:
         return Diagnosis(bases, list(self.causes.values()))
 
     def _fault(self, fault: Fault) -> None:
-        found = finding(self.model, fault.op, "")
+        op = places.forward_of(fault.op)
+        found = finding(self.model, op, "")
         layer = f" ('{found.layer}')" if found.layer else ""
-        words = {"op": found, "layer": layer, "place": places.place_of(fault.op), "fix": _SPLIT}
+        words = {"op": found, "layer": layer, "place": places.place_of(op), "fix": _SPLIT}
         self.causes.setdefault(fault.kind, _FAULTS[fault.kind].format(**words))
 
     def _basis(self, call: Call, apply: _Apply) -> Any:
