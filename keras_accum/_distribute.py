@@ -225,6 +225,22 @@ def host_of(device: str) -> str:
     return tf.DeviceSpec.from_string(device).replace(device_type="CPU", device_index=0).to_string()
 
 
+def leaving_lists() -> contextlib.AbstractContextManager[Any]:
+    """Within this, a graph's loop leaves each list on the device that fills it.
+
+    A loop hands its results through `Identity`s. On a GPU, each would copy a whole list there.
+    """
+
+    def device(op: tf.Operation) -> str:
+        if op.device or op.type != "Identity" or op.inputs[0].dtype != tf.variant:
+            return op.device
+        source = op.inputs[0]
+        is_result = source.op.type.endswith("While")
+        return (source.op.inputs[source.value_index] if is_result else source).device
+
+    return tf.compat.v1.get_default_graph().device(device)
+
+
 def moved_here(tensor: tf.Tensor) -> tf.Tensor:
     return tf.identity(tensor)
 

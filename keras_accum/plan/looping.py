@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum import _sums
+from keras_accum import _distribute, _sums
 from keras_accum.plan import regions, xla
 from keras_accum.plan.actions import Given
 from keras_accum.plan.assumptions import Check
@@ -69,8 +69,7 @@ class _Writer:
 
         any_shape = tf.TensorShape(None)
         shapes = [shape for total in self.totals for shape in self._shapes(total)]
-        graph = tf.compat.v1.get_default_graph()
-        with graph.device(_leaving_lists) if lists else contextlib.nullcontext():
+        with _distribute.leaving_lists() if lists else contextlib.nullcontext():
             done, state, handles = tf.while_loop(
                 lambda i, *_: i < count,
                 body,
@@ -188,16 +187,6 @@ class _Writer:
         self.replica.clearing[total.storage] = functools.partial(_sums.clear, variable, numbers)
         value = _sums.read(variable, any(self._scatters(total)))
         return value if tuple(total.shape) == variable.shape else tf.reshape(value, total.shape)
-
-
-def _leaving_lists(op: tf.Operation) -> str:
-    """A loop hands its results through `Identity`s. On a GPU, each would copy a whole list."""
-    if op.type != "Identity" or op.inputs[0].dtype != tf.variant:
-        return op.device
-    source = op.inputs[0]
-    if source.op.type.endswith("While"):
-        source = source.op.inputs[source.value_index]
-    return op.device or source.device
 
 
 _ROW_NUMBERS = Joined(tf.int64, [None])

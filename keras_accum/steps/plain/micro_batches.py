@@ -188,12 +188,13 @@ def _loop(jobs: Any, counts: Any) -> tf.Tensor:
         function = tf.function(iteration, autograph=False)
         traced = function.get_concrete_function(tf.TensorSpec((), "int32"))
         outputs = traced.structured_outputs
-        done, arrays = tf.while_loop(
-            lambda index, _: index < count,
-            lambda index, arrays: (index + 1, write(arrays, index, traced(index) or [])),
-            (0, new_arrays(outputs, True)),
-            parallel_iterations=1,
-        )
+        with _distribute.leaving_lists():
+            done, arrays = tf.while_loop(
+                lambda index, _: index < count,
+                lambda index, arrays: (index + 1, write(arrays, index, traced(index) or [])),
+                (0, new_arrays(outputs, True)),
+                parallel_iterations=1,
+            )
     pieces = (Pieces(array, output) for array, output in zip(arrays, outputs, strict=True))
     for job in local_jobs:
         job.result = job.fill([next(pieces) for _ in job.outputs])
