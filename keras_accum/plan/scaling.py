@@ -131,6 +131,9 @@ class Scaling:
         forms = [self.of(value) for value in inputs]
         if faults := [form for form in forms if isinstance(form, Fault)]:
             return faults[0]
+        # A rule hands a pointer on as it is where the op would only change negative numbers.
+        if same := [value for value in inputs if result.pointer and value.inside is result.inside]:
+            return self.of(same[0])
         if call.type == "ReadVariableOp":
             return forms[0]
         if call.type == "Mean" and _longest(call.inputs[0]) - _longest(result):
