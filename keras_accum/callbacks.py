@@ -6,10 +6,10 @@ from typing import Any
 
 import keras
 
-from keras_accum import _checks
+from keras_accum._support import checks
+from keras_accum.models.step import wrappers
 from keras_accum.optimizer import AccumulatingOptimizer
-from keras_accum.steps.fitting import Epochs
-from keras_accum.steps.step import wrappers
+from keras_accum.steps.epochs import Epochs
 
 __all__ = ["AccumulationScheduler", "FlushWindow"]
 
@@ -54,7 +54,7 @@ class AccumulationScheduler(keras.callbacks.Callback):
                     raise ValueError(
                         f"The keys of `schedule` must be epochs, from 0. Received: {epoch!r}."
                     )
-                _checks.positive_int("steps", steps)
+                checks.positive_int("steps", steps)
         elif not callable(schedule):
             raise ValueError(
                 "`schedule` must be a function of the epoch, or a mapping such as {0: 2, 10: 8}. "

@@ -5,7 +5,8 @@ from typing import Any
 
 import keras
 
-from keras_accum import _checks, _distribute, _internals
+from keras_accum._support import checks, keras_internals
+from keras_accum.backend.tensorflow.runtime import distribute
 from keras_accum.mixin import AccumulationMixin
 from keras_accum.optimizer import AccumulatingOptimizer, accumulator_of
 
@@ -22,7 +23,7 @@ def with_accumulation(model: keras.Model) -> Any:
     _check_model(model)
     if isinstance(model, AccumulationMixin):
         return model
-    return _internals.copy_as(model, class_with_mixin(model.__class__))
+    return keras_internals.copy_as(model, class_with_mixin(model.__class__))
 
 
 def without_accumulation(model: keras.Model) -> keras.Model:
@@ -34,18 +35,18 @@ def without_accumulation(model: keras.Model) -> keras.Model:
     _check_model(model)
     plain = plain_copy(model)
     if isinstance(getattr(model, "optimizer", None), AccumulatingOptimizer):
-        _internals.set_optimizer(plain, _plain_optimizer(model.optimizer))
+        keras_internals.set_optimizer(plain, _plain_optimizer(model.optimizer))
     return plain
 
 
 def _check_model(model: Any) -> None:
-    _checks.keras_3(type(model))
+    checks.keras_3(type(model))
     if not isinstance(model, keras.Model):
         raise TypeError(f"Expected an instance of `keras.Model`. Received: {model!r}.")
 
 
 def plain_copy(model: keras.Model) -> keras.Model:
-    plain = _internals.copy_as(model, _without_mixin(model.__class__))
+    plain = keras_internals.copy_as(model, _without_mixin(model.__class__))
     for name in ("_accumulation_settings", "_accumulation_step"):
         vars(plain).pop(name, None)
     return plain
@@ -56,7 +57,7 @@ def _plain_optimizer(optimizer: AccumulatingOptimizer) -> keras.Optimizer:
     scale = accumulator.loss_scale
     if not (scale.enabled and scale.growth_steps):
         return accumulator.inner
-    with _distribute.scope(accumulator.strategy):
+    with distribute.scope(accumulator.strategy):
         plain = keras.optimizers.LossScaleOptimizer(
             accumulator.inner, float(scale.value()), scale.growth_steps
         )
@@ -74,7 +75,7 @@ class _Saved:
         cls = type(plain)
         is_public = getattr(keras, cls.__name__, None) is cls
         origin = {
-            "format_version": _checks.FORMAT_VERSION,
+            "format_version": checks.FORMAT_VERSION,
             "module": "keras" if is_public else cls.__module__,
             "class_name": cls.__name__,
             "registered_name": None if is_public else keras.saving.get_registered_name(cls),
@@ -87,13 +88,13 @@ class _Saved:
         if _CONFIG_KEY not in config:
             return with_accumulation(_without_mixin(cls).from_config(config))
         origin = dict(config.pop(_CONFIG_KEY))
-        _checks.readable_format(origin.pop("format_version", None))
+        checks.readable_format(origin.pop("format_version", None))
         plain = keras.saving.deserialize_keras_object({**origin, "config": config}, custom_objects)
         return with_accumulation(plain)
 
     def __reduce__(self) -> Any:
         # Pickle cannot find a class that was made at run time.
-        return _internals.unpickle_model, super().__reduce__()[1]
+        return keras_internals.unpickle_model, super().__reduce__()[1]
 
 
 @functools.cache

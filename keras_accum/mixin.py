@@ -7,17 +7,19 @@ from typing import Any
 
 import keras
 
-from keras_accum import _checks, _distribute, _internals, _tensors, compiling, entering
+from keras_accum._support import checks, keras_internals
+from keras_accum._support.settings import POOLED, Settings
+from keras_accum.backend.tensorflow.runtime import batching, distribute
+from keras_accum.backend.tensorflow.steps import runner
+from keras_accum.backend.tensorflow.steps.split.step import Split
+from keras_accum.backend.tensorflow.trace import blocks
+from keras_accum.models.step import Step, has_own_step, wrappers
 from keras_accum.optimizer import AccumulatingOptimizer, accumulator_of
-from keras_accum.plan import blocks
-from keras_accum.settings import POOLED, Settings
-from keras_accum.statistics import pending
-from keras_accum.steps import fitting, runner
-from keras_accum.steps.split import Split
-from keras_accum.steps.step import Step, has_own_step, wrappers
+from keras_accum.steps import compiling, entering, epochs
+from keras_accum.window import pending_moments
 
 
-class AccumulationMixin(_internals.BuildsFromOneReplica):
+class AccumulationMixin(keras_internals.BuildsFromOneReplica):
     """Makes a model train in micro-batches as it would on the large batch.
 
         class Net(keras_accum.AccumulationMixin, keras.Model): ...
@@ -32,9 +34,9 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
     _accumulation_step: Step | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        _checks.tensorflow_backend()
+        checks.tensorflow_backend()
         order = cls.__mro__
-        _checks.keras_3(cls)
+        checks.keras_3(cls)
         if keras.Model in order[: order.index(AccumulationMixin)]:
             raise TypeError(
                 "AccumulationMixin must come before the Keras class, or it has no effect.\n"
@@ -96,7 +98,7 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
             data: What `train_step` gets. Under a strategy, one replica's share.
         """
         inherited = getattr(super(), "count_samples", None)
-        return inherited(data) if inherited else _tensors.count_rows(_tensors.convert(data))
+        return inherited(data) if inherited else batching.count_rows(batching.convert(data))
 
     def _current_step(self: Any) -> Step | None:
         """Follows an optimizer that was assigned without `compile`."""
@@ -124,7 +126,7 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
         call = inspect.signature(fit).bind(*args, **kwargs)
         is_positional = "callbacks" in call.arguments and "callbacks" not in kwargs
         given = call.arguments["callbacks"] if is_positional else kwargs.get("callbacks")
-        with fitting.with_epochs(step, given) as callbacks:
+        with epochs.with_epochs(step, given) as callbacks:
             if not is_positional:
                 return fit(*args, **{**kwargs, "callbacks": callbacks})
             call.arguments["callbacks"] = callbacks
@@ -161,23 +163,25 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
         saved, step = state_tree.get("optimizer_variables"), self._current_step()
         is_wrapped = saved and step and isinstance(self.optimizer, AccumulatingOptimizer)
         if is_wrapped and "seen" in saved and not has_own_step(self):
-            with _distribute.scope(self.distribute_strategy):
+            with distribute.scope(self.distribute_strategy):
                 self.optimizer.build(self.trainable_variables)
-        with _distribute.scope(self.distribute_strategy):
+        with distribute.scope(self.distribute_strategy):
             super().set_state_tree(state_tree)  # type: ignore[misc]
         if is_wrapped:
-            accumulator_of(self.optimizer).window.moments.from_array(saved.get(pending.NAME))
+            accumulator_of(self.optimizer).window.moments.from_array(
+                saved.get(pending_moments.NAME)
+            )
 
     def get_compile_config(self: Any) -> dict[str, Any] | None:
         config = super().get_compile_config()  # type: ignore[misc]
         if config and self._accumulation_step is not None:
             saved = self._accumulation_settings.get_config()
-            layers = _internals.all_layers(self)
+            layers = keras_internals.all_layers(self)
             if marked := [i for i, layer in enumerate(layers) if blocks.is_vouched(layer)]:
                 saved["row_wise"] = marked
             config = {**config, "accumulation": saved}
             # `clone_model` makes a plain model, and is about to compile it with this.
-            clone = _internals.clone_in_the_making(self)
+            clone = keras_internals.clone_in_the_making(self)
             if clone is not None and not isinstance(clone, AccumulationMixin):
                 from keras_accum.convert import class_with_mixin  # It derives from this class.
 
@@ -188,7 +192,7 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
         config = dict(config)
         saved = dict(config.pop("accumulation", None) or {})
         marked = saved.pop("row_wise", ())
-        for i, layer in enumerate(_internals.all_layers(self)):
+        for i, layer in enumerate(keras_internals.all_layers(self)):
             if i in marked:
                 blocks.row_wise(layer)
         settings = Settings.from_config(saved) if saved else Settings()
@@ -212,7 +216,7 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
 
 def _compile_with(model: Any, compile_: Any, settings: Settings, args: Any, kwargs: Any) -> None:
     """Calls a `compile` that knows nothing of the settings, and then acts on them."""
-    with _distribute.scope(model.distribute_strategy), _all_or_nothing(model):
+    with distribute.scope(model.distribute_strategy), _all_or_nothing(model):
         # An optimizer object is wrapped before Keras can put a loss scale around it. A name or a
         # default is the model's own to resolve.
         first = next(iter(inspect.signature(compile_).parameters), None)
@@ -225,7 +229,7 @@ def _compile_with(model: Any, compile_: Any, settings: Settings, args: Any, kwar
 
 
 def _is_optimizer(value: Any) -> bool:
-    _checks.keras_3(type(value))
+    checks.keras_3(type(value))
     return isinstance(value, keras.Optimizer)
 
 
@@ -234,7 +238,7 @@ def start_accumulating(model: Any, settings: Settings, auto_scale_loss: bool = T
     optimizer = compiling.wrap(model, getattr(model, "optimizer", None), settings)
     model._accumulation_settings, model._accumulation_step = settings, None
     if isinstance(optimizer, AccumulatingOptimizer) and model.compiled:
-        _internals.set_optimizer(model, optimizer)
+        keras_internals.set_optimizer(model, optimizer)
     model._accumulation_step = compiling.make_step(model, settings, auto_scale_loss)
 
 
@@ -252,7 +256,7 @@ def _function(model: Any, phase: str, inherited: Any, force: bool) -> Any:
             inherited(force)
         else:
             is_counted = step and phase == "train"
-            setattr(model, name, fitting.train_function(step, function) if is_counted else function)
+            setattr(model, name, epochs.train_function(step, function) if is_counted else function)
     return getattr(model, name)
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from planning import Planned, differentiated, tensors
 from reference import rng
 
-from keras_accum import _distribute
+from keras_accum.backend.tensorflow.runtime import distribute
 
 
 def inputs(rows=7):
@@ -72,7 +72,7 @@ def awkward_inputs(rows=7):
 @functools.cache
 def weight(strategy, *shape):
     start = rng(len(shape)).uniform(0.1, 0.9, shape).astype("float32")
-    return _distribute.create(strategy, lambda: tf.Variable(start))
+    return distribute.create(strategy, lambda: tf.Variable(start))
 
 
 def plan_of(cases, gradients=True, helpers=None, **options):

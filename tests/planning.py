@@ -5,10 +5,12 @@ import numpy as np
 import tensorflow as tf
 from reference import scope
 
-from keras_accum import _state, plan
-from keras_accum.plan import assumptions, blocks
-from keras_accum.plan.emit import emit
-from keras_accum.plan.inputs import Signature
+from keras_accum.backend.tensorflow.classify.inputs import Signature
+from keras_accum.backend.tensorflow.emit.emitter import emit
+from keras_accum.backend.tensorflow.schedule import scheduler
+from keras_accum.backend.tensorflow.trace import blocks, tracing
+from keras_accum.models import model_state
+from keras_accum.plan import assumptions
 
 
 class Planned:
@@ -26,7 +28,7 @@ class Planned:
                     return function(*data)
 
             signature = signature or Signature.of([tensors(inputs)])
-            self.traced = plan.trace(model, step, signature)
+            self.traced = tracing.trace(model, step, signature)
         self._model, self._signature = model, signature
         # The assumptions that inputs have broken.
         self.broken = set()
@@ -36,7 +38,7 @@ class Planned:
         replicas = self.strategy.num_replicas_in_sync if self.strategy else 1
         specs = [list(self._signature.specs)] * replicas, tf.TensorSpec((), "int32")
         with scope(self.strategy):
-            self.program = plan.make_program(
+            self.program = scheduler.make_program(
                 self._model, self.traced, self._signature, refused=self.broken
             )
             self._run = tf.function(
@@ -59,7 +61,7 @@ class Planned:
         if self.strategy and len(shares) == 1:
             edge = max(len_of(value) for value in inputs) // 3
             shares = [cut(inputs, self.program.signature, own) for own in ((0, edge), (edge, None))]
-        backup = _state.Backup(self.program.written_before_checks)
+        backup = model_state.Backup(self.program.written_before_checks)
         try:
             return self._run([list(tensors(share)) for share in shares], tf.constant(size))
         except tf.errors.OpError as error:
@@ -73,7 +75,7 @@ class Planned:
     def check(self, inputs, size=3, tolerance=1e-4, shares=None):
         """Results and variables must be those of the function as it was traced."""
         variables = [v for v in self.program.captures if isinstance(v, tf.Variable)]
-        backup = _state.Backup(variables)
+        backup = model_state.Backup(variables)
         with tf.device(self.strategy.extended.worker_devices[0] if self.strategy else None):
             expected = self.traced(*tensors(inputs))
         used = {id(handle) for handle in self.traced.captured_inputs}

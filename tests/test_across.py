@@ -28,7 +28,8 @@ from reference import (
     with_statistics,
 )
 
-from keras_accum import AccumulatingOptimizer, _internals, verify, with_accumulation
+from keras_accum import AccumulatingOptimizer, verify, with_accumulation
+from keras_accum._support import keras_internals
 
 SIZES = (5, 1, 4, 3, 6, 2)
 
@@ -370,7 +371,7 @@ QUIET = [
     for case in stock.layer_cases()
     if case[0] not in {*stock.MIXING_LAYERS, "Equalization", "MelSpectrogram", "AugMix"}
     and case[0] not in ("RandAugment", "SpectralNormalization")
-    and not (case[0] == "ActivityRegularization" and _internals.activity_losses_are_sums())
+    and not (case[0] == "ActivityRegularization" and keras_internals.activity_losses_are_sums())
 ]
 
 

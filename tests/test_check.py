@@ -9,11 +9,13 @@ from planning import check as check_against_itself
 from reference import assert_same, assert_same_model, fitted, regression, state_of
 
 from keras_accum import with_accumulation
-from keras_accum.plan import rules, scaling, schedule
+from keras_accum.backend.tensorflow.classify import rules
+from keras_accum.backend.tensorflow.graph.totals import Reduced
+from keras_accum.backend.tensorflow.steps.across import scaling
+from keras_accum.plan import schedule
 from keras_accum.plan.check import BrokenPlan, check
 from keras_accum.plan.nodes import Branch, Kind, Node, Port
 from keras_accum.plan.schedule import Loop
-from keras_accum.plan.totals import Reduced
 
 
 class Sample:

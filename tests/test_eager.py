@@ -11,7 +11,8 @@ import tensorflow as tf
 from keras import layers
 from reference import assert_close, assert_same_model, cut, fitted, regression, sgd, state_of
 
-from keras_accum import plan, with_accumulation
+from keras_accum import with_accumulation
+from keras_accum.backend.tensorflow.schedule import scheduler
 
 SIZES = (5, 5, 5, 6)
 
@@ -45,13 +46,13 @@ class Steady(Changing):
 @pytest.fixture
 def programs(monkeypatch):
     """Weak references to the traces of all plans that are made."""
-    made, make = [], plan.make_program
+    made, make = [], scheduler.make_program
 
     def noting(model, function, *args):
         made.append(weakref.ref(function.graph))
         return make(model, function, *args)
 
-    monkeypatch.setattr(plan, "make_program", noting)
+    monkeypatch.setattr(scheduler, "make_program", noting)
     return made
 
 

@@ -23,9 +23,9 @@ from reference import (
 )
 
 from keras_accum import explain, with_accumulation
-from keras_accum.plan.inputs import Signature
-from keras_accum.settings import Settings
-from keras_accum.steps import planned
+from keras_accum._support.settings import Settings
+from keras_accum.backend.tensorflow.classify.inputs import Signature
+from keras_accum.backend.tensorflow.steps.split import planning
 
 EXACT = {"batch_norm": "exact"}
 SAME_SIZE = ((10,), (10,))
@@ -222,7 +222,7 @@ def test_each_kept_tensor_is_freed_by_its_last_reader(keep_every):
     model.compile("sgd", "mse")
     settings = Settings(micro_batch_size=2, keep_every=keep_every, **EXACT)
     loops = (
-        planned.trace(model, settings, "train", model.train_step, Signature.of([tensors(data)]), 0)
+        planning.trace(model, settings, "train", model.train_step, Signature.of([tensors(data)]), 0)
         .planned()
         .loops
     )

@@ -14,8 +14,9 @@ from keras import layers, optimizers
 from reference import assert_close, assert_same, dataset, mlp, regression
 
 import keras_accum
-from keras_accum import _distribute, _internals
-from keras_accum._internals import intercept
+from keras_accum._support import keras_internals
+from keras_accum._support.hooks import intercept
+from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
 
 
 def ids(items):
@@ -79,25 +80,25 @@ def test_a_hook_serves_one_thread_and_is_undone_on_error():
 
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_in_xla(jit_compile):
-    assert bool(tf.function(_internals.in_xla, jit_compile=jit_compile)()) == jit_compile
+    assert bool(tf.function(tf_internals.in_xla, jit_compile=jit_compile)()) == jit_compile
 
 
 def test_strategies(mirrored):
     with mirrored.scope():
         model, optimizer = mlp(), optimizers.SGD()
     variable = model.weights[0]
-    assert _internals.strategy_of_model(model) is mirrored
-    assert _internals.strategy_of_optimizer(optimizer) is mirrored
-    assert _internals.strategy_of_variable(variable) is mirrored
-    assert _internals.strategy_of_variable(mlp().weights[0]) is None
-    assert _distribute.is_default(_internals.strategy_of_model(mlp()))
-    assert _distribute.is_default(_internals.strategy_of_optimizer(optimizers.SGD()))
-    copies = [variable, *_internals.tf_variable(variable).values]
-    assert len({_internals.variable_key(optimizer, copy) for copy in copies}) == 1
-    assert _internals.replicas_of(mirrored) == 2
-    assert _internals.container_of(copies[2]) is variable.value
-    assert _internals.variable_behind(copies[2].handle) is copies[2]
-    _internals.leave_strategy(model)
+    assert keras_internals.strategy_of_model(model) is mirrored
+    assert keras_internals.strategy_of_optimizer(optimizer) is mirrored
+    assert keras_internals.strategy_of_variable(variable) is mirrored
+    assert keras_internals.strategy_of_variable(mlp().weights[0]) is None
+    assert distribute.is_default(keras_internals.strategy_of_model(mlp()))
+    assert distribute.is_default(keras_internals.strategy_of_optimizer(optimizers.SGD()))
+    copies = [variable, *keras_internals.tf_variable(variable).values]
+    assert len({keras_internals.variable_key(optimizer, copy) for copy in copies}) == 1
+    assert tf_internals.replicas_of(mirrored) == 2
+    assert tf_internals.container_of(copies[2]) is variable.value
+    assert tf_internals.variable_behind(copies[2].handle) is copies[2]
+    keras_internals.leave_strategy(model)
     assert model.distribute_strategy.num_replicas_in_sync == 1
 
 
@@ -106,7 +107,7 @@ def test_a_trace_that_sees_one_device(mirrored):
         variable = tf.Variable(1.0)
 
         def step():
-            with _internals.tracing_afresh(), _internals.without_strategy():
+            with tf_internals.tracing_afresh(), tf_internals.without_strategy():
                 assert not tf.distribute.has_strategy()
                 variable.assign_add(1.0)
 
@@ -118,7 +119,7 @@ def test_a_variable_that_is_made_without_lifting_costs_no_second_trace():
     made = []
 
     def step():
-        with tf.init_scope(), _internals.without_lifting():
+        with tf.init_scope(), tf_internals.without_lifting():
             made.append(tf.Variable(2.0))
         return made[0] + 1
 
@@ -128,7 +129,7 @@ def test_a_variable_that_is_made_without_lifting_costs_no_second_trace():
 def test_what_fit_and_clone_model_are_about_to_do(tmp_path):
     class Asked(keras.Sequential):
         def get_compile_config(self):
-            clones.append(_internals.clone_in_the_making(self))
+            clones.append(keras_internals.clone_in_the_making(self))
             return super().get_compile_config()
 
     model, clones = Asked(mlp().layers), []
@@ -136,28 +137,30 @@ def test_what_fit_and_clone_model_are_about_to_do(tmp_path):
     model.compile("sgd", "mse")
     clone = keras.models.clone_model(model)
     assert clones == [clone] * clone.compiled and model.get_compile_config() and clones[-1] is None
-    assert not _internals.was_restored(model)
+    assert not keras_internals.was_restored(model)
     assert "_initial_epoch" in inspect.getsource(keras.callbacks.BackupAndRestore)
 
 
 def test_optimizer_state():
     variables = [keras.Variable([1.0]), keras.Variable([2.0])]
     adam = optimizers.Adam(use_ema=True, ema_overwrite_frequency=1, ema_momentum=0.5)
-    with _internals.averages_overwrite_locally(adam):
+    with keras_internals.averages_overwrite_locally(adam):
         for _ in range(2):
             adam.apply([tf.zeros(1), tf.ones(1)], variables)
-    assert ids(_internals.optimized_variables(adam)) == ids(variables)
-    slots = [_internals.slot(adam, name, variables[1]) for name in ("momentums", "velocities")]
+    assert ids(keras_internals.optimized_variables(adam)) == ids(variables)
+    slots = [keras_internals.slot(adam, name, variables[1]) for name in ("momentums", "velocities")]
     assert_close(slots, [[0.19], [0.001999]])
-    assert_same(*zip(*_internals.averages(adam), strict=True))
-    assert len(_internals.averages(adam)) == 2 and not _internals.averages(optimizers.SGD())
+    assert_same(*zip(*keras_internals.averages(adam), strict=True))
+    assert len(keras_internals.averages(adam)) == 2 and not keras_internals.averages(
+        optimizers.SGD()
+    )
     with pytest.warns(UserWarning, match="Gradients do not exist"):
-        gradients, kept = _internals.drop_missing(adam, [None, 1], variables)
+        gradients, kept = keras_internals.drop_missing(adam, [None, 1], variables)
     assert (list(gradients), ids(kept)) == ([1], ids(variables[1:]))
 
 
 def test_a_saveable_gets_its_own_group(tmp_path):
-    class Extra(_internals.Saveable):
+    class Extra(keras_internals.Saveable):
         def save_own_variables(self, store):
             store["answer"] = np.array(42)
 
@@ -173,14 +176,14 @@ def test_layers():
     model = keras.Sequential(
         [keras.Input((2, 3)), keras.Sequential([dropout, dropout]), normalization]
     )
-    assert ids(_internals.all_layers(model)).count(id(dropout)) == 1
-    assert _internals.seed_generators(dropout) == [dropout.seed_generator]
-    assert ids(_internals.seed_states(model)) == [id(dropout.seed_generator.state)]
-    assert tuple(_internals.normalized_axes(normalization)) == (0, 2)
+    assert ids(keras_internals.all_layers(model)).count(id(dropout)) == 1
+    assert keras_internals.seed_generators(dropout) == [dropout.seed_generator]
+    assert ids(keras_internals.seed_states(model)) == [id(dropout.seed_generator.state)]
+    assert tuple(keras_internals.normalized_axes(normalization)) == (0, 2)
     keras.random.normal((1,))
-    before = _internals.global_seeds()[0].numpy()
+    before = keras_internals.global_seeds()[0].numpy()
     keras.random.normal((1,))
-    assert (_internals.global_seeds()[0].numpy() != before).any()
+    assert (keras_internals.global_seeds()[0].numpy() != before).any()
 
 
 def test_batch_normalization_takes_its_moments_from_one_place():
@@ -190,7 +193,7 @@ def test_batch_normalization_takes_its_moments_from_one_place():
         assert_same(original(inputs, mask), [[3], [4]])
         return tf.ones(1), tf.fill([1], 16.0)
 
-    with _internals.intercept_moments(layer, hook):
+    with keras_internals.intercept_moments(layer, hook):
         assert_close([layer(x, training=True)], [[[0], [1]]])
 
 
@@ -202,24 +205,24 @@ def test_calls(training):
             return training
 
     model = Probe()
-    assert _internals.call_model(model, tf.ones(1), training) is training
+    assert keras_internals.call_model(model, tf.ones(1), training) is training
     assert_same(model.losses, [1])
-    _internals.own_losses(model).clear()
+    keras_internals.own_losses(model).clear()
     assert not model.losses
 
 
 def test_activity_losses():
     layer = layers.Identity(activity_regularizer=keras.regularizers.L1(1.0))
     layer(tf.ones((3, 1)))
-    assert float(layer.losses[0]) == (3 if _internals.activity_losses_are_sums() else 1)
+    assert float(layer.losses[0]) == (3 if keras_internals.activity_losses_are_sums() else 1)
 
 
 def test_masks_and_weights():
     values, mask, weights = tf.ones(2), tf.constant([True, False]), tf.constant([2.0, 3.0])
-    _internals.set_mask(values, mask)
-    assert _internals.get_mask(values) is mask
+    keras_internals.set_mask(values, mask)
+    assert keras_internals.get_mask(values) is mask
     loss = keras.losses.MeanSquaredError(reduction="mean_with_sample_weight")
-    assert_same([_internals.masked_weights(loss, weights, mask)], [[2, 0]])
+    assert_same([keras_internals.masked_weights(loss, weights, mask)], [[2, 0]])
 
 
 def test_compiled_losses():
@@ -228,31 +231,31 @@ def test_compiled_losses():
     model.compile(loss=["mse", "mae"])
     zero, two, seen = tf.zeros((1, 1)), tf.fill((1, 1), 2.0), []
     with (
-        _internals.visiting_compiled_losses(model, seen.append),
-        _internals.intercept_regularizers(
+        keras_internals.visiting_compiled_losses(model, seen.append),
+        keras_internals.intercept_regularizers(
             model, lambda original: [tf.constant(10.0) for _ in original()]
         ),
     ):
-        assert _internals.compute_loss(model, zero, [zero, zero], [two, two], None, True) == 26
+        assert keras_internals.compute_loss(model, zero, [zero, zero], [two, two], None, True) == 26
     assert [float(loss(zero, two)) for loss in seen] == [4, 2]
-    assert [t.name for t in _internals.loss_trackers(model)] == ["loss", "a_loss", "b_loss"]
+    assert [t.name for t in keras_internals.loss_trackers(model)] == ["loss", "a_loss", "b_loss"]
     model.extra = {"own": keras.losses.Huber()}
-    assert _internals.held(model, keras.Loss) == [model.extra["own"]]
+    assert keras_internals.held(model, keras.Loss) == [model.extra["own"]]
 
 
 def test_metrics():
     model = mlp()
     model.own = keras.metrics.Sum()
     model.compile(loss="mse", metrics=["mae"])
-    _internals.build_for(model, regression())
+    keras_internals.build_for(model, regression())
     assert not model.optimizer.built
-    compiled = _internals.compiled_metric_variables(model)
+    compiled = keras_internals.compiled_metric_variables(model)
     assert [variable.name for variable in compiled] == ["total", "count"]
-    assert set(ids(model.own.variables)) <= set(ids(_internals.metric_variables(model)))
+    assert set(ids(model.own.variables)) <= set(ids(keras_internals.metric_variables(model)))
 
 
 def test_fit_builds_through_the_method_that_is_replaced(mirrored):
-    class Net(_internals.BuildsFromOneReplica, keras.Sequential):
+    class Net(keras_internals.BuildsFromOneReplica, keras.Sequential):
         pass
 
     assert "_maybe_symbolic_build" in inspect.getsource(keras.Model.fit)
@@ -266,17 +269,17 @@ def test_fit_builds_through_the_method_that_is_replaced(mirrored):
 def test_copies():
     model, (x, y), adam = mlp(), regression(), optimizers.Adam()
     model.compile("sgd", "mse", loss_weights=2.0, metrics=["mae"])
-    twin = _internals.copy_as(model, type(model))
-    _internals.set_optimizer(twin, adam)
+    twin = keras_internals.copy_as(model, type(model))
+    keras_internals.set_optimizer(twin, adam)
     names = [m.get_compile_config()["optimizer"] for m in (model, twin)]
     assert "SGD" in str(names[0]) and names[1]["class_name"] == "Adam"
     assert ids(twin.weights) == ids(model.weights)
     assert_close(twin.test_on_batch(x, y), model.test_on_batch(x, y))
-    assert_same(_internals.unpickle_model(*mlp().__reduce__()[1]).input_shape, (None, 4))
+    assert_same(keras_internals.unpickle_model(*mlp().__reduce__()[1]).input_shape, (None, 4))
 
 
 def test_as_dataset():
-    batches, length = _internals.as_dataset(np.arange(5), 2)
+    batches, length = keras_internals.as_dataset(np.arange(5), 2)
     assert length == 3
     assert_same(tf.nest.flatten(list(batches)), [[0, 1], [2, 3], [4]])
 
@@ -294,7 +297,7 @@ def test_autograph():
     def sign(x):
         return 1 if x > 0 else -1
 
-    function = traced(_internals.with_autograph(sign), tf.constant(-2.0))
+    function = traced(tf_internals.with_autograph(sign), tf.constant(-2.0))
     assert int(function(tf.constant(-2.0))) == -1
     assert __file__ in [frame.filename for frame in only(function, "Greater").traceback]
 
@@ -303,7 +306,7 @@ def test_an_input_that_python_gives_at_each_call():
     calls, zero = [], tf.constant(0.0)
 
     def branch():
-        _internals.before_each_call(lambda: calls.append(1) or zero, zero)
+        tf_internals.before_each_call(lambda: calls.append(1) or zero, zero)
 
     step = tf.function(lambda: tf.cond(zero < 1, branch, lambda: None))
     step()
@@ -317,27 +320,27 @@ def test_ops_can_be_copied_with_their_functions():
         return tf.cond(x > 0, lambda: tf.function(tf.sin)(x), lambda: x)
 
     op = only(traced(step, tf.constant(1.0)), "If")
-    assert not _internals.is_function(op)
-    other, taken = _internals.called_functions(op.node_def.attr)
-    assert len(_internals.function_graph(op, other.name, op.inputs[1:]).inputs) == 1
+    assert not tf_internals.is_function(op)
+    other, taken = tf_internals.called_functions(op.node_def.attr)
+    assert len(tf_internals.function_graph(op, other.name, op.inputs[1:]).inputs) == 1
 
     def cosine(node):
         node.op = node.op.replace("Sin", "Cos")
 
     def copy(x):
         attributes = dict(op.node_def.attr)
-        attributes["then_branch"].func.name = _internals.import_function(
+        attributes["then_branch"].func.name = tf_internals.import_function(
             op.graph, taken.name, cosine
         )
-        _internals.import_function(op.graph, other.name)
-        return _internals.create_op(op.type, [x > 0, x], attributes, "copy").outputs[0]
+        tf_internals.import_function(op.graph, other.name)
+        return tf_internals.create_op(op.type, [x > 0, x], attributes, "copy").outputs[0]
 
     assert_close([traced(copy, tf.constant(1.0))(tf.constant(1.0))], [np.cos(1)])
 
 
 def test_an_op_of_a_graph_runs_eagerly():
     op = only(traced(lambda x: tf.cumsum(x, reverse=True), tf.constant([0, 0])), "Cumsum")
-    assert_same(_internals.run_eagerly(op, [[1, 2], 0]), [[3, 2]])
+    assert_same(tf_internals.run_eagerly(op, [[1, 2], 0]), [[3, 2]])
 
 
 def test_reads_writes_and_their_order():
@@ -346,15 +349,15 @@ def test_reads_writes_and_their_order():
     def step():
         tf.cond(first > 0, lambda: second.assign(first + 0), lambda: 0.0)
         late = tf.no_op()
-        _internals.run_after(late, tf.no_op("early"))
+        tf_internals.run_after(late, tf.no_op("early"))
         assert [op.name for op in late.control_inputs] == ["early"]
 
     function = traced(step)
-    (written,) = _internals.written_resources(only(function, "If"))
+    (written,) = tf_internals.written_resources(only(function, "If"))
     outer = {id(inner): outer for outer, inner in function.graph.captures}[id(written)]
-    assert float(_internals.variable_behind(outer).read_value()) == 2
+    assert float(tf_internals.variable_behind(outer).read_value()) == 2
     assert (
-        _internals.variable_behind(
+        tf_internals.variable_behind(
             tf.lookup.experimental.MutableHashTable("string", "int64", 0).resource_handle
         )
         is None
@@ -363,7 +366,7 @@ def test_reads_writes_and_their_order():
 
 def test_scratch_variables_are_each_calls_own():
     def step(x):
-        handle = _internals.scratch_variable(x)
+        handle = tf_internals.scratch_variable(x)
         tf.raw_ops.AssignAddVariableOp(resource=handle, value=1.0)
         return tf.raw_ops.ReadVariableOp(resource=handle, dtype=x.dtype)
 
@@ -380,8 +383,8 @@ def test_what_is_behind_a_python_function():
 
     function = traced(step, tf.constant(0.0))
     tokens = [op.get_attr("token") for op in function.graph.get_operations() if "PyFunc" in op.type]
-    forward, backward = map(_internals.python_function, tokens)
-    assert isinstance(forward, _internals.PythonFunction) and forward.is_differentiated
+    forward, backward = map(tf_internals.python_function, tokens)
+    assert isinstance(forward, tf_internals.PythonFunction) and forward.is_differentiated
     assert (forward.gradient_of, backward.gradient_of) == (None, tokens[0])
     assert_close([forward.function(tf.ones(()))], [np.sin(1)])
 
@@ -389,7 +392,7 @@ def test_what_is_behind_a_python_function():
 def test_what_a_layer_holds_is_found_in_any_container():
     layer, held = keras.Layer(), [keras.optimizers.SGD() for _ in range(4)]
     layer.pair, layer.nested = (held[0], held[1]), {"a": [held[2], (held[3],)]}
-    assert _internals.held(layer, keras.Optimizer) == held
+    assert keras_internals.held(layer, keras.Optimizer) == held
 
 
 def test_a_layer_may_hold_a_closed_file_or_a_cycle(tmp_path):
@@ -399,4 +402,4 @@ def test_a_layer_may_hold_a_closed_file_or_a_cycle(tmp_path):
         layer.file = file
     cycle = vars(layer)["cycle"] = [optimizer]
     cycle.append(cycle)
-    assert _internals.held(layer, keras.Optimizer) == [optimizer]
+    assert keras_internals.held(layer, keras.Optimizer) == [optimizer]

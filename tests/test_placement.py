@@ -12,7 +12,8 @@ from reference import assert_close, dataset, fitted, mlp, regression, scope, tag
 from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels
 
-from keras_accum import AccumulatingOptimizer, _state, row_wise, with_accumulation
+from keras_accum import AccumulatingOptimizer, row_wise, with_accumulation
+from keras_accum.models import model_state
 from keras_accum.optimizer import accumulator_of
 
 HOST = "CPU:0"
@@ -82,13 +83,15 @@ def test_kept_tensors_wait_on_the_host(devices):
 def test_a_backup_is_one_copy_in_host_memory(mirrored):
     with mirrored.scope():
         model = mlp()
-    backup = _state.Backup(model.weights)
+    backup = model_state.Backup(model.weights)
     assert [value.device[-5:] for _, value in backup._saved] == [HOST] * 4
 
 
 def test_auto_backs_up_only_what_a_failed_try_could_have_changed(monkeypatch):
     backed_up = []
-    monkeypatch.setattr(_state.Backup, "__init__", lambda _, variables: backed_up.append(variables))
+    monkeypatch.setattr(
+        model_state.Backup, "__init__", lambda _, variables: backed_up.append(variables)
+    )
     for cls in (models.Distiller, models.Gan):
         model = with_accumulation(cls())
         model.compile(**cls.arguments(), micro_batch_size="auto")

@@ -8,8 +8,9 @@ import tensorflow as tf
 from keras import layers
 from reference import assert_close, assert_same, regression, scope, sgd, values
 
-from keras_accum import AccumulationMixin, _state, with_accumulation
-from keras_accum.steps.plain.probe import Probe
+from keras_accum import AccumulationMixin, with_accumulation
+from keras_accum.backend.tensorflow.steps.split.probe import Probe
+from keras_accum.models import model_state
 
 pytestmark = pytest.mark.untraceable
 
@@ -94,7 +95,7 @@ def test_the_test_changes_nothing(monkeypatch):
     def state():
         more = layers.Dropout(0.5, seed=1), layers.BatchNormalization(), models.RunningMean()
         model = trained(mean, *more)
-        return [*values(_state.all_variables(model)), np.random.random()]
+        return [*values(model_state.all_variables(model)), np.random.random()]
 
     tested = state()
     monkeypatch.setattr(Probe, "tell", lambda *_: None)

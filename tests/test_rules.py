@@ -11,8 +11,8 @@ import tensorflow as tf
 from planning import Planned, assert_alike, check, tensors
 from reference import OLDEST_KERAS, TESTS
 
-from keras_accum.plan import rules
-from keras_accum.plan.inputs import Signature
+from keras_accum.backend.tensorflow.classify import rules
+from keras_accum.backend.tensorflow.classify.inputs import Signature
 
 slow = pytest.mark.slow
 

@@ -7,10 +7,10 @@ import pytest
 import tensorflow as tf
 from reference import rng
 
+from keras_accum.backend.tensorflow.graph.totals import Reduced
 from keras_accum.plan import keeping, schedule
 from keras_accum.plan.check import check
 from keras_accum.plan.nodes import Kind, Node, Port
-from keras_accum.plan.totals import Reduced
 
 
 class Graph(list):

@@ -31,7 +31,8 @@ from reference import (
     values,
 )
 
-from keras_accum import _internals, row_wise, with_accumulation
+from keras_accum import row_wise, with_accumulation
+from keras_accum._support import keras_internals
 
 # The option matters only where there is no plan.
 WHOLE = {"whole_batch_loss": True}
@@ -245,7 +246,7 @@ def test_without_a_plan_both_passes_draw_the_same_masks_and_state_counts_once(se
 
     def train(mode):
         keras.random.dropout(np.ones(2), 0.5)
-        _internals.global_seeds()[0].assign([1, 0])
+        keras_internals.global_seeds()[0].assign([1, 0])
         model = train_ours(
             make, regression(16), mode, ((8,), (8,)), loss="mse", metrics=lambda: ["mae"]
         )

@@ -23,7 +23,7 @@ from reference import (
 from test_across import Graphs, graphs
 
 from keras_accum import AccumulatingOptimizer, AccumulationMixin, verify, with_accumulation
-from keras_accum.plan import rules
+from keras_accum.backend.tensorflow.classify import rules
 
 ACROSS, SPLIT = {"accumulation_steps": 4}, {"micro_batch_size": 4}
 CROSSENTROPY = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 from reference import FLOAT32, MIXED, OLDEST_KERAS, assert_same_model, fitted, regression, rng, sgd
 
-from keras_accum import plan
+from keras_accum.backend.tensorflow.schedule import scheduler
 
 WIDTH, IDS = 32, 40
 
@@ -123,8 +123,10 @@ def test_lora_in_float16_and_under_xla(policy, tolerance, xla):
 
 
 def test_each_loop_makes_its_own_kernels_and_keeps_none(monkeypatch):
-    programs, make = [], plan.make_program
-    monkeypatch.setattr(plan, "make_program", lambda *a: programs.append(make(*a)) or programs[-1])
+    programs, make = [], scheduler.make_program
+    monkeypatch.setattr(
+        scheduler, "make_program", lambda *a: programs.append(make(*a)) or programs[-1]
+    )
 
     def centered():
         return stack(lora(), layers.Lambda(lambda x: x - ops.mean(x, 0)), lora())

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_accum.plan.places import Place
+from keras_accum.backend.tensorflow.graph.places import Place
 
 _NUMBER = re.compile(r"assumption (\d+) of keras_accum")
 

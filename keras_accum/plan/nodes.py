@@ -5,7 +5,7 @@ import enum
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
-from keras_accum._graphs import reach
+from keras_accum._support.graphs import reach
 
 
 class Kind(enum.Enum):

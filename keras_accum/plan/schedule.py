@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from keras_accum._graphs import reach
+from keras_accum._support.graphs import reach
 from keras_accum.plan.nodes import Kind, Node, Port
 
 

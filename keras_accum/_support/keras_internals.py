@@ -1,0 +1,326 @@
+"""Keras's private names."""
+
+import contextlib
+import copy
+import functools
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import global_state
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.tensorflow.trackable import KerasAutoTrackable
+from keras.src.losses.loss import apply_mask
+from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.trainers.data_adapters import get_data_adapter
+from keras.src.utils.python_utils import is_default
+
+from keras_accum._support.hooks import intercept
+
+Hook = Callable[..., Any]
+Context = contextlib.AbstractContextManager[Any]
+
+# How the names of what `compile` and `fit` set begin.
+_COMPILED = (
+    *("_accumulation", "_compile", "_loss_tracker", "_jit", "_run_eagerly", "optimizer", "loss"),
+    *("compiled", "steps_per", "history", "train_function", "test_function", "predict_function"),
+)
+
+get_mask = get_keras_mask
+set_mask = set_keras_mask
+unpickle_model = keras.Model._unpickle_model
+
+
+# Variables
+
+
+def strategy_of_variable(variable: Any) -> tf.distribute.Strategy | None:
+    """The strategy that a variable was made under, if any."""
+    return getattr(tf_variable(variable), "_distribute_strategy", None)
+
+
+def tf_variable(variable: Any) -> tf.Variable:
+    """The TensorFlow variable behind a Keras one, whatever scope is open."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+# Optimizers
+
+
+def strategy_of_optimizer(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
+    return optimizer._distribution_strategy
+
+
+def variable_key(optimizer: keras.Optimizer, variable: Any) -> Any:
+    """The same for a variable and for each replica's copy of it."""
+    return optimizer._var_key(variable)
+
+
+def optimized_variables(optimizer: keras.Optimizer) -> list[Any]:
+    return list(optimizer._trainable_variables)
+
+
+def drop_missing(optimizer: keras.Optimizer, gradients: Sequence, variables: Sequence) -> Any:
+    """Leaves out `None` gradients, with Keras's own warning."""
+    return optimizer._filter_empty_gradients(gradients, variables)
+
+
+def averages(optimizer: keras.Optimizer) -> list[tuple[Any, Any]]:
+    """Each variable with its EMA slot."""
+    slots = getattr(optimizer, "_model_variables_moving_average", [])
+    pairs = zip(optimizer._trainable_variables, slots, strict=False)
+    return [(variable, slot) for variable, slot in pairs if slot is not None]
+
+
+def averages_overwrite_locally(optimizer: keras.Optimizer) -> Context:
+    """Keras 3.10 overwrites weights with their EMA in a way that no replica may use."""
+
+    def overwrite(_: Any, variables: Any) -> None:
+        for variable, slot in averages(optimizer):
+            variable.assign(slot)
+
+    return intercept(optimizer, "_overwrite_model_variables_with_average_value", overwrite)
+
+
+def slot(optimizer: keras.Optimizer, name: str, variable: Any) -> tf.Variable:
+    """A stock optimizer's "momentums", "velocities" or "average_gradients" for a variable."""
+    slots = getattr(optimizer, name if hasattr(optimizer, name) else f"_{name}")
+    return tf_variable(slots[optimizer._get_variable_index(variable)])
+
+
+class Saveable(KerasSaveable):
+    """An attribute of this type gets its own group in a weights file."""
+
+    def _obj_type(self) -> str:
+        return "Loss"  # The kind that hides the fewest attributes.
+
+
+# Layers
+
+
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer and all that it holds, each once."""
+    return layer._flatten_layers()
+
+
+def intercept_moments(layer: keras.layers.BatchNormalization, hook: Hook) -> Context:
+    """`hook(original, inputs, mask)` gives the mean and variance that the layer normalises by."""
+    return intercept(layer, "_moments", hook)
+
+
+def normalized_axes(layer: keras.layers.Normalization) -> tuple[int, ...]:
+    return layer._reduce_axis
+
+
+def seed_generators(layer: keras.Layer) -> list[keras.random.SeedGenerator]:
+    """The layer's own, without those of the layers that it holds."""
+    return layer._seed_generators
+
+
+def seed_states(model: keras.Layer) -> list[keras.Variable]:
+    return [seed.state for layer in all_layers(model) for seed in seed_generators(layer)]
+
+
+def global_seeds() -> list[keras.Variable]:
+    """The state behind `keras.random` calls without a seed, once there has been one."""
+    generator = global_state.get_global_attribute("global_seed_generator")
+    return [] if generator is None else [generator.state]
+
+
+def own_losses(layer: keras.Layer) -> list[tf.Tensor]:
+    """The layer's live list of what `add_loss` and its activity regulariser added."""
+    return layer._losses
+
+
+@functools.cache
+def activity_losses_are_sums() -> bool:
+    """Older Keras versions do not divide an activity regulariser by the batch size."""
+    with tf.init_scope():
+        layer = keras.layers.Identity(
+            activity_regularizer=keras.regularizers.L1(1.0), dtype="float32", name="probe"
+        )
+        layer(tf.ones((2, 1)))
+        return float(layer.losses[0]) == 2.0
+
+
+# Losses
+
+
+def compute_loss(
+    model: keras.Model, x: Any, y: Any, y_pred: Any, weights: Any, training: bool
+) -> Any:
+    """`model.compute_loss`, with or without a `training` argument."""
+    return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=weights, training=training)
+
+
+def call_model(model: keras.Model, x: Any, training: bool) -> Any:
+    """Calls the model as Keras's own steps do."""
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
+def masked_weights(loss: keras.Loss, sample_weight: Any, mask: Any) -> tf.Tensor:
+    """What `mean_with_sample_weight` sums for its divisor."""
+    return apply_mask(sample_weight, mask, dtype=loss.dtype, reduction=loss.reduction)
+
+
+def intercept_regularizers(model: keras.Model, hook: Hook) -> Context:
+    """`hook(original)` gives the weight regularisers' losses."""
+    return intercept(model, "_get_regularization_losses", hook)
+
+
+@contextlib.contextmanager
+def visiting_compiled_losses(model: keras.Model, visit: Callable[[Any], None]) -> Iterator[None]:
+    """Calls `visit` on each compiled loss, as soon as Keras has made it."""
+    compiled = model._compile_loss
+
+    def visit_all() -> None:
+        for entry in compiled._flat_losses:
+            visit(entry.loss)
+
+    def build(original: Hook, *args: Any) -> None:
+        original(*args)
+        visit_all()
+
+    if compiled is None:
+        yield
+        return
+    if compiled.built:
+        visit_all()
+    with intercept(compiled, "build", build):
+        yield
+
+
+def held(layer: keras.Layer, kind: type) -> list[Any]:
+    """Such objects among a layer's attributes, without Keras's container of the compiled losses."""
+    seen: dict[int, Any] = {}
+
+    def visit(value: Any) -> None:
+        is_container = isinstance(value, dict | list | tuple)
+        if (is_container or isinstance(value, kind)) and id(value) not in seen:
+            seen[id(value)] = value
+            if is_container:
+                for item in value.values() if isinstance(value, dict) else value:
+                    visit(item)
+
+    for name, value in vars(layer).items():
+        if name != "_compile_loss" and not name.startswith("_self_"):
+            visit(value)
+    return [value for value in seen.values() if isinstance(value, kind)]
+
+
+def compiled_metric_variables(model: keras.Model) -> list[keras.Variable]:
+    return model._compile_metrics.variables if model._compile_metrics else []
+
+
+def metric_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """Of the metrics that the layer holds, whether or not its `metrics` lists them."""
+    return [variable for metric in layer._metrics for variable in metric.variables]
+
+
+def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
+    """The metric behind the logged loss, then one for each output if there are several."""
+    outputs = model._compile_loss.metrics if model._compile_loss else []
+    return [model._loss_tracker, *outputs]
+
+
+# Models
+
+
+class BuildsFromOneReplica:
+    """Keras builds from the replicas' mean batch, which fails when their shapes differ."""
+
+    def _builds_in_its_step(self) -> bool:
+        return False
+
+    def _maybe_symbolic_build(self: Any, iterator: Any = None, data_batch: Any = None) -> None:
+        if self._distribute_strategy is None or self._builds_in_its_step():
+            return
+        strategy = self._distribute_strategy
+        with contextlib.nullcontext() if tf.distribute.has_strategy() else strategy.scope():
+            for *_, batches in iterator or ():
+                data_batch = strategy.experimental_local_results(next(batches))[0]
+                break
+            self._symbolic_build(data_batch=data_batch)
+
+
+def build_for(model: keras.Model, data: Any) -> None:
+    """Builds the layers, losses and metrics as `fit` does under a strategy, but no optimizer."""
+    optimizer = vars(model).get("optimizer")
+    vars(model)["optimizer"] = None
+    try:
+        model._symbolic_build(data_batch=data)
+    finally:
+        vars(model)["optimizer"] = optimizer
+
+
+def was_restored(model: keras.Model) -> bool:
+    """Whether `BackupAndRestore` has told `fit` where to start."""
+    return model._initial_epoch is not None
+
+
+def strategy_of_model(model: keras.Model) -> tf.distribute.Strategy | None:
+    """The strategy that a model was made under, if any."""
+    return model._distribute_strategy
+
+
+def copy_as(model: keras.Model, cls: type) -> keras.Model:
+    """An instance of `cls` that shares the model's layers, variables and compiled state."""
+    twin = cls.__new__(cls)  # type: ignore[call-overload]
+    bound_to_twin = {name: value for name, value in vars(twin).items() if callable(value)}
+    checkpoint_edges = {
+        name: copy.copy(value) for name, value in vars(model).items() if name.startswith("_self_")
+    }
+    vars(twin).update({**vars(model), **checkpoint_edges, **bound_to_twin})
+    twin.train_function = twin.test_function = twin.predict_function = None
+    if not model.built and not is_default(model.build) and not isinstance(model, keras.Sequential):
+        vars(twin)["build"] = _building_both(model, twin)
+    return twin
+
+
+def _building_both(model: keras.Model, twin: keras.Model) -> Hook:
+    """They share their list of weights, so only one of them may make any."""
+    before = dict(vars(model))
+
+    @functools.wraps(model.build)
+    def build(*args: Any, **kwargs: Any) -> None:
+        if not model.built:
+            model.build(*args, **kwargs)
+        for name, value in vars(model).items():
+            is_new = name not in before or value is not before[name]
+            if is_new and not name.startswith(("_self_", *_COMPILED)):
+                KerasAutoTrackable.__setattr__(twin, name, value)
+
+    return build
+
+
+def clone_in_the_making(model: keras.Model) -> keras.Model | None:
+    """If `clone_model` is what asks the model for its `compile` arguments, the clone."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    caller = next(
+        frame
+        for frame in frames
+        if frame.f_locals.get("self") is not model and frame.f_globals["__name__"] != __name__
+    )
+    if caller.f_globals["__name__"] != "keras.src.models.cloning":
+        return None
+    return caller.f_locals.get("cloned_model", caller.f_locals.get("new_model"))
+
+
+def leave_strategy(model: keras.Model) -> None:
+    """For a copy, which is to run on one device."""
+    model._distribute_strategy = None
+
+
+def set_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
+    """Changes a compiled model's optimizer, in what it saves too."""
+    model.optimizer = optimizer
+    model._compile_config = copy.copy(model._compile_config)
+    model._compile_config.config = {**model._compile_config.config, "optimizer": optimizer}
+
+
+def as_dataset(data: Any, batch_size: int | None) -> tuple[tf.data.Dataset, int | None]:
+    """Anything that `fit` takes as `x`, in order, and its number of batches if known."""
+    adapter = get_data_adapter(x=data, batch_size=batch_size, shuffle=False)
+    return adapter.get_tf_dataset(), adapter.num_batches

@@ -1,0 +1,213 @@
+"""Collects the plan's nodes while the rules go through the traced step."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Container, Hashable, Iterator, MutableMapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.classify.values import Unproven, Value
+from keras_accum.backend.tensorflow.graph import places
+from keras_accum.backend.tensorflow.graph.actions import Constant, Given
+from keras_accum.backend.tensorflow.graph.totals import Reduced, Total
+from keras_accum.plan.assumptions import Assumption, Check, after
+from keras_accum.plan.nodes import Branch, Kind, Node, Port
+
+T = TypeVar("T")
+
+
+class Fork(NamedTuple):
+    """A `Branch`, whose selector a loop may compute by itself."""
+
+    whole: Port
+    inside: Port
+    number: int
+    ways: int | None
+
+
+class Note(NamedTuple):
+    """Something to tell the user, if its node turns out to be needed."""
+
+    kind: str
+    node: Node
+    op: tf.Operation | None
+    values: Sequence[Value] = ()
+
+
+class Builder:
+    """Attributes:
+    nodes: In an order in which they could run.
+    roots: The nodes that must run, though no result needs them.
+    assumptions: What the nodes check, by the number in each check's message.
+    refused: What they may not assume.
+    salt: What is added to the seeds of `tf.random`, whose counters start anew with each plan.
+    forks: The branches that new nodes are in.
+    origin: The traced op that they are made for.
+    """
+
+    def __init__(
+        self,
+        replicas: int,
+        in_xla: bool,
+        has_workers: bool = False,
+        refused: Container[Assumption] = (),
+        salt: int = 0,
+    ) -> None:
+        self.replicas, self.in_xla, self.has_workers = replicas, in_xla, has_workers
+        self.refused, self.salt = refused, salt
+        self.nodes: list[Node] = []
+        self.roots: list[Node] = []
+        self.notes: list[Note] = []
+        self.assumptions: list[Assumption] = []
+        self.forks: tuple[Fork, ...] = ()
+        self.origin: tf.Operation | None = None
+        self.is_trial = False
+        self._cache: collections.ChainMap[Hashable, Any] = collections.ChainMap()
+        self._undo: list[Callable[[], Any]] = []
+
+    # Changes that a failed rule takes back
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If what runs within this raises, it leaves nothing behind."""
+        lists: list[list[Any]] = [self.nodes, self.roots, self.notes, self.assumptions]
+        lengths, changes, origin = list(map(len, lists)), len(self._undo), self.origin
+        try:
+            yield
+        except Exception:
+            while len(self._undo) > changes:
+                self._undo.pop()()
+            for own, length in zip(lists, lengths, strict=True):
+                del own[length:]
+            self.origin = origin
+            raise
+
+    def put(self, mapping: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+        if key in mapping:
+            self._undo.append(functools.partial(mapping.__setitem__, key, mapping[key]))
+        else:
+            self._undo.append(functools.partial(mapping.pop, key))
+        mapping[key] = value
+
+    def append(self, items: list[T], item: T) -> None:
+        self._undo.append(items.pop)
+        items.append(item)
+
+    # Nodes
+
+    def add(self, kind: Kind, action: Any, inputs: Sequence[Port], **fields: Any) -> Port:
+        guard = tuple(
+            Branch(
+                fork.whole if kind is Kind.ONCE else fork.inside, fork.number, fork.ways, fork.whole
+            )
+            for fork in self.forks
+        )
+        node = Node(kind, action, list(inputs), guard=guard, origin=self.origin, **fields)
+        self.nodes.append(node)
+        if node.is_effect or node.is_check:
+            self.roots.append(node if kind is Kind.ONCE else self.end_of(node))
+        return Port(node)
+
+    def once(self, action: Any, *inputs: Port, **fields: Any) -> Port:
+        return self.add(Kind.ONCE, action, inputs, **fields)
+
+    def row(self, action: Any, *inputs: Port, **fields: Any) -> Port:
+        return self.add(Kind.ROW, action, inputs, **fields)
+
+    def meet(self, total: Total, *inputs: Port) -> Port:
+        return self.add(Kind.MEET, total, inputs, is_verbatim=False)
+
+    def compute(self, action: Any, *inputs: Port, **fields: Any) -> Port:
+        """In a loop if any of its inputs is, and once if not."""
+        in_loop = any(port.node.kind is Kind.ROW for port in inputs)
+        return self.add(Kind.ROW if in_loop else Kind.ONCE, action, inputs, **fields)
+
+    def end_of(self, node: Node) -> Node:
+        """A meet that is ready when a row op has run on all micro-batches."""
+        return self.add(Kind.MEET, Total(), (), outputs=0, after=[node]).node
+
+    def given(self, kind: Kind, name: str, key: int = 0) -> Port:
+        is_verbatim = name not in ("total", "offset", "ordinal")
+        return self._unguarded(
+            (name, key), lambda: self.add(kind, Given(name, key), (), is_verbatim=is_verbatim)
+        )
+
+    def constant(self, value: Any, dtype: tf.DType = tf.int32) -> Port:
+        array = np.asarray(value, dtype.as_numpy_dtype)
+        action = Constant(lambda: tf.constant(array, dtype))
+        return self._unguarded((dtype, array.shape, array.tobytes()), lambda: self.once(action))
+
+    def _unguarded(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self.within(()):
+            return self.cached(key, make)
+
+    # Checks
+
+    def assume(self, claim: str, holds: Callable[..., Any], *ports: Port, **options: Any) -> Port:
+        """Has each run check `holds(*ports)`, and go on with another plan if it does not hold.
+
+        Raises `Unproven` where no check can be made, or one has failed before. The options and
+        the result are those of `demand`.
+        """
+        assert self.origin is not None
+        assumption = Assumption(claim, self.origin.type, places.place_of(self.origin))
+        # The body of a `while` is never rewritten, so a check has no place in it.
+        if self.is_trial or assumption in self.refused:
+            raise Unproven
+        self.assumptions.append(assumption)
+        message = assumption.failure(len(self.assumptions) - 1)
+        verdict = self.compute(holds, *ports)
+        if self.has_workers and verdict.node.kind is Kind.ROW:  # All must fail together.
+            verdict = self.meet(Reduced("All", tf.bool, ()), verdict)
+        return self.demand(message, verdict, **options)
+
+    def demand(
+        self, message: str, verdict: Port, guarding: Port | None = None, guards_shapes: bool = True
+    ) -> Port:
+        """Has each run fail with the message unless the verdict is true.
+
+        Returns what is to be used in place of `guarding`, a tensor that must wait for the check.
+        """
+        passed = self.compute(Check(message, guards_shapes), verdict, is_check=True)
+        if guarding is None:
+            return passed
+        sizes = guarding.node.sizes[guarding.output : guarding.output + 1]
+        return self.compute(after, guarding, passed, sizes=sizes)
+
+    # What holds in the present branch and in those within it
+
+    def known(self, key: Hashable) -> Any:
+        found = (self._cache.get((key, self.forks[:depth])) for depth in range(len(self.forks) + 1))
+        return next((made for made in found if made is not None), None)
+
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gave for this key, in the present branch or one around it."""
+        if (made := self.known(key)) is None:
+            made = make()
+            self.put(self._cache.maps[0], (key, self.forks), made)
+        return made
+
+    def note(self, kind: str, port: Port, values: Sequence[Value] = ()) -> None:
+        self.notes.append(Note(kind, port.node, self.origin, values))
+
+    @contextlib.contextmanager
+    def within(self, forks: tuple[Fork, ...]) -> Iterator[None]:
+        outer, self.forks = self.forks, forks
+        try:
+            yield
+        finally:
+            self.forks = outer
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """What is built here is only looked at, and then dropped."""
+        outer = dict(vars(self))
+        self.nodes, self.roots, self.notes, self.forks, self.is_trial = [], [], [], (), True
+        self._cache = self._cache.new_child()
+        try:
+            yield
+        finally:
+            vars(self).update(outer)

@@ -1,0 +1,304 @@
+"""Sizes at run time: the symbols behind them, and the nodes that work them out."""
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.classify.builder import Builder
+from keras_accum.backend.tensorflow.classify.values import entries_array
+from keras_accum.backend.tensorflow.graph.places import Refused
+from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced
+from keras_accum.plan import sizes
+from keras_accum.plan.nodes import Kind, Port
+from keras_accum.plan.sizes import Dim, Lazy, Monomial, Part, Size, Space, Symbol
+
+# The three meanings of a size: between the loops; in a loop; in a loop, counting its own rows.
+WHOLE, TRUE, LOCAL = "whole", "true", "local"
+
+
+class Counting:
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self._members: dict[Dim, frozenset[Dim]] = {}
+        # What the body of a `while` assumes of sizes, which is checked ahead of the `while`.
+        self.postponed: list[Callable[[], Any]] = []
+        self._symbols: list[Symbol] = []
+        self.batch = self._space(
+            lambda: builder.given(Kind.ONCE, "total"),
+            grows=True,
+            least=1,
+            typical=1,
+            count=lambda: builder.given(Kind.ROW, "count"),
+            offset=lambda: builder.given(Kind.ROW, "offset"),
+            is_even=True,
+        )
+
+    # Symbols
+
+    def lazily(self, make: Lazy) -> Lazy:
+        return functools.partial(self.builder.cached, make, make)
+
+    def symbol(self, whole: Lazy | None, inside: Lazy | None = None, **facts: Any) -> Size:
+        whole, inside = (make and self.lazily(make) for make in (whole, inside))
+        self._symbols.append(Symbol(whole, inside, is_trial=self.builder.is_trial, **facts))
+        return Size.of(self._symbols[-1])
+
+    def _space(self, whole: Lazy, **facts: Any) -> Space:
+        self._symbols.append(space := Space(whole, **facts))
+        return space
+
+    def close(self) -> None:
+        """Cuts the symbols off from the plan, once it has all its nodes.
+
+        Sizes lie in NumPy's arrays, where Python finds no cycles, so no trace would be freed.
+        """
+        for symbol in self._symbols:
+            for own in (symbol, symbol.local) if isinstance(symbol, Space) else (symbol,):
+                vars(own).update({key: None for key, value in vars(own).items() if callable(value)})
+
+    def measured(self, inside: Lazy) -> Size:
+        """A size that only a loop can see. Between the loops it is the largest that any saw."""
+        inside = self.lazily(inside)
+        return self.symbol(
+            lambda: self.builder.meet(Reduced("Max", tf.int32, ()), inside()), inside
+        )
+
+    def derived(
+        self, name: Hashable, function: Any, dims: Sequence[Dim], dtype: tf.DType, **facts: Any
+    ) -> Size:
+        """A symbol for `function(*dims)`, which is no polynomial."""
+        symbols = sizes.symbols_of(dims)
+
+        def lazy(view: str) -> Lazy:
+            return lambda: self.builder.compute(function, *(self.of(d, view, dtype) for d in dims))
+
+        def make() -> Size:
+            return self.symbol(
+                lazy(WHOLE) if all(symbol.whole for symbol in symbols) else None,
+                lazy(TRUE) if any(symbol.inside for symbol in symbols) else None,
+                **{
+                    "grows": any(symbol.grows for symbol in symbols),
+                    "typical": max(1, *(sizes.estimate(dim) for dim in dims)),
+                    "formula": lambda change: self.derived(
+                        name, function, list(map(change, dims)), dtype, **facts
+                    ),
+                    **facts,
+                },
+            )
+
+        return self.builder.cached((name, *dims, dtype), make)
+
+    def broadcast(self, first: Dim, second: Dim) -> Dim:
+        """The length that two axes broadcast to."""
+        if 1 in (first, second):
+            return second if first == 1 else first
+        if sizes.same_layout(first, second) or self.stretches_to(second, first):
+            return first
+        if self.stretches_to(first, second):
+            return second
+        for ours, theirs in ((first, second), (second, first)):
+            if sizes.parts_of(ours) and isinstance(theirs, int):
+                return ours
+        if first == second or isinstance(first, int) or isinstance(second, int):
+            return first if isinstance(first, int) else second
+        members = [self._members.get(dim, frozenset([dim])) for dim in (first, second)]
+        if members[0] <= members[1] or members[1] <= members[0]:
+            return first if members[1] <= members[0] else second
+        result = self.derived(
+            "broadcast", lambda a, b: tf.where(tf.equal(a, 1), b, a), [first, second], tf.int32
+        )
+        self._members[result] = members[0] | members[1]
+        return result
+
+    def ragged(self, count: Lazy, typical: float = 1.0, selected_from: Dim | None = None) -> Space:
+        """Entries whose number in each micro-batch the data decides."""
+        count = self.lazily(count)
+        return self._space(
+            self.lazily(lambda: self._sum(count())),
+            grows=True,
+            typical=typical,
+            is_trial=self.builder.is_trial,
+            count=count,
+            offset=self.lazily(lambda: self.running(count())),
+            selected_from=selected_from,
+        )
+
+    def even(self, total: Dim) -> Space:
+        """The entries of a whole tensor, to be shared out again."""
+        builder, batch = self.builder, self.batch
+
+        def before(total: Any, rows: Any, *first: Any) -> tf.Tensor:
+            share = tf.cast(total, "int64") * tf.cast(sum(first), "int64") // tf.cast(rows, "int64")
+            return tf.cast(share, "int32")
+
+        def edge(*first: Lazy) -> Port:
+            totals = self.of(total, WHOLE), self.of(Size.of(batch), WHOLE)
+            return builder.row(before, *totals, *(make() for make in first), is_verbatim=False)
+
+        def make() -> Space:
+            offset = self.lazily(lambda: edge(batch.offset))
+            count = lambda: builder.row(tf.subtract, edge(batch.offset, batch.count), offset())  # noqa: E731
+            return self._space(
+                lambda: self.of(total, WHOLE),
+                grows=True,
+                typical=sizes.estimate(total),
+                is_trial=builder.is_trial,
+                count=self.lazily(count),
+                offset=offset,
+                is_even=True,
+            )
+
+        return builder.cached(("even", total), make)
+
+    def varies(self, *dims: Dim) -> bool:
+        """Whether replicas may disagree about it, as their shares are padded differently."""
+        return self.builder.replicas > 1 and any(s.inside for s in sizes.symbols_of(dims))
+
+    # What a run checks
+
+    def assume(
+        self,
+        claim: str,
+        holds: Callable[..., Any],
+        dims: Sequence[Dim],
+        view: str = TRUE,
+        guarding: Port | None = None,
+    ) -> Any:
+        """As `Builder.assume`, of `holds(*dims)`."""
+        if self.builder.is_trial and not any(s.is_trial for s in sizes.symbols_of(dims)):
+            self.postponed.append(functools.partial(self.assume, claim, holds, dims, view))
+            return guarding
+        ports = [self.of(dim, view) for dim in dims]
+        make = functools.partial(self.builder.assume, claim, holds, *ports, guarding=guarding)
+        return self.builder.cached((claim, guarding, *ports), make)
+
+    def note_stretch(self, length: Dim, target: Dim) -> None:
+        """A check has made sure that `length` is `target` or 1."""
+        self.builder.cached(("stretches", length, target), lambda: True)
+
+    def stretches_to(self, length: Dim, target: Dim) -> bool:
+        return length == target or bool(self.builder.known(("stretches", length, target)))
+
+    def note_equal(self, first: Dim, second: Dim) -> None:
+        self.note_stretch(first, second)
+        self.note_stretch(second, first)
+
+    def are_equal(self, first: Dim, second: Dim) -> bool:
+        return self.stretches_to(first, second) and self.stretches_to(second, first)
+
+    # Nodes
+
+    def of(
+        self, dims: Any, view: str, dtype: tf.DType = tf.int32, local_at: Collection[int] = ()
+    ) -> Port:
+        """A size, or an array of them. Those `local_at` count the micro-batch's rows."""
+        array = dims if isinstance(dims, np.ndarray) else entries_array(dims)
+        if not sizes.symbols_of(array.flat):
+            return self.builder.constant(array, dtype)
+        views = [LOCAL if i in local_at else view for i in range(array.size)]
+        key = array.shape, *array.flat, *views, dtype
+        return self.builder.cached(key, lambda: self._evaluate(array, views, dtype))
+
+    def _evaluate(self, array: np.ndarray, views: Sequence[str], dtype: tf.DType) -> Port:
+        ports: dict[Port, int] = {}
+        formulas = [
+            [
+                (factor, [ports.setdefault(p, len(ports)) for p in self._factors(monomial, view)])
+                for monomial, factor in sizes.terms_of(dim).items()
+            ]
+            for dim, view in zip(array.flat, views, strict=True)
+        ]
+
+        def evaluate(*tensors: tf.Tensor) -> tf.Tensor:
+            numbers = [tf.cast(tensor, dtype) for tensor in tensors]
+
+            def term(factor: int, at: list[int]) -> Any:
+                factors = [numbers[i] for i in at] + [factor] * (factor != 1 or not at)
+                return functools.reduce(tf.multiply, factors)
+
+            entries = [functools.reduce(tf.add, itertools.starmap(term, f)) for f in formulas]
+            if not array.ndim:
+                return entries[0]
+            vector = tf.stack([tf.cast(e, dtype) if dtype == tf.bool else e for e in entries])
+            return vector if array.ndim == 1 else tf.reshape(vector, array.shape)
+
+        counts_all = any(
+            symbol.grows and not (view == LOCAL and isinstance(symbol, Space))
+            for dim, view in zip(array.flat, views, strict=True)
+            for symbol in sizes.symbols_of([dim])
+        )
+        return self.builder.compute(evaluate, *ports, is_verbatim=not counts_all)
+
+    def _factors(self, monomial: Monomial, view: str) -> list[Port]:
+        spaces = [symbol for symbol in monomial if isinstance(symbol, Space)]
+        size = Size({monomial: 1}, None) if monomial else 1
+        if view != LOCAL and len(spaces) == 1 and self.varies(size):
+            return [self.builder.cached(("sum", size), lambda: self._sum(self.of(size, LOCAL)))]
+        return [self._port(symbol, view) for symbol in monomial]
+
+    def _port(self, symbol: Symbol, view: str) -> Port:
+        if view == LOCAL and isinstance(symbol, Space):
+            return symbol.count()
+        if view != WHOLE and symbol.inside:
+            return symbol.inside()
+        if symbol.whole is None:
+            raise Refused("A size that was taken within a block is used outside it.")
+        return symbol.whole()
+
+    def _sum(self, count: Port) -> Port:
+        return self.builder.meet(Reduced("Sum", tf.int32, ()), count)
+
+    def running(self, count: Port, dtype: tf.DType = tf.int32) -> Port:
+        """The sum of a number over all earlier micro-batches."""
+        builder = self.builder
+        counts = builder.meet(Joined(dtype, [None]), builder.row(lambda n: n[None], count))
+        sums = builder.once(functools.partial(tf.cumsum, exclusive=True), counts)
+        return builder.row(tf.gather, sums, builder.given(Kind.ROW, "ordinal"))
+
+    def span(self, part: Part) -> tuple[Port, Port, Port]:
+        """For one repeat of a part: the micro-batch's start and length, and the whole length."""
+        size = Size.of(part.space) * part.inner
+        length = self.of(size, LOCAL)
+
+        def start() -> Port:
+            if self.varies(part.inner):
+                return self.running(length)
+            return self.builder.row(tf.multiply, part.space.offset(), self.of(part.inner, TRUE))
+
+        offset = part.space.offset() if part.inner == 1 else self.builder.cached((size, 0), start)
+        return offset, length, self.of(size, TRUE)
+
+    def per_part(self, dim: Dim, combine: Callable[..., Any], *extras: Port) -> Port:
+        """A row op that gets, for each part, `(outer, start, length, whole length)`."""
+        parts = sizes.parts_of(dim) or ()
+        ports = [port for p in parts for port in (self.of(p.outer, TRUE), *self.span(p))]
+
+        def action(*tensors: tf.Tensor) -> Any:
+            spans = [tensors[i : i + 4] for i in range(0, len(ports), 4)]
+            return combine(spans, *tensors[len(ports) :])
+
+        return self.builder.row(action, *ports, *extras, is_verbatim=False)
+
+    def positions(self, dim: Dim) -> Port:
+        """Where in the whole axis the micro-batch's entries lie."""
+
+        def positions(spans: Sequence[Any]) -> tf.Tensor:
+            pieces, base = [], 0
+            for outer, start, length, whole in spans:
+                starts = base + start + whole * tf.range(outer)
+                pieces.append(tf.reshape(starts[:, None] + tf.range(length), [-1]))
+                base += outer * whole
+            return tf.concat(pieces, 0)
+
+        key = "positions", sizes.parts_of(dim)
+        return self.builder.cached(key, lambda: self.per_part(dim, positions))
+
+
+def is_contiguous(dim: Dim) -> bool:
+    """Whether each micro-batch's entries of the axis lie side by side."""
+    parts = sizes.parts_of(dim) or ()
+    return len(parts) == 1 and parts[0].outer == 1

@@ -1,0 +1,296 @@
+"""Works out ops on sizes while planning, so that rules can see what a shape argument holds."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.values import Unproven, Value, entries_array
+from keras_accum.backend.tensorflow.classify.views import MOST_ENTRIES
+from keras_accum.backend.tensorflow.graph import places
+from keras_accum.backend.tensorflow.runtime import tf_internals
+from keras_accum.plan import sizes
+from keras_accum.plan.sizes import Dim
+
+_INTEGERS = (tf.int32, tf.int64)
+# Ops that only move entries about, and the inputs that those come from.
+_MOVES: dict[str, slice] = {
+    **dict.fromkeys(
+        [
+            "BroadcastTo",
+            "ExpandDims",
+            "GatherV2",
+            "Pad",
+            "Reshape",
+            "ReverseV2",
+            "Roll",
+            "Slice",
+            "SplitV",
+            "Squeeze",
+            "StridedSlice",
+            "Tile",
+            "Transpose",
+            "Unpack",
+        ],
+        slice(0, 1),
+    ),
+    **dict.fromkeys(("Fill", "Split", "ScatterNd"), slice(1, 2)),
+    "ConcatV2": slice(0, -1),
+    "Pack": slice(None),
+    "PadV2": slice(0, 3, 2),
+    "TensorScatterUpdate": slice(0, 3, 2),
+    "TensorStridedSliceUpdate": slice(0, 5, 4),
+}
+_REDUCTIONS = {"Prod": "Mul", "Sum": "AddV2", "Max": "Maximum", "Min": "Minimum"}
+_REDUCTIONS |= {"All": "LogicalAnd", "Any": "LogicalOr"}
+_ENTRYWISE = frozenset(
+    [
+        "Abs",
+        "Add",
+        "AddV2",
+        "Cast",
+        "Equal",
+        "FloorDiv",
+        "FloorMod",
+        "Greater",
+        "GreaterEqual",
+        "Less",
+        "LessEqual",
+        "LogicalAnd",
+        "LogicalNot",
+        "LogicalOr",
+        "Maximum",
+        "Minimum",
+        "Mul",
+        "Neg",
+        "NotEqual",
+        "Select",
+        "SelectV2",
+        "Sub",
+    ]
+)
+_ON_CONSTANTS = frozenset(
+    [
+        "Cumprod",
+        "Cumsum",
+        "InvertPermutation",
+        "ListDiff",
+        "OneHot",
+        "OnesLike",
+        "Pow",
+        "Range",
+        "Sign",
+        "TopKV2",
+        "Unique",
+        "Where",
+        "ZerosLike",
+    ]
+)
+_FOLDED = {*_MOVES, *_REDUCTIONS, *_ENTRYWISE, *_ON_CONSTANTS, "DynamicStitch"}
+
+
+def fold(call: Call) -> list[Value] | None:
+    """The op's results as sizes, or None."""
+    outputs = call.op.outputs
+    if call.type not in _FOLDED or any(
+        (t.shape.num_elements() or 0) > MOST_ENTRIES for t in outputs
+    ):
+        return None
+    if call.type == "Select" and 0 < call.inputs[0].rank < call.inputs[1].rank:
+        return None  # Its condition is for the first axis, and not broadcast.
+    try:
+        # A random crop takes its offsets modulo what is left over, which for the rows is 1.
+        is_offset = call.type == "FloorMod" and call.inputs[1].entries is not None
+        if (call.type in ("Pack", "ConcatV2") or is_offset) and outputs[0].dtype in _INTEGERS:
+            arrays = [call.views.entries(value) for value in call.inputs]
+        elif all(value.entries is not None for value in call.inputs):
+            arrays = [value.entries for value in call.inputs]  # type: ignore[misc]
+        else:
+            return None
+        results = _results(call, arrays)
+    except (Unproven, tf.errors.OpError):  # The latter in a branch that is never taken.
+        return None
+    if any(array.size > MOST_ENTRIES for array in results):
+        return None
+    pairs = zip(results, outputs, strict=True)
+    return [call.views.of_entries(array, tensor.dtype, call) for array, tensor in pairs]
+
+
+def _results(call: Call, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    is_exact = all(t.dtype in (*_INTEGERS, tf.bool) for t in [*call.op.inputs, *call.op.outputs])
+    if not is_exact and not _keeps_counts(call):
+        raise Unproven
+    if call.type == "DynamicStitch":
+        return _moved(call, arrays, slice(len(arrays) // 2, None))
+    if call.type in _MOVES:
+        return _moved(call, arrays, _MOVES[call.type])
+    if is_exact and not any(sizes.symbols_of(array.flat) for array in arrays):
+        return _evaluated(call, arrays)
+    if call.type in _REDUCTIONS and arrays[0].size:
+        combine = np.frompyfunc(functools.partial(_entry, call, _REDUCTIONS[call.type]), 2, 1)
+        axes, result = call.axes(1, arrays[0].ndim), arrays[0]
+        for axis in axes:
+            result = combine.reduce(result, axis, keepdims=True)
+        return [result if call.attribute("keep_dims") else result.squeeze(tuple(axes))]
+    if call.type in _ENTRYWISE:
+        function = np.frompyfunc(functools.partial(_entry, call, call.type), len(arrays), 1)
+        return [entries_array(function(*arrays))]
+    raise Unproven
+
+
+def _keeps_counts(call: Call) -> bool:
+    """A count stays one as a float, and so does a product of counts."""
+    dtypes = {tensor.dtype for tensor in [*call.op.inputs, *call.op.outputs]}
+    if call.type == "Cast" and call.op.outputs[0].dtype.is_integer:
+        return False
+    return call.type in ("Cast", "Mul") and dtypes <= {*_INTEGERS, tf.float32, tf.float64}
+
+
+def _moved(call: Call, arrays: list[np.ndarray], sources: slice) -> list[np.ndarray]:
+    """Runs the op on the entries' numbers in a list."""
+    if call.op.outputs[0].dtype == tf.bool:
+        sources = slice(0)
+    entries: list[Dim] = [0]  # What ops pad with.
+    coded = list(arrays)
+    for i in range(len(arrays))[sources]:
+        numbers = len(entries) + np.arange(arrays[i].size)
+        coded[i] = numbers.reshape(arrays[i].shape)
+        entries += arrays[i].flat
+    if any(sizes.symbols_of(array.flat) for array in coded):
+        raise Unproven
+    if call.type == "ScatterNd" and coded[0].ndim:  # It adds up what comes to one place.
+        targets = [tuple(target) for target in coded[0].reshape(-1, coded[0].shape[-1])]
+        if len(set(targets)) < len(targets):
+            raise Unproven
+    results, table = _evaluated(call, coded), entries_array(entries)
+    if len(entries) == 1:
+        return results
+    return [entries_array(table[result.astype(int).ravel()], result.shape) for result in results]
+
+
+_known: dict[Any, list[np.ndarray]] = {}
+
+
+def _evaluated(call: Call, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    op = call.op
+    key = call.signature, *((array.shape, *map(int, array.flat)) for array in arrays)
+    if key not in _known:
+        typed = [a.astype(t.dtype.as_numpy_dtype) for a, t in zip(arrays, op.inputs, strict=True)]
+        results = tf_internals.run_eagerly(op, typed)
+        _known[key] = [np.asarray(result).astype("int64").astype(object) for result in results]
+    return _known[key]
+
+
+def _entry(call: Call, kind: str, *dims: Dim) -> Dim:
+    dtype = call.op.inputs[-1 if kind == call.type else 0].dtype
+    are_sizes = all(symbol.is_size for symbol in sizes.symbols_of(dims))
+    if not sizes.symbols_of(dims) and kind in _CONSTANTS:
+        return int(_CONSTANTS[kind](*dims))
+    is_safe = are_sizes or kind.startswith(("Select", "Logical"))
+    is_safe |= kind == "FloorMod" and dims[1] == 1
+    # Nothing is so long that it would take such a factor to count it. A hash does, and overflows.
+    is_hash = call.type == "Mul" and _may_overflow(*dims)
+    if is_safe and not is_hash and (result := _SIMPLER.get(kind, _never)(call, *dims)) is not None:
+        return result
+    target = call.op.outputs[0].dtype
+
+    def function(*tensors: tf.Tensor) -> tf.Tensor:
+        if kind == "Cast":
+            return tf.cast(tensors[0], target)
+        if kind.startswith("Select"):
+            return tf.where(tf.cast(tensors[0], "bool"), *tensors[1:])
+        return getattr(tf.raw_ops, kind)(**dict(zip("xy", tensors, strict=False)))
+
+    is_size = are_sizes and kind not in ("Mul", "Neg", "Sub")
+    is_size = is_size and all(sizes.is_at_least(dim, 0) for dim in dims)
+    return call.counting.derived((kind, target), function, dims, dtype, is_size=is_size)
+
+
+def _may_overflow(first: Dim, second: Dim) -> bool:
+    constants = [abs(dim) for dim in (first, second) if isinstance(dim, int)]
+    factors = map(abs, sizes.terms_of(first * second).values())
+    return max(constants, default=0) >= 2**24 or max(factors) >= 2**31
+
+
+def _never(*_: Any) -> None:
+    return None
+
+
+def _at_least(first: Dim, second: Dim) -> int | None:
+    """1 if `first >= second` for every batch, and 0 if for none."""
+    if (bound := sizes.least(first - second)) is not None and bound >= 0:
+        return 1
+    return 0 if (sizes.least(second - first) or 0) > 0 else None
+
+
+def _equal(first: Dim, second: Dim) -> int | None:
+    if first == second:
+        return 1
+    return 0 if 0 in (_at_least(first, second), _at_least(second, first)) else None
+
+
+def _not(answer: int | None) -> int | None:
+    return None if answer is None else 1 - answer
+
+
+def _larger(first: Dim, second: Dim, sign: int) -> Dim | None:
+    for ours, theirs in ((first, second), (second, first)):
+        if _at_least(sign * ours, sign * theirs):
+            return ours
+    return None
+
+
+def _divided(call: Call, dividend: Dim, divisor: Dim) -> Dim | None:
+    # TensorFlow's gradients divide shapes by `maximum(shape, 1)`, which matters only if they are
+    # empty. Anywhere else the quotient itself may be used.
+    guard = places.is_tensorflows_gradient(call.op) and call.inputs[1].made_by("Maximum")
+    if guard and guard.inputs[1].constant is not None and (guard.inputs[1].constant == 1).all():
+        pairs = zip(call.views.entries(call.inputs[1]).flat, guard.sizes(0), strict=False)
+        divisor = next((own for safe, own in pairs if safe == divisor and own != 0), divisor)
+    return sizes.quotient(dividend, divisor)
+
+
+def _logical(first: Dim, second: Dim, decisive: int) -> Dim | None:
+    if decisive in (first, second):
+        return decisive
+    return second if isinstance(first, int) else first if isinstance(second, int) else None
+
+
+def _selected(_: Call, condition: Dim, first: Dim, second: Dim) -> Dim | None:
+    if isinstance(condition, int):
+        return first if condition else second
+    return first if first == second else None
+
+
+_CONSTANTS: dict[str, Callable[..., Any]] = {
+    "FloorDiv": lambda a, b: a // b if b else 0,
+    "FloorMod": lambda a, b: a % b if b else 0,
+    "LogicalNot": lambda a: not a,
+    "Abs": abs,
+}
+_SIMPLER: dict[str, Callable[..., Dim | None]] = {
+    "Add": lambda _, a, b: a + b,
+    "AddV2": lambda _, a, b: a + b,
+    "Sub": lambda _, a, b: a - b,
+    "Mul": lambda _, a, b: a * b,
+    "Neg": lambda _, a: -a,
+    "Abs": lambda _, a: a if _at_least(a, 0) else None,
+    "Cast": lambda call, a: None if tf.bool in (call.op.outputs[0].dtype,) else a,
+    "FloorDiv": _divided,
+    "FloorMod": lambda _, a, b: None if sizes.quotient(a, b) is None else 0,
+    "Maximum": lambda _, a, b: _larger(a, b, 1),
+    "Minimum": lambda _, a, b: _larger(a, b, -1),
+    "Equal": lambda _, a, b: _equal(a, b),
+    "NotEqual": lambda _, a, b: _not(_equal(a, b)),
+    "GreaterEqual": lambda _, a, b: _at_least(a, b),
+    "LessEqual": lambda _, a, b: _at_least(b, a),
+    "Less": lambda _, a, b: _not(_at_least(a, b)),
+    "Greater": lambda _, a, b: _not(_at_least(b, a)),
+    "LogicalAnd": lambda _, a, b: _logical(a, b, 0),
+    "LogicalOr": lambda _, a, b: _logical(a, b, 1),
+    "Select": _selected,
+    "SelectV2": _selected,
+}

@@ -1,0 +1,150 @@
+"""The markers that `plan/blocks.py` leaves around a block, and those of others.
+
+Between its edges a block's tensors are local: every op runs on the micro-batch as it was traced.
+In go slices of rows, and values of the large batch. Out come rows, gradients of weights and pooled
+moments. A gradient crosses an edge as its tensor did, but the other way.
+"""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.counting import LOCAL
+from keras_accum.backend.tensorflow.classify.values import Value
+from keras_accum.backend.tensorflow.graph import markers, places
+from keras_accum.backend.tensorflow.graph.totals import Pooled
+from keras_accum.plan import sizes
+from keras_accum.plan.nodes import Port
+
+
+@dataclasses.dataclass
+class Block:
+    """Attributes:
+    kind: Why it is trusted.
+    lead: The first argument with rows. The results have the same rows.
+    outside: For each edge that a tensor has crossed, that tensor as it is outside the block.
+    """
+
+    kind: str
+    lead: Value
+    outside: dict[int, Value] = dataclasses.field(default_factory=dict)
+
+
+def marker(call: Call) -> list[Value] | None:
+    """None unless the op is one."""
+    if (found := markers.marker_of(call.op)) is None:
+        return None
+    if call.type in markers.EDGES:
+        block = None if call.builder.is_trial else call.classifier.blocks.get(found.number)
+        return [_edge(call, found, block)] if block else None
+    if call.builder.is_trial:
+        return call.inputs
+    if found.kind == "moments":
+        return _moments(call) if call.is_local else call.inputs
+    if found.kind in markers.BLOCKS:
+        lead = next((value for value in call.inputs if value.axis is not None), None)
+        if lead is not None and (found.kind == "pooled" or lead.axis == 0):
+            call.builder.put(call.classifier.blocks, found.number, Block(found.kind, lead))
+    elif found.kind == "update":
+        for value in call.inputs:
+            call.classifier.state.forget(value)
+    return call.inputs
+
+
+def _edge(call: Call, marker: markers.Marker, block: Block) -> Value:
+    is_transposed = call.type == "StridedSliceGrad"
+    value = call.inputs[4 if is_transposed else 0]
+    is_entering = (marker.kind == "out") == is_transposed
+    if value.is_local == is_entering:
+        return value
+    if marker.edge in block.outside:
+        like = block.outside[marker.edge]
+        return _enter(call, value, like) if is_entering else _leave_as(call, block, value, like)
+    # A count stays one: each op that takes it says which count it means.
+    if is_transposed or (is_entering and value.entries is not None):
+        return value
+    like = _argument(call, marker, block, value) if is_entering else _result(call, block, value)
+    call.builder.put(block.outside, marker.edge, like)
+    return _enter(call, value, like) if is_entering else like
+
+
+def _argument(call: Call, marker: markers.Marker, block: Block, value: Value) -> Value:
+    """How the block is to have it: with the block's own rows, if those are its rows too."""
+    lead, axis = block.lead, block.lead.axis or 0
+    if marker.kind == "weight" or value.shape is None or value.rank <= axis:
+        return value
+    length = value.dims[axis]
+    if block.kind == "vouched":
+        spaces = [part.space for dim in (length, lead.rows) for part in sizes.parts_of(dim) or ()]
+        is_shared_again = value.axis == axis and len(set(spaces)) > 1
+        is_own = call.counting.are_equal(length, lead.rows) or (
+            is_shared_again and all(space.is_even for space in spaces)
+        )
+    else:  # Keras's layers take nothing but rows, or the parts of a ragged tensor.
+        is_own = length != 1 and (value.fence is None and lead.fence is None)
+        is_own = is_own and (value.dtype.is_floating or value.dtype.is_bool or length == lead.rows)
+    if not is_own:
+        return value
+    return Value(value.dtype, (*value.dims[:axis], lead.rows, *value.dims[axis + 1 :]), axis)
+
+
+def _enter(call: Call, value: Value, like: Value) -> Value:
+    """The value as the block sees it, with the rows of `like`."""
+    views = call.views
+    if like.axis is not None:
+        port = views.aligned(value, like)
+    else:
+        port = views.whole(value) if value.axis is not None else views.true(value)
+    # Any other axis that grows with the batch is whole, so it must not pass for the block's rows.
+    shape: Any = like.shape and tuple(
+        sizes.localized(dim) if i == like.axis else None if sizes.grows(dim) else dim
+        for i, dim in enumerate(like.dims)
+    )
+    return views.complete(Value(value.dtype, shape, inside=port, is_local=True))
+
+
+def _result(call: Call, block: Block, value: Value) -> Value:
+    lead, axis = block.lead, block.lead.axis or 0
+    port = call.views.local(value)
+    if block.kind == "vouched" and value.dims[axis] != sizes.localized(lead.rows):
+        message = (
+            f"A call at {places.place_of(call.op)} is marked `row_wise`, so each of its results "
+            "must have one entry for each row."
+        )
+        rows = call.counting.of(lead.rows, LOCAL)
+        verdict = call.builder.row(lambda t, rows: tf.equal(tf.shape(t)[axis], rows), port, rows)
+        port = call.builder.demand(message, verdict, port, guards_shapes=False)
+    is_known = [all(s.whole and not s.grows for s in sizes.symbols_of([d])) for d in value.dims]
+    shape = [dim if known else None for dim, known in zip(value.dims, is_known, strict=True)]
+    shape[axis] = lead.rows
+    result = call.views.complete(Value(value.dtype, tuple(shape), axis, port))  # type: ignore[arg-type]
+    call.builder.note(block.kind, port)
+    return result
+
+
+def _leave_as(call: Call, block: Block, value: Value, like: Value) -> Value:
+    """A gradient has the shape of what it is for. Without rows, micro-batches add up to it."""
+    port = call.views.local(value)
+    if like.axis is not None:
+        return Value(value.dtype, like.shape, like.axis, port)
+    if not sizes.is_at_least(sizes.localized(block.lead.rows), 1):
+        port = call.builder.row(_unless_empty, port, call.counting.of(block.lead.rows, LOCAL))
+    return call.total([port], like.shape)
+
+
+def _unless_empty(part: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """The moments of no rows are NaN, and so is a gradient that depends on them."""
+    return tf.where(rows > 0, part, tf.zeros((), part.dtype))
+
+
+def _moments(call: Call) -> list[Value]:
+    width = call.inputs[1].dims[0]
+    assert isinstance(width, int)
+    pooled = call.builder.meet(Pooled((3, width)), *map(call.views.local, call.inputs))
+
+    def row(i: int, like: Value) -> Port:
+        return call.builder.once(lambda moments: tf.cast(moments[i], like.dtype), pooled)
+
+    return [Value(like.dtype, (width,), whole=row(i, like)) for i, like in enumerate(call.inputs)]

@@ -1,0 +1,272 @@
+"""Ops that work entry by entry, with broadcasting."""
+
+import dataclasses
+
+import numpy as np
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.classify.axes import (
+    by_axes,
+    moved,
+    right_aligned,
+    same_pointer,
+    table,
+)
+from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.counting import is_contiguous
+from keras_accum.backend.tensorflow.classify.values import Unproven, Value
+from keras_accum.backend.tensorflow.classify.views import MOST_ENTRIES, refined
+from keras_accum.backend.tensorflow.graph import places
+from keras_accum.backend.tensorflow.graph.actions import Constant
+from keras_accum.plan import sizes
+
+
+def entrywise(call: Call, **options: object) -> list[Value]:
+    names = [right_aligned(value.rank) for value in call.inputs]
+    return by_axes(call, names, [max(names, key=len)] * len(call.op.outputs), **options)  # type: ignore[arg-type]
+
+
+def constant(call: Call) -> list[Value]:
+    tensor = call.op.outputs[0]
+    is_few = tensor.shape.num_elements() <= MOST_ENTRIES
+    if is_few and tensor.dtype in (tf.int32, tf.int64, tf.bool):
+        entries = np.asarray(tf.get_static_value(tensor)).astype("int64").astype(object)
+        return [call.views.of_entries(entries, tensor.dtype, call)]
+    port = call.builder.once(Constant(lambda: call.copy()[0]) if is_few else call.copy)
+    return [Value(tensor.dtype, tuple(tensor.shape), whole=port, source=call)]
+
+
+def identity(call: Call) -> list[Value]:
+    """The inputs themselves, with any sizes that the user has declared since."""
+    results = []
+    for value, tensor in zip(call.inputs, call.op.outputs, strict=True):
+        shape = refined(value.shape, tensor, value.axis)
+        if value.axis is not None and tensor.shape.rank and tensor.shape[value.axis] is not None:
+            call.views.reject_constant(value.rows)
+        if shape != value.shape and value.dtype not in (tf.variant, tf.resource):
+            value = call.views.complete(dataclasses.replace(value, shape=shape))
+        results.append(value)
+    return results
+
+
+def ensure_shape(call: Call) -> list[Value]:
+    value, wanted = call.inputs[0], call.op.outputs[0].shape
+    if value.shape is not None and tf.TensorShape(value.static_shape()).is_subtype_of(wanted):
+        return [value]
+    return same_entries(call)
+
+
+def same_entries(call: Call) -> list[Value]:
+    names = right_aligned(call.inputs[0].rank)
+    return entrywise(call, pointers=moved(call, [0], names, names))
+
+
+def cast(call: Call) -> list[Value]:
+    value = call.inputs[0]
+    if call.op.outputs[0].dtype not in (tf.int32, tf.int64):
+        return entrywise(call)
+    if value.fence and value.axis is None:  # Row splits count entries, so they fit either type.
+        port = call.builder.row(call.copy, call.views.local(value))
+        dtype = call.op.outputs[0].dtype
+        return [call.bound(Value(dtype, value.shape, inside=port, fence=value.fence, source=call))]
+    (result,) = same_entries(call)
+    result.fence = value.fence if result.pointer else None
+    return [result]
+
+
+def bias_add(call: Call) -> list[Value]:
+    names = list(range(call.inputs[0].rank))
+    channels = names[1 if call.attribute("data_format") == b"NCHW" else -1]
+    return by_axes(call, [names, [channels]], [names])
+
+
+def select(call: Call) -> list[Value]:
+    condition, *options = call.inputs
+    # `keras.ops.take` wraps negative indices around.
+    test = condition.made_by("Less")
+    is_wrap = test and test.inputs[0] is options[1] and test.inputs[1].is_zeros
+    if (
+        is_wrap
+        and condition.shape == options[0].shape == options[1].shape
+        and _is_plain(options[1])
+    ):
+        return _never_negative(call, options[1])
+    # `vectorized_map` takes row 0 for all if there is just one.
+    test, numbers = condition.made_by("Greater"), options[0].before("Reshape").made_by("Range")
+    if test and numbers and options[0].pointer and options[1].is_zeros and not condition.rank:
+        is_one = test.inputs[1].constant is not None and test.inputs[1].constant == 1
+        is_same_shape = options[1].shape in ((), options[0].shape)
+        if is_one and is_same_shape and test.inputs[0] is numbers.inputs[1]:
+            return [options[0]]
+    if call.type == "Select" and condition.rank == 1:
+        names = list(range(options[0].rank))
+        return by_axes(call, [names[:1], names, names], [names])
+    return entrywise(call)
+
+
+def _is_plain(value: Value) -> bool:
+    return value.pointer is not None and value.pointer.axis is None
+
+
+def _never_negative(call: Call, value: Value) -> list[Value]:
+    """For an op that changes negative numbers alone: a pointer that is a valid index has none."""
+    assert value.pointer
+    if value.pointer.is_certain and not value.absolute:
+        return [value]
+    return [dataclasses.replace(value, absolute=call.views.aligned(entrywise(call)[0], value))]
+
+
+def equal(call: Call) -> list[Value]:
+    first, second = call.inputs
+    if first is not second or first.dtype != tf.bool or first.rank:
+        # Shapes that do not broadcast may be an answer here, and no error.
+        may_differ = not call.attribute("incompatible_shape_error", True)
+        differ = first.shape != second.shape and first.rank and second.rank
+        if may_differ and differ and call.op.outputs[0].shape.rank is None:
+            raise Unproven
+        return entrywise(call)
+    # So `tf.recompute_grad` makes its second pass wait for the gradient's first entry.
+    gradient = first.before("Cast", "Max", "StridedSlice")
+    if gradient.axis is None:
+        return entrywise(call)
+    inside = call.builder.row(_true_after, call.views.local(gradient), sizes=(0,))
+    return [Value(tf.bool, (), inside=inside, whole=call.builder.constant(True, tf.bool))]
+
+
+def _true_after(tensor: tf.Tensor) -> tf.Tensor:
+    """It must depend on the data, or XLA would merge the second pass with the first."""
+    entry = tf.cast(tf.reduce_max(tf.reshape(tensor, [-1])[:1]), "bool")
+    return tf.equal(entry, entry)
+
+
+def multiply(call: Call) -> list[Value]:
+    """Row numbers times a row's length point into the flattened tensor."""
+    for i, (value, factor) in enumerate((call.inputs, call.inputs[::-1])):
+        if value.pointer and (column := _unit_column(value, factor)) is not None:
+            return _on_pointer(call, i, value.pointer._replace(axis=value.rank - 1, column=column))
+        is_scalar = factor.entries is not None and factor.entries.size == 1
+        if value.pointer and value.pointer.axis is None and is_scalar:
+            (scale,) = call.views.entries(factor).flat
+            is_length = scale != 0 and sizes.is_at_least(scale, 0)
+            if is_length and not sizes.grows(scale):
+                target, stride = value.pointer.target, value.pointer.stride
+                pointer = value.pointer._replace(target=target * scale, stride=stride * scale)
+                return _on_pointer(call, i, pointer)
+    return entrywise(call)
+
+
+def _unit_column(numbers: Value, factor: Value) -> int | None:
+    """`numbers[:, None] * [1, 0, 0]` puts them into one column of several."""
+    vector = factor.constant
+    is_plain = numbers.pointer and numbers.pointer.axis is None and numbers.dims[-1] == 1
+    if not is_plain or vector is None or vector.ndim != 1 or vector.size < 2:
+        return None
+    return int(vector.argmax()) if vector.min() == 0 and vector.sum() == 1 else None
+
+
+def _is_zero_column(value: Value, column: int) -> bool:
+    """On its last axis, which tiling and new axes in front leave as it is."""
+    root = value
+    while (call := root.made_by("Tile", "ExpandDims")) and call.inputs[0].rank:
+        if call.inputs[0].dims[-1] != root.dims[-1] or root.dims[-1] == 1:
+            return False
+        root = call.inputs[0]
+    if root.entries is not None:
+        return root.rank > 0 and root.dims[-1] != 1 and not root.entries[..., column].any()
+    packed = root.made_by("Pack")
+    is_last = packed and packed.attribute("axis") % root.rank == root.rank - 1
+    return bool(is_last and len(packed.inputs) > 1 and packed.inputs[column].is_zeros)
+
+
+def add(call: Call) -> list[Value]:
+    """A position within its row may be added to such a number, and anything to other columns."""
+    for i, (value, other) in enumerate((call.inputs, call.inputs[::-1])):
+        if not value.pointer or other.pointer:
+            continue
+        is_column = value.pointer.axis == value.rank - 1 >= other.rank - 1
+        if is_column and _is_zero_column(other, value.pointer.column):
+            return _on_pointer(call, i, value.pointer)
+        if value.pointer.stride != 1:
+            # TensorFlow's gradients add only indices that the forward op has accepted or made.
+            is_certain = value.pointer.is_certain and places.is_tensorflows_gradient(call.op)
+            return _on_pointer(call, i, value.pointer._replace(is_certain=is_certain))
+    return entrywise(call)
+
+
+def _on_pointer(call: Call, index: int, pointer: object) -> list[Value]:
+    (result,) = entrywise(call, pointers=([index], [pointer]))
+    if result.pointer:
+        result.absolute = call.views.aligned(entrywise(call)[0], result)
+    return [result]
+
+
+def maximum(call: Call) -> list[Value]:
+    """The gradient of a segment op clips its indices at 0."""
+    value, floor = call.inputs
+    is_clip = _is_plain(value) and floor.is_zeros and floor.shape in ((), value.shape)
+    return _never_negative(call, value) if is_clip else entrywise(call)
+
+
+def minimum(call: Call) -> list[Value]:
+    """`bincount` clips its length from both sides, often to one and the same number."""
+    for limit, other in (call.inputs, call.inputs[::-1]):
+        floor = other.made_by("Maximum")
+        if floor and limit in floor.inputs and limit.dtype.is_integer and other.shape == ():
+            return [limit]
+    return entrywise(call)
+
+
+def floor_divide(call: Call) -> list[Value]:
+    """The gradient of a sparse product divides its indices by ones, unless it broadcasts."""
+    value, divisor = call.inputs[0], call.inputs[1].constant
+    are_ones = divisor is not None and value.dims[-1:] == divisor.shape and (divisor == 1).all()
+    return [value] if value.pointer and are_ones else entrywise(call)
+
+
+def subtract(call: Call) -> list[Value]:
+    first, second = (value.pointer for value in call.inputs)
+    is_shifted = first and is_contiguous(first.target) and not any(v.absolute for v in call.inputs)
+    if first and is_shifted and first.axis is None and same_pointer(first, second):
+        return entrywise(call, pointers=([0, 1], [None]))  # The micro-batch's start cancels.
+    if first and first.axis is None and first.stride != 1 and not second:
+        return _on_pointer(call, 0, first._replace(is_certain=False))
+    return entrywise(call)
+
+
+RULES = table(
+    {
+        constant: "Const",
+        identity: "Identity IdentityN Snapshot StopGradient PreventGradient",
+        ensure_shape: "EnsureShape",
+        cast: "Cast",
+        bias_add: "BiasAdd BiasAddV1",
+        select: "Select SelectV2",
+        equal: "Equal",
+        multiply: "Mul",
+        add: "Add AddV2",
+        subtract: "Sub",
+        floor_divide: "FloorDiv",
+        maximum: "Maximum",
+        minimum: "Minimum",
+        entrywise: """
+            Abs Acos Acosh Angle ApproximateEqual Asin Asinh Atan Atan2 Atanh BesselI0 BesselI0e
+            BesselI1 BesselI1e BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e BesselY0
+            BesselY1 Betainc BitwiseAnd BitwiseOr BitwiseXor Bucketize Ceil ClipByValue Complex
+            ComplexAbs Conj Cos Cosh Dawsn Digamma Div DivNoNan Elu EluGrad Erf Erfc Erfinv Exp
+            Expint Expm1 FakeQuantWithMinMaxArgs FakeQuantWithMinMaxArgsGradient
+            FakeQuantWithMinMaxVars Floor FloorMod FresnelCos FresnelSin Greater
+            GreaterEqual Igamma IgammaGradA Igammac Imag Inv InvGrad Invert IsFinite IsInf IsNan
+            LeakyRelu LeakyReluGrad LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot
+            LogicalOr Mod MulNoNan Ndtri Neg NextAfter NotEqual Polygamma
+            PopulationCount Pow RandomGammaGrad Real RealDiv Reciprocal ReciprocalGrad Relu Relu6
+            Relu6Grad ReluGrad RightShift Rint Round Rsqrt RsqrtGrad Selu SeluGrad Sigmoid
+            SigmoidGrad Sign Sin Sinh Softplus SoftplusGrad Softsign SoftsignGrad Spence Sqrt
+            SqrtGrad Square SquaredDifference Tan Tanh TanhGrad TruncateDiv TruncateMod Xdivy
+            Xlog1py Xlogy Zeta
+
+            AsString DecodeBase64 EncodeBase64 RegexFullMatch RegexReplace StaticRegexFullMatch
+            StaticRegexReplace StringJoin StringLength StringLower StringStrip StringToHashBucket
+            StringToHashBucketFast StringToHashBucketStrong StringToNumber StringUpper Substr
+            UnicodeScript UnicodeTranscode""",
+    }
+)

@@ -1,0 +1,327 @@
+"""Ops that look entries up by index, or put them there.
+
+On an axis with rows they are row ops if their indices are pointers, which stay within their own
+micro-batch: `range(rows)`, the result of `where`, and what is made from those.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, table
+from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.counting import LOCAL, TRUE, is_contiguous
+from keras_accum.backend.tensorflow.classify.rules import loops, ragged
+from keras_accum.backend.tensorflow.classify.values import Pointer, Unproven, Value
+from keras_accum.plan import sizes
+from keras_accum.plan.nodes import Port
+from keras_accum.plan.sizes import Dim, Size
+
+
+def pointing(call: Call, indices: Value, rows: Dim, column: int | None = None) -> Port:
+    """The micro-batch's indices into an axis with these rows. `column` is on their last axis."""
+    pointer = indices.pointer
+    if not pointer or indices.axis is None or not sizes.same_layout(pointer.target, rows):
+        raise Unproven
+    if column is None or indices.dims[-1] == 1:
+        is_meant = pointer.axis is None
+    else:
+        is_meant = (pointer.axis, pointer.column) == (indices.rank - 1, column)
+    if not is_meant:
+        raise Unproven
+    port = call.views.local(indices)
+    if pointer.target != rows:
+        if sizes.quotient(pointer.target, rows) or sizes.quotient(rows, pointer.target):
+            raise Unproven
+        claim = "indices were made for a tensor with as many entries in each row"
+        port = call.counting.assume(claim, tf.equal, [pointer.target, rows], LOCAL, port)
+    return port if pointer.is_certain else _within_micro_batch(call, indices, port)
+
+
+def _within_micro_batch(call: Call, indices: Value, port: Port) -> Port:
+    assert indices.pointer
+    target, column = indices.pointer.target, indices.pointer.column
+    pick = (lambda t: t) if indices.pointer.axis is None else (lambda t: t[..., column])
+
+    def in_range(own: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_all((pick(own) >= 0) & (pick(own) < tf.cast(length, own.dtype)))
+
+    def agree(own: tf.Tensor, length: tf.Tensor, true: tf.Tensor, positions: tf.Tensor) -> Any:
+        """Where a micro-batch has several stretches, an index may also lead into another one."""
+        at = tf.clip_by_value(pick(own), 0, tf.cast(length, own.dtype))
+        found = tf.gather(tf.pad(positions, [[0, 1]]), at)
+        return in_range(own, length) & tf.reduce_all(tf.cast(found, own.dtype) == pick(true))
+
+    ports = [port, call.counting.of(target, LOCAL)]
+    if not is_contiguous(target):
+        ports += [call.views.true(indices), call.counting.positions(target)]
+    return call.builder.assume(
+        "an index that is computed from a row's number leads to that row",
+        in_range if is_contiguous(target) else agree,
+        *ports,
+        guarding=port,
+        guards_shapes=False,
+    )
+
+
+def _beside(call: Call, value: Value, indices: Value) -> Port:
+    """The part of a tensor that has one entry for each index."""
+    assert indices.axis is not None
+    if not value.has_rows and value.rank == 0:
+        return call.views.true(value)
+    return call.views.as_rows(value, indices.axis, indices.rows)
+
+
+def _target(call: Call, dims: Sequence[Dim], depth: int) -> int | None:
+    """Among the first axes of a result's shape, the one with rows."""
+    return next((i for i, dim in enumerate(dims[:depth]) if sizes.parts_of(dim)), None)
+
+
+# Looking up
+
+
+def gather(call: Call) -> list[Value]:
+    params, indices = call.inputs[:2]
+    (axis,) = call.axes(2, params.rank) if call.type == "GatherV2" else (0,)
+    batch = (
+        call.attribute("batch_dims", 0) % (indices.rank + 1)
+        if call.attribute("batch_dims", 0) >= 0
+        else indices.rank + call.attribute("batch_dims")
+    )
+    before = [None if i == axis else i for i in range(params.rank)]
+    own = [*range(batch), *range(-indices.rank + batch, 0)]
+    after = [*before[:axis], *own[batch:], *before[axis + 1 :]]
+    shape = [*params.dims[:axis], *indices.dims[batch:], *params.dims[axis + 1 :]]
+    if params.axis == axis and not batch:
+        index: Any = indices.entries.ravel() if indices.entries is not None else []
+        if len(index) == 1 and loops.is_one_row(call, "index", index[0], None, 1, params.rows):
+            return loops.one_row(call, shape, [params.inside])
+        if indices.pointer and indices.axis is not None:
+            pointers = moved(call, [0], before, after)
+            part = (call.views.local if pointers else call.views.true)(params)
+            ports = [
+                part,
+                pointing(call, indices, params.rows),
+                *map(call.views.true, call.inputs[2:]),
+            ]
+            (result,) = call.rows(ports, [shape], [axis + indices.axis])
+            result.pointer = pointers and pointers[1][0]
+            return [result]
+    is_table = not params.has_rows
+    pointers = moved(call, [0], before, after)
+    return by_axes(call, [before, own], [after], pointers=pointers, is_heavy=is_table)
+
+
+def gather_nd(call: Call) -> list[Value]:
+    params, indices = call.inputs
+    depth = indices.dims[-1]
+    if not isinstance(depth, int):
+        raise Unproven
+    own, rest = list(range(1 - indices.rank, 0)), list(range(depth, params.rank))
+    if params.axis is not None and params.axis < depth and indices.pointer:
+        ports = call.views.true(params), pointing(call, indices, params.rows, params.axis)
+        return call.rows(ports, [[*indices.dims[:-1], *params.dims[depth:]]], [indices.axis or 0])
+    return by_axes(call, [[*[None] * depth, *rest], [*own, None]], [[*own, *rest]])
+
+
+def crop_and_resize(call: Call) -> list[Value]:
+    """Boxes name their image by its row."""
+    views = call.views
+    if call.type == "CropAndResize":
+        image, boxes, indices, size = call.inputs
+        ports = [
+            views.true(image),
+            _beside(call, boxes, _rows(indices)),
+            pointing(call, indices, image.rows),
+            views.true(size),
+        ]
+        shape = [indices.rows, None, None, image.dims[3]]
+    elif call.type == "CropAndResizeGradImage":
+        gradient, boxes, indices, size = call.inputs
+        shape = [*call.sizes(3)]
+        ports = [
+            *(_beside(call, v, _rows(indices)) for v in (gradient, boxes)),
+            pointing(call, indices, call.sizes(3)[0]),
+            views.local(size),
+        ]
+    else:
+        gradient, image, boxes, indices = call.inputs
+        ports = [
+            _beside(call, gradient, _rows(indices)),
+            views.true(image),
+            _beside(call, boxes, indices),
+            pointing(call, indices, image.rows),
+        ]
+        shape = [indices.rows, 4]
+    if call.type != "CropAndResizeGradImage" and image.axis != 0:
+        raise Unproven
+    return call.rows(ports, [shape], [0])
+
+
+def _rows(value: Value) -> Value:
+    if value.axis is None:
+        raise Unproven
+    return value
+
+
+# Putting
+
+
+def segment(call: Call) -> list[Value]:
+    data, ids, _ = call.inputs
+    (length,) = call.sizes(2)
+    way = call.type.removeprefix("UnsortedSegment")
+    shape = [length, *data.dims[ids.rank :]]
+    ids = ragged.unpadded(call, ids)
+    if ids.pointer and sizes.parts_of(length):
+        ports = (
+            _beside(call, data, _rows(ids)),
+            pointing(call, ids, length),
+            call.views.local(call.inputs[2]),
+        )
+        return call.rows(ports, [shape], [0])
+    names = list(range(data.rank))
+    meet = (
+        functools.partial(_scatter_sum, call, ids.rank)
+        if way == "Sum" and isinstance(length, int)
+        else None
+    )
+    inputs, output = [names, names[: ids.rank]], ["s", *names[ids.rank :]]
+    return by_axes(call, inputs, [output], lengths={"s": length}, way=way, meet=meet)
+
+
+def _scatter_sum(call: Call, depth: int, ports: list[Port], shape: Any) -> list[Value]:
+    """Adds rows to the total as they come, so that no micro-batch makes a table of its own."""
+    if sizes.symbols_of(shape):
+        return call.meet(ports, shape)
+    return [call.total(flat_rows(call, ports[0], ports[1], shape), shape)]
+
+
+def flat_rows(call: Call, data: Port, ids: Port, shape: Sequence[int]) -> list[Port]:
+    """Rows and their numbers, as a sum takes them. Segment ops skip negative numbers."""
+
+    def flatten(data: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
+        ids = tf.reshape(ids, [-1])
+        is_used = tf.reshape(ids >= 0, [-1, *[1] * (len(shape) - 1)])
+        data = tf.reshape(data, [-1, *shape[1:]])
+        return [tf.where(is_used, data, tf.zeros((), data.dtype)), tf.maximum(ids, 0)]
+
+    node = call.builder.row(flatten, data, ids, outputs=2, sizes=(float("inf"),) * 2).node
+    return [Port(node, 0), Port(node, 1)]
+
+
+def scatter_nd(call: Call) -> list[Value]:
+    is_new = call.type == "ScatterNd"
+    indices, updates = call.inputs[:2] if is_new else call.inputs[1:]
+    dims = call.sizes(2) if is_new else list(call.inputs[0].dims)
+    depth = indices.dims[-1]
+    if not isinstance(depth, int) or indices.rank < 2:
+        raise Unproven
+    if indices.pointer and (axis := _target(call, dims, depth)) is not None:
+        ports = [pointing(call, indices, dims[axis], axis), _beside(call, updates, indices)]
+        if is_new:
+            ports.append(call.counting.of(dims, TRUE, call.inputs[2].dtype, [axis]))
+        else:
+            ports.insert(0, call.views.as_rows(call.inputs[0], axis, dims[axis]))
+        return call.rows(ports, [dims], [axis])
+    own, rest = list(range(1 - indices.rank, 0)), list(range(depth, len(dims)))
+    target = [*(f"t{i}" for i in range(depth)), *rest]
+    if not is_new:
+        return by_axes(call, [target, [*own, None], [*own, *rest]], [target])
+    inputs: list[list[Any]] = [[*own, None], [*own, *rest], target]
+    return by_axes(call, inputs, [target], shape_inputs=[2], way="Sum")
+
+
+# Selecting
+
+
+def where(call: Call) -> list[Value]:
+    """The data decides how many entries each micro-batch has, but they stay in order."""
+    mask, builder = call.inputs[0], call.builder
+    if mask.axis != 0 or call.is_paid:
+        return call.uncut([[None, mask.rank]])
+    found = builder.row(call.copy, call.views.true(mask))
+    rows = ragged.repeated(call) or _selection(call, mask, tf.math.count_nonzero)
+    (result,) = call.rows([found], [[rows, mask.rank]], [0], tf.identity, can_run_whole=False)
+    result.pointer = Pointer(mask.rows, 1 if mask.rank > 1 else None)
+    return [result]
+
+
+def _selection(call: Call, mask: Value, count: Any, key: Any = None) -> Dim:
+    """The rows that are left if each part of the mask keeps `count(its entries)`."""
+    rows, width, tensor = mask.rows, sizes.product(mask.dims[1:]), call.views.true(mask)
+    parts = sizes.parts_of(rows) or ()
+    if not all(isinstance(part.outer, int) for part in parts):
+        raise Unproven
+    pieces = [part._replace(outer=1).size() for part in parts for _ in range(part.outer)]  # type: ignore[arg-type]
+    edges = list(itertools.accumulate(pieces, initial=0))
+
+    def space(i: int) -> Size:
+        def in_piece(tensor: tf.Tensor, edges: tf.Tensor) -> tf.Tensor:
+            piece = tensor if is_contiguous(rows) else tensor[edges[i] : edges[i + 1]]
+            return tf.cast(count(piece), "int32")
+
+        def lazy() -> Port:
+            return call.builder.row(in_piece, tensor, call.counting.of(edges, LOCAL), sizes=(0,))
+
+        return Size.of(call.counting.ragged(lazy, sizes.estimate(pieces[i]), pieces[i] * width))
+
+    return call.builder.cached((tensor, key), lambda: sum(space(i) for i in range(len(pieces))))
+
+
+def dynamic_partition(call: Call) -> list[Value]:
+    data, partitions = call.inputs
+    if partitions.axis != 0 or call.is_paid:
+        raise Unproven
+    port, rest = call.views.true(partitions), data.dims[partitions.rank :]
+    shapes = [
+        [
+            _selection(call, partitions, lambda p, i=i: tf.math.count_nonzero(p == i), i),
+            *rest,
+        ]
+        for i in range(len(call.op.outputs))
+    ]
+    pointer = (
+        data.pointer if data.pointer and data.pointer.axis is None and data.axis == 0 else None
+    )
+    part = call.views.local(data) if pointer else _beside(call, data, partitions)
+    if pointer and not sizes.same_layout(data.rows, partitions.rows):
+        raise Unproven
+    results = call.rows([part, port], shapes, [0] * len(shapes))
+    for result in results:
+        result.pointer = pointer
+    return results
+
+
+def dynamic_stitch(call: Call) -> list[Value]:
+    """Puts together what a `DynamicPartition` of the row numbers took apart."""
+    indices, data = call.inputs[: len(call.inputs) // 2], call.inputs[len(call.inputs) // 2 :]
+    sources = [value.before("Cast", "Reshape").made_by("DynamicPartition") for value in indices]
+    source = sources[0]
+    if not source or set(sources) != {source} or len(set(indices)) != len(source.results):
+        raise Unproven
+    numbers = source.inputs[0].before("Cast", "Reshape")
+    if not numbers.made_by("Range") or not numbers.pointer or numbers.pointer.stride != 1:
+        raise Unproven
+    rows = numbers.rows
+    ports = [pointing(call, value, rows) for value in indices]
+    ports += [_beside(call, *pair) for pair in zip(data, indices, strict=True)]
+    return call.rows(ports, [[rows, *data[0].dims[indices[0].rank :]]], [0])
+
+
+RULES = table(
+    {
+        gather: "Gather GatherV2",
+        gather_nd: "GatherNd",
+        crop_and_resize: "CropAndResize CropAndResizeGradImage CropAndResizeGradBoxes",
+        segment: "UnsortedSegmentSum UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd",
+        scatter_nd: """ScatterNd TensorScatterAdd TensorScatterSub TensorScatterMax
+            TensorScatterMin TensorScatterUpdate""",
+        where: "Where",
+        dynamic_partition: "DynamicPartition",
+        dynamic_stitch: "DynamicStitch ParallelDynamicStitch",
+    }
+)

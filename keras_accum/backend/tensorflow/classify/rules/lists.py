@@ -1,0 +1,240 @@
+"""TensorLists, which `map_fn`, `TensorArray` and the gradient of a `while` are made of.
+
+A list has rows if it holds an item for each row, or if its items have rows.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.classify.axes import table
+from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.rules import entrywise, loops
+from keras_accum.backend.tensorflow.classify.values import Items, Unproven, Value, entries_array
+from keras_accum.plan import sizes
+from keras_accum.plan.nodes import Port
+
+
+def _run(call: Call, *given: tuple[int, Port]) -> Port:
+    """The op on the micro-batch's lists. Its shape arguments count the micro-batch's rows."""
+    ports = [call.views.local(value) for value in call.inputs]
+    for index, port in given:
+        ports[index] = port
+    outputs = len(call.op.outputs)
+    return call.builder.row(call.copy, *ports, outputs=outputs, sizes=(float("inf"),) * outputs)
+
+
+def _list(call: Call, items: Items, port: Port | None = None) -> Value:
+    dtype = call.op.outputs[0].dtype
+    shape = () if dtype == tf.variant else None
+    return call.bound(Value(dtype, shape, inside=port or _run(call), items=items, source=call))
+
+
+def _items(call: Call) -> Items:
+    """Those of the first input, for an op that has to do with rows."""
+    is_in_block = call.is_local and not call.builder.is_trial
+    if is_in_block or not any(v.has_rows or v.counts_rows for v in call.inputs):
+        raise Unproven
+    first = call.inputs[0]
+    # What a list holds that was filled whole is not known. A `while` looks at its own first.
+    if first.dtype == tf.variant and not (
+        first.items or first.is_new_list or call.builder.is_trial
+    ):
+        raise Unproven
+    return first.items or Items()
+
+
+def _is_cursor(call: Call, index: int, items: Items) -> bool:
+    entries = call.inputs[index].entries
+    if entries is None or not (rows := loops.cursor_rows(entries.item())):
+        return False
+    return loops.is_one_row(call, "index", entries.item(), None, 1, items.length or rows)
+
+
+def _zeros_with_rows(call: Call, shape: Value) -> Value | None:
+    """The item that a list without any stands for, going by an `element_shape`."""
+    if shape.items:
+        return shape.items.item
+    if not shape.counts_rows:
+        return None
+    dims: Any = [None if dim == -1 else dim for dim in shape.entries.flat]  # type: ignore[union-attr]
+    axes = [i for i, dim in enumerate(dims) if sizes.grows(dim)]
+    if len(axes) != 1 or not sizes.parts_of(dims[axes[0]]):
+        raise Unproven
+    port = call.views.local(shape)
+    return call.views.complete(Value(call.attribute("element_dtype"), tuple(dims), axes[0], port))
+
+
+def _check_element_shape(shape: Value, items: Items) -> None:
+    """A loop passes it the micro-batch's counts, so only the items' own rows may be counted."""
+    entries = () if shape.entries is None else shape.entries.flat
+    growing = [axis for axis, dim in enumerate(entries) if sizes.grows(dim)]
+    if growing and (items.along_rows or (items.item and growing != [items.item.axis])):
+        raise Unproven
+
+
+def reserve(call: Call) -> list[Value]:
+    _items(call)
+    length = call.sizes(1)[0] if call.type == "TensorListReserve" else None
+    along_rows = bool(sizes.parts_of(length))
+    if sizes.grows(length) and not along_rows:
+        raise Unproven
+    item = None if along_rows else _zeros_with_rows(call, call.inputs[0])
+    _check_element_shape(call.inputs[0], Items(length, item, along_rows))
+    return [_list(call, Items(length, item, along_rows))]
+
+
+def from_tensor(call: Call) -> list[Value]:
+    _items(call)
+    tensor = call.inputs[0]
+    if tensor.axis is None:
+        raise Unproven
+    is_numbers = tensor.made_by("Range") and tensor.pointer and tensor.pointer.stride == 1
+    port = _run(call, (0, (call.views.local if is_numbers else call.views.true)(tensor)))
+    item = Value(tensor.dtype, tensor.dims[1:], tensor.axis - 1 if tensor.axis else None, port)
+    item.is_local, item.pointer = tensor.axis == 0, tensor.pointer if is_numbers else None
+    items = Items(tensor.dims[0], item, tensor.axis == 0)
+    _check_element_shape(call.inputs[1], items)
+    return [_list(call, items, port)]
+
+
+def stack(call: Call) -> list[Value]:
+    length, item, along_rows = items = _items(call)
+    _check_element_shape(call.inputs[1], items)
+    item = item or (None if along_rows else _zeros_with_rows(call, call.inputs[1]))
+    static = call.op.outputs[0].shape
+    if item and item.shape is not None:
+        dims = loops.outside(call, item.dims)
+    elif along_rows and static.rank:
+        dims = [None] * (static.rank - 1)
+    else:
+        raise Unproven
+    if item and (item.pointer or item.counts_rows or (item.is_local and not along_rows)):
+        raise Unproven
+    shape = [*loops.outside(call, [length]), *dims]
+    if not along_rows and item and item.axis is None:
+        return [call.views.alike(_run(call), item.dtype, tuple(shape))]
+    axis = 0 if along_rows or not item or item.axis is None else item.axis + 1
+    if shape[axis] is None:
+        raise Unproven
+    ports = [call.views.local(value) for value in call.inputs]
+    return call.rows(ports, [shape], [axis], can_run_whole=False)
+
+
+def _taken(call: Call, items: Items, port: Port, shape: Value) -> Value:
+    item = items.item or (_zeros_with_rows(call, shape) if call.inputs[0].items else None)
+    if item is None or (not call.builder.is_trial and item.axis is None):
+        raise Unproven
+    return loops.stand_in(call, item, port)
+
+
+def get_item(call: Call) -> list[Value]:
+    items = _items(call)
+    _check_element_shape(call.inputs[2], items)
+    if not items.along_rows:
+        return [_taken(call, items, _run(call, (1, _index(call))), call.inputs[2])]
+    if not _is_cursor(call, 1, items):
+        raise Unproven
+    if items.item and items.item.pointer:  # `map_fn` over the rows' numbers.
+        return [call.views.of_entries(call.views.entries(call.inputs[1]), items.item.dtype)]
+    return loops.one_row(call, items.item and items.item.shape, [call.inputs[0].inside])
+
+
+def _index(call: Call) -> Port:
+    if call.inputs[1].has_rows:
+        raise Unproven
+    return call.views.true(call.inputs[1])
+
+
+def set_item(call: Call) -> list[Value]:
+    items, (handle, index, item) = _items(call), call.inputs
+    if not _is_cursor(call, 1, items):
+        if items.along_rows:
+            raise Unproven
+        port = _run(call, (1, _index(call)))
+        return [_list(call, items._replace(item=loops.either(items.item, item)), port)]
+    if item.has_rows and not item.is_local:
+        raise Unproven
+    port = call.builder.row(call.copy, call.views.local(handle), call.views.true(item))
+    rows = loops.cursor_rows(index.entries.item())  # type: ignore[union-attr]
+    result = _list(call, Items(rows, item, along_rows=True), port)
+    result.is_one_row = bool(handle.made_by("TensorListReserve", "ZerosLike"))
+    return [result]
+
+
+def push(call: Call) -> list[Value]:
+    """A `while` keeps what its gradient needs like this, with rows or without."""
+    handle, item = call.inputs
+    if not call.builder.is_trial or (handle.items and handle.items.along_rows):
+        raise Unproven
+    port = call.builder.row(call.copy, call.views.local(handle), *loops.held_ports(call, item))
+    return [_list(call, Items(None, item), port)]
+
+
+def pop(call: Call) -> list[Value]:
+    items = _items(call)
+    if not call.builder.is_trial or items.along_rows:
+        raise Unproven
+    _check_element_shape(call.inputs[1], items)
+    node = _run(call).node
+    return [_list(call, items, Port(node, 0)), _taken(call, items, Port(node, 1), call.inputs[1])]
+
+
+def length(call: Call) -> list[Value]:
+    items = _items(call)
+    if items.length is not None and None not in (dims := loops.outside(call, [items.length])):
+        return [call.views.of_entries(entries_array(dims[0]), tf.int32, call)]
+    if items.along_rows:
+        raise Unproven
+    return [call.views.alike(_run(call), tf.int32, ())]
+
+
+def element_shape(call: Call) -> list[Value]:
+    """Only other list ops take it, and they look at its `items`."""
+    return [_list(call, _items(call))]
+
+
+def zeros_like(call: Call) -> list[Value]:
+    value = call.inputs[0]
+    if value.content:
+        return [dataclasses.replace(value, source=call)]
+    if value.is_local:
+        raise Unproven
+    return [_list(call, _items(call))]
+
+
+def add_n(call: Call) -> list[Value]:
+    if call.op.outputs[0].dtype != tf.variant:
+        return entrywise.entrywise(call)
+    known: Sequence[Any] = [value.items for value in call.inputs if value.items]
+    if not known or (call.is_local and not call.builder.is_trial):
+        raise Unproven
+    if len({items.along_rows for items in known}) > 1:
+        raise Unproven
+    if any(
+        not value.items and not value.made_by("ZerosLike", "TensorListReserve")
+        for value in call.inputs
+    ):
+        raise Unproven
+    item = None
+    for items in known:
+        item = items.item if items.along_rows else loops.either(item, items.item)
+    return [_list(call, known[0]._replace(item=item))]
+
+
+RULES = table(
+    {
+        reserve: "TensorListReserve EmptyTensorList",
+        from_tensor: "TensorListFromTensor",
+        stack: "TensorListStack",
+        get_item: "TensorListGetItem",
+        set_item: "TensorListSetItem",
+        push: "TensorListPushBack",
+        pop: "TensorListPopBack",
+        length: "TensorListLength",
+        element_shape: "TensorListElementShape",
+        add_n: "AddN",
+    }
+)

@@ -1,0 +1,241 @@
+"""Ragged tensors: their row splits, and the lengths that those come from.
+
+Splits are a `Fence`. A loop has those of its micro-batch, counted from its own first entry.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.classify.axes import table
+from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.counting import TRUE, is_contiguous
+from keras_accum.backend.tensorflow.classify.values import (
+    Fence,
+    Pointer,
+    Unproven,
+    Value,
+    entries_array,
+)
+from keras_accum.backend.tensorflow.classify.views import Views
+from keras_accum.backend.tensorflow.graph import places
+from keras_accum.backend.tensorflow.graph.totals import Reduced
+from keras_accum.plan import sizes
+from keras_accum.plan.nodes import Port
+from keras_accum.plan.sizes import Dim, Size
+
+_VIEWS = ("ExpandDims", "Reshape")
+
+
+def splits(views: Views, port: Port, dtype: tf.DType, rows: Dim, entries: Dim) -> Value:
+    def whole() -> Port:
+        lengths = views.builder.row(lambda splits: splits[1:] - splits[:-1], port)
+        joined = views.whole(Value(dtype, (rows,), 0, lengths))
+        return views.builder.once(lambda lengths: tf.pad(tf.cumsum(lengths), [[1, 0]]), joined)
+
+    return Value(dtype, (rows + 1,), inside=port, fence=Fence(rows, entries), rebuild=whole)
+
+
+def _side(call: Call, port: Port, fence: Fence, side: str) -> Value:
+    value = Value(call.op.outputs[0].dtype, (fence.rows,), 0, port, source=call)
+    # An end lies past its row, and so does the start of an empty row.
+    value.pointer, value.fence = Pointer(fence.entries, is_certain=False), fence._replace(side=side)
+    return value
+
+
+def slice_fence(call: Call, kind: str, begin: Any, end: Any, stride: Any) -> list[Value]:
+    value = call.inputs[0]
+    assert value.fence
+    if kind == "index" and begin in (0, -1) and not call.op.outputs[0].shape.rank:
+        number = entries_array(value.fence.entries if begin else 0)
+        return [call.views.of_entries(number, value.dtype, call)]
+    sides = {(1, None): "ends", (None, -1): "starts", (0, -1): "starts"}
+    if kind != "range" or stride != 1 or (begin, end) not in sides or call.type == "Slice":
+        raise Unproven
+    port = call.builder.row(call.copy, *map(call.views.local, call.inputs))
+    return [_side(call, port, value.fence, sides[begin, end])]
+
+
+def _plain(value: Value) -> Value:
+    """What it was before any op that changes neither its entries nor their number."""
+    while call := value.made_by("Cast", "BroadcastTo", *_VIEWS):
+        source = call.inputs[0]
+        if call.type == "Cast":
+            is_wider = (source.dtype, value.dtype) == (tf.int32, tf.int64)
+            fits = value.dtype in (tf.int32, tf.int64) and _between_splits(_plain(source))
+            if not (is_wider or fits):
+                break
+        elif call.type == "BroadcastTo" and sizes.product(source.dims) != sizes.product(value.dims):
+            break
+        value = source
+    return value
+
+
+def _between_splits(lengths: Value) -> Dim | None:
+    """If these are the lengths of a ragged tensor's rows, the number of its entries."""
+    difference = lengths.made_by("Sub")
+    ends, starts = (value.fence for value in difference.inputs) if difference else (None, None)
+    is_own = ends and (ends.side, starts) == ("ends", ends._replace(side="starts"))
+    return ends.entries if ends and is_own else None
+
+
+def counted_by(call: Call, lengths: Value) -> Dim:
+    """The entries of which each row has so many. A negative length stands for none."""
+    lengths = _plain(lengths)
+
+    def total(tensor: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.reduce_sum(tf.maximum(tensor, 0)), "int32")
+
+    def make() -> Dim:
+        count = lambda: call.builder.row(total, call.views.true(lengths), sizes=(0,))  # noqa: E731
+        return Size.of(call.counting.ragged(count, 8))
+
+    return _between_splits(lengths) or call.builder.cached(("entries", lengths), make)
+
+
+def are_lengths(value: Value) -> bool:
+    """Whether it has one integer for each row."""
+    is_one_each = value.axis == 0 and all(dim == 1 for dim in value.dims[1:])
+    is_cut = is_one_each and is_contiguous(value.rows) and _plain(value).axis is not None
+    return is_cut and value.dtype in (tf.int32, tf.int64)
+
+
+def running_sum(call: Call) -> list[Value] | None:
+    """`cumsum` of one integer for each row. Each micro-batch goes on from the sum before it."""
+    numbers, builder = call.inputs[0], call.builder
+    if call.attribute("reverse") or call.is_paid or numbers.rank != 1 or not are_lengths(numbers):
+        return None
+    own, axis = map(call.views.true, call.inputs)
+    before = call.counting.running(builder.row(tf.reduce_sum, own), numbers.dtype)
+    add = lambda own, axis, before: call.copy(own, axis)[0] + before  # noqa: E731
+    return call.rows([own, axis, before], [numbers.dims], [0], add)
+
+
+def close_fence(call: Call) -> Value | None:
+    """`concat([[0], ends])`, where `ends` are those of rows, or a running sum of their lengths."""
+    first, *rest = call.inputs[:-1]
+    if len(rest) != 1 or first.shape != (1,) or not first.is_zeros:
+        return None
+    ends, builder = rest[0], call.builder
+    running = ends.made_by("Cumsum")
+    if ends.fence and ends.fence.side == "ends":
+        port, rows, entries = call.views.local(ends), ends.fence.rows, ends.fence.entries
+    elif running and not (running.attribute("exclusive") or running.attribute("reverse")):
+        lengths = running.inputs[0]
+        if running.is_paid or not are_lengths(lengths):
+            return None
+        port = builder.row(tf.cumsum, _as_lengths(call, lengths))
+        rows, entries = lengths.rows, counted_by(call, lengths)
+    else:
+        return None
+    port = builder.row(lambda ends: tf.pad(ends, [[1, 0]]), port)
+    return splits(call.views, port, first.dtype, rows, entries)
+
+
+def _as_lengths(call: Call, numbers: Value) -> Port:
+    """The micro-batch's numbers, once it is sure that they can count entries."""
+    builder, port = call.builder, call.views.true(numbers)
+    if _between_splits(_plain(numbers)):
+        return port
+    claim = "a running sum of integers that starts with 0 gives the row splits of a ragged tensor"
+    part = builder.row(lambda own: tf.reduce_sum(tf.cast(own, "float64")), port)
+    total = builder.meet(Reduced("Sum", tf.float64, ()), part)
+    builder.assume(claim, lambda total: total <= tf.int32.max, total)
+    return builder.assume(claim, lambda own: tf.reduce_all(own >= 0), port, guarding=port)
+
+
+def repeated(call: Call) -> Dim | None:
+    """`tf.repeat` selects by `sequence_mask(lengths, max(lengths))`, which keeps `sum(lengths)`."""
+    less = call.inputs[0].before(*_VIEWS).made_by("Less")
+    counter = less and less.inputs[0].made_by("Range")
+    if not counter or not counter.inputs[0].is_zeros or counter.inputs[2].constant != 1:
+        return None
+    longest, lengths = counter.inputs[1], less.inputs[1]
+    while guard := longest.made_by("Maximum"):
+        longest = guard.inputs[1 if guard.inputs[0].is_zeros else 0]
+    maximum = longest.made_by("Max")
+    if not maximum or _plain(maximum.inputs[0]) is not _plain(lengths):
+        return None
+    return counted_by(call, lengths) if lengths.rank > 1 and are_lengths(lengths) else None
+
+
+def unpadded(call: Call, ids: Value) -> Value:
+    """The gradient of `to_tensor` pads the entries' numbers with -1, and picks them out again."""
+    picked = ids.made_by("GatherV2")
+    padded = picked and picked.inputs[0].before("Reshape").made_by("RaggedTensorToTensor")
+    pointer = padded and padded.inputs[1].pointer
+    if not pointer or ids.whole or ids.axis is None or not is_contiguous(pointer.target):
+        return ids
+    start = call.counting.span((sizes.parts_of(pointer.target) or ())[0])[0]
+    port = call.builder.row(lambda at, by: at - tf.cast(by, at.dtype), call.views.true(ids), start)
+    pointer = pointer._replace(is_certain=places.is_tensorflows_gradient(picked.op))
+    return Value(ids.dtype, ids.shape, ids.axis, port, pointer=pointer)
+
+
+def split_strings(call: Call) -> list[Value]:
+    """Its result is sparse, and as wide as the batch's longest row."""
+    strings, builder = call.inputs[0], call.builder
+    if strings.axis != 0 or call.inputs[1].has_rows or not is_contiguous(strings.rows):
+        raise Unproven
+    node = builder.row(call.copy, *map(call.views.true, call.inputs), outputs=3).node
+    rows = Size.of(call.counting.ragged(lambda: builder.row(tf.size, Port(node, 1)), 8))
+    width = _largest(call, lambda: builder.row(lambda shape: shape[1], Port(node, 2)))
+    indices = Value(tf.int64, (rows, 2), 0, Port(node), pointer=Pointer(strings.rows, 1))
+    shape = call.views.of_entries(entries_array([strings.rows, width]), tf.int64)
+    return [indices, Value(tf.string, (rows,), 0, Port(node, 1)), shape]
+
+
+def _longest(lengths: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_max(tf.pad(lengths, [[1, 0]]))
+
+
+def _largest(call: Call, own: Callable[[], Port]) -> Dim:
+    def make() -> Port:
+        total = Reduced("Max", tf.int32, ())
+        return call.builder.once(tf.nn.relu, call.builder.meet(total, own()))
+
+    return call.counting.symbol(make, is_longest=True)
+
+
+def to_tensor(call: Call) -> list[Value]:
+    """Pads to the longest row of the batch, unless a length is given."""
+    _, values, default, *partitions = call.inputs
+    if values.axis != 0 or default.has_rows:
+        raise Unproven
+    is_numbered = call.attribute("row_partition_types")[0] == b"FIRST_DIM_SIZE"
+    rows, lengths = (_by_row_numbers if is_numbered else _by_splits)(call, values, partitions)
+    longest = [
+        _largest(call, lambda own=own: call.builder.row(_longest, own))  # type: ignore[misc]
+        for own in lengths
+    ]
+    natural = [rows, *longest, *values.dims[1:]]
+    wanted = call.sizes(0) if call.inputs[0].rank else [-1] * len(natural)
+    if wanted[0] not in (-1, rows):
+        raise Unproven
+    shape = [own if dim == -1 else dim for dim, own in zip(wanted, natural, strict=True)]
+    size = call.counting.of(shape, TRUE, call.inputs[0].dtype, local_at=[0])
+    ports = [size, *map(call.views.true, (values, default)), *map(call.views.local, partitions)]
+    return call.rows(ports, [shape], [0])
+
+
+def _by_splits(call: Call, values: Value, partitions: list[Value]) -> tuple[Dim, list[Port]]:
+    """The rows, and for each ragged axis the micro-batch's lengths."""
+    fences = [value.fence for value in partitions if value.fence and value.axis is None]
+    inner = [*(fence.rows for fence in fences[1:]), values.rows]
+    if len(fences) != len(partitions) or [fence.entries for fence in fences] != inner:
+        raise Unproven
+    ports = map(call.views.local, partitions)
+    return fences[0].rows, [call.builder.row(lambda s: s[1:] - s[:-1], port) for port in ports]
+
+
+def _by_row_numbers(call: Call, values: Value, partitions: list[Value]) -> tuple[Dim, list[Port]]:
+    (rows,), numbers = call.sizes(3), partitions[-1]
+    is_own = numbers.pointer == Pointer(rows) and numbers.shape == values.dims[:1]
+    if len(partitions) != 2 or not is_own or not is_contiguous(rows):
+        raise Unproven
+    lengths = call.builder.row(lambda n: tf.unique_with_counts(n).count, call.views.local(numbers))
+    return rows, [lengths]
+
+
+RULES = table({to_tensor: "RaggedTensorToTensor", split_strings: "StringSplit StringSplitV2"})

@@ -1,0 +1,181 @@
+"""Random numbers. Philox can start anywhere, so a micro-batch draws the large batch's own."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.classify.axes import table
+from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.counting import LOCAL, TRUE, WHOLE
+from keras_accum.backend.tensorflow.classify.values import Unproven, Value
+from keras_accum.backend.tensorflow.graph.actions import Own
+from keras_accum.backend.tensorflow.runtime import distribute
+from keras_accum.plan import sizes
+from keras_accum.plan.nodes import Kind, Port
+
+_STATELESS = {
+    "RandomUniform": "StatelessRandomUniformV2",
+    "RandomUniformInt": "StatelessRandomUniformIntV2",
+    "RandomStandardNormal": "StatelessRandomNormalV2",
+    "TruncatedNormal": "StatelessTruncatedNormalV2",
+}
+_PHILOX = 1
+# The steps of its counter that TensorFlow sets aside for a number whose cost it cannot foresee.
+_RESERVE = 256
+_ODD = 0x1E3779B97F4A7C15
+
+
+def stateless(call: Call) -> list[Value]:
+    if any(value.has_rows and not value.is_local for value in call.inputs):
+        raise Unproven
+    ports = [call.views.true(value) for value in call.inputs[1:]]
+    return _draw(call, call.type, ports, lambda: [call.views.whole(v) for v in call.inputs[1:]])
+
+
+def stateful(call: Call) -> list[Value]:
+    """The same numbers from a counter of our own, so that a later loop can draw them again."""
+    builder, state, dims = call.builder, call.classifier.state, call.sizes(0)
+    has_rows = call.is_local or any(map(sizes.parts_of, dims))
+    if not has_rows or any(value.has_rows for value in call.inputs[1:]):
+        return call.uncut([dims])
+    if builder.is_trial:
+        if call.is_local:
+            return call.uncut([dims])
+        axis, ports = _axis(dims), [call.views.local(value) for value in call.inputs]
+        return call.rows(ports, [dims], [axis], can_run_whole=False)
+    counter = distribute.afresh(functools.partial(_counter, state.variables.values()))
+    handle = call.classifier.capture(counter.handle)
+    used = state.read(handle, tf.int64, ()).whole
+    assert used
+    numbers = 2**32 if call.is_local else sizes.product(dims)
+    amount = call.counting.of(numbers * _RESERVE, WHOLE, tf.int64)
+    state.write(handle, lambda h, n: tf.raw_ops.AssignAddVariableOp(resource=h, value=n), amount)
+
+    def stream(used: tf.Tensor, *fresh: tf.Tensor) -> list[tf.Tensor]:
+        key, high = seeds if any(seeds) else (fresh[0], number)
+        high += builder.salt
+        pair = tf.stack([tf.cast(key, "int64")]), tf.stack([used, high])
+        return [*(tf.bitcast(tensor, "uint64") for tensor in pair), tf.constant(_PHILOX)]
+
+    seeds, number = (call.attribute("seed"), call.attribute("seed2")), len(builder.nodes)
+    fresh = [] if any(seeds) else [builder.given(Kind.ONCE, "seed")]
+    node = builder.once(stream, used, *fresh, outputs=3).node
+    ports = [Port(node, i) for i in range(3)]
+    ports += [call.views.whole(value) for value in call.inputs[1:]]
+    return _draw(call, _STATELESS[call.type], ports, lambda: ports)
+
+
+def _counter(neighbours: Iterable[tf.Variable]) -> tf.Variable:
+    """It lies beside the step's own variables, since XLA can use none of another device."""
+    with tf.device(next((own.device for own in neighbours if own.dtype.is_floating), None)):
+        return tf.Variable(0, dtype="int64", trainable=False)
+
+
+def _axis(dims: Sequence[Any]) -> int:
+    growing = [i for i, dim in enumerate(dims) if sizes.grows(dim)]
+    if len(growing) != 1 or not sizes.parts_of(dims[growing[0]]):
+        raise Unproven
+    return growing[0]
+
+
+def _draw(call: Call, kind: str, ports: list[Port], whole: Any) -> list[Value]:
+    """`ports` are the key, the counter, the algorithm and any limits."""
+    builder, counting, dims = call.builder, call.counting, call.sizes(0)
+    dtype = call.op.outputs[0].dtype
+
+    def draw(shape: Any, key: tf.Tensor, counter: tf.Tensor, alg: Any, *limits: Any) -> tf.Tensor:
+        more = dict(zip(("minval", "maxval"), limits, strict=True)) if limits else {"dtype": dtype}
+        return getattr(tf.raw_ops, kind)(shape=shape, key=key, counter=counter, alg=alg, **more)
+
+    def own_key() -> list[Port]:
+        return [builder.row(_salted, ports[0], builder.given(Kind.ROW, "ordinal")), *ports[1:]]
+
+    if call.is_local:
+        if builder.is_trial:
+            return call.uncut([dims])
+        dims = [sizes.localized(dim) for dim in dims]
+        value = Value(dtype, tuple(dims), is_local=True, source=call)
+        value.inside = builder.row(Own(draw), counting.of(dims, LOCAL), *own_key())
+        call.weigh(value.inside.node, [value])
+        return [value]
+    try:
+        axis = _axis(dims)
+    except Unproven:
+        return call.uncut([dims])
+    shape = counting.of(dims, TRUE, local_at=[axis])
+    if builder.in_xla or call.classifier.in_xla or counting.varies(*dims):
+        # XLA has another generator, and padded shares have no place in one batch.
+        return call.rows([shape, *own_key()], [dims], [axis], Own(draw), can_run_whole=False)
+
+    before, after = sizes.product(dims[:axis]), sizes.product(dims[axis + 1 :])
+    around = counting.of([before, after], TRUE)
+    outers = [before * part.outer for part in sizes.parts_of(dims[axis]) or ()]
+    group = 2 if dtype.size == 8 else 4
+    stretch = functools.partial(
+        _stretch,
+        draw=draw,
+        group=group,
+        stride=group * _RESERVE // 4 if "Truncated" in kind else 1,
+        is_aligned=sizes.quotient(after, group) is not None,
+    )
+
+    def part(spans: Sequence[Any], shape: tf.Tensor, around: tf.Tensor, *stream: Any) -> tf.Tensor:
+        repeats, width = around[0], around[1]
+        if outers == [1]:
+            _, start, length, _ = spans[0]
+            return tf.reshape(stretch(start, length, width, *stream), shape)
+        pieces, base, extent = [], 0, sum(outer * whole for outer, _, _, whole in spans)
+        for outer, start, length, whole in spans:
+            starts = tf.range(repeats)[:, None] * extent + base + tf.range(outer) * whole + start
+            drawn = tf.map_fn(
+                lambda at, n=length: stretch(at, n, width, *stream),
+                tf.reshape(starts, [-1]),
+                fn_output_signature=dtype,
+            )
+            pieces.append(tf.reshape(drawn, [repeats, -1]))
+            base += outer * whole
+        return tf.reshape(tf.concat(pieces, 1), shape)
+
+    port = counting.per_part(dims[axis], part, shape, around, *ports)
+    (value,) = call.rows([port], [dims], [axis], tf.identity, can_run_whole=False)
+    value.whole, value.is_held = builder.once(draw, counting.of(dims, WHOLE), *whole()), True
+    return [value]
+
+
+def _stretch(
+    start: tf.Tensor,
+    length: tf.Tensor,
+    width: tf.Tensor,
+    key: tf.Tensor,
+    counter: tf.Tensor,
+    *rest: tf.Tensor,
+    draw: Any,
+    group: int,
+    stride: int,
+    is_aligned: bool,
+) -> tf.Tensor:
+    """Some rows of a flat draw. Each `stride` steps of the counter give a `group` of numbers.
+
+    Shapes stay in 32 bits. In 64 they would live on a GPU, and the host would wait for them.
+    """
+    first = tf.cast(start, "int64") * tf.cast(width, "int64")
+    steps = first // group * tf.constant([stride, 0], "int64")
+    counter = tf.bitcast(tf.bitcast(counter, "int64") + steps, "uint64")
+    if is_aligned:
+        return draw([length * width], key, counter, *rest)
+    skipped = (start % group) * (width % group) % group
+    return draw([skipped + length * width], key, counter, *rest)[skipped:]
+
+
+def _salted(key: tf.Tensor, ordinal: tf.Tensor) -> tf.Tensor:
+    return tf.bitcast(tf.bitcast(key, "int64") + tf.cast(ordinal, "int64") * _ODD, "uint64")
+
+
+RULES = table(
+    {
+        stateless: " ".join([*_STATELESS.values(), "StatelessRandomUniformFullIntV2"]),
+        stateful: " ".join(_STATELESS),
+    }
+)

@@ -1,0 +1,373 @@
+"""Ops that take a tensor's shape, change it, or make a tensor from one."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, right_aligned, table
+from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.counting import TRUE, WHOLE
+from keras_accum.backend.tensorflow.classify.rules import lists
+from keras_accum.backend.tensorflow.classify.values import Pointer, Unproven, Value, entries_array
+from keras_accum.backend.tensorflow.graph import places
+from keras_accum.backend.tensorflow.graph.actions import Own
+from keras_accum.plan import sizes
+from keras_accum.plan.nodes import Port
+from keras_accum.plan.sizes import Dim, Size
+
+# Taking shapes
+
+
+def _of_shape(function: Any) -> Any:
+    def rule(call: Call) -> list[Value]:
+        pairs = zip(call.inputs, call.op.outputs, strict=True)
+        return [
+            call.views.of_entries(entries_array(function(value.dims)), tensor.dtype, call)
+            for value, tensor in pairs
+        ]
+
+    return rule
+
+
+def _aligned(call: Call) -> list[tuple[Dim, Dim]]:
+    pairs = itertools.zip_longest(call.sizes(0)[::-1], call.sizes(1)[::-1], fillvalue=1)
+    return list(pairs)[::-1]
+
+
+def broadcast_args(call: Call) -> list[Value]:
+    shape = [call.counting.broadcast(*pair) for pair in _aligned(call)]
+    return [call.views.of_entries(entries_array(shape), call.op.outputs[0].dtype)]
+
+
+def was_broadcast(call: Call, side: int) -> list[tuple[Dim, bool | None]]:
+    """For one input of a `BroadcastGradientArgs`, each length and whether it is stretched."""
+
+    def answer(ours: Dim, theirs: Dim) -> bool | None:
+        if ours == 1 or ours == theirs or theirs == 1 or isinstance(ours, int):
+            return ours == 1 and theirs != 1
+        fits = sizes.same_layout(ours, theirs) or call.counting.stretches_to(theirs, ours)
+        return False if fits else None
+
+    return [(pair[side], answer(pair[side], pair[1 - side])) for pair in _aligned(call)]
+
+
+def broadcast_gradient_args(call: Call) -> list[Value]:
+    views, results = call.views, []
+    inside = call.builder.row(call.copy, *map(views.local, call.inputs), outputs=2, sizes=(0, 0))
+    whole = (
+        None
+        if call.is_local
+        else call.builder.once(call.copy, *map(views.whole, call.inputs), outputs=2)
+    )
+    for side, tensor in enumerate(call.op.outputs):
+        answers = [answer for _, answer in was_broadcast(call, side)]
+        if None not in answers:
+            results.append(
+                views.of_entries(
+                    entries_array([i for i, yes in enumerate(answers) if yes]), tensor.dtype
+                )
+            )
+            continue
+        value = Value(tensor.dtype, None, is_local=call.is_local, source=call)
+        value.whole = whole and Port(whole.node, side)
+        value.inside = Port(inside.node, side)
+        results.append(value)
+    return results
+
+
+def concat_offset(call: Call) -> list[Value]:
+    shapes = [call.sizes(i) for i in range(1, len(call.inputs))]
+    (axis,) = call.axes(0, len(shapes[0]))
+    starts = itertools.accumulate((shape[axis] for shape in shapes[:-1]), initial=0)
+    offsets = [[start * (i == axis) for i in range(len(shapes[0]))] for start in starts]
+    return [call.views.of_entries(entries_array(o), call.op.outputs[0].dtype) for o in offsets]
+
+
+# Changing them
+
+
+def reshape(call: Call) -> list[Value]:
+    value, target = call.inputs[0], call.sizes(1)
+    shape = resolved(call, value.shape, target)
+    if value.axis is None:
+        return [value] if tuple(shape) == value.shape else call.uncut([shape])
+    try:
+        with call.builder.attempt():
+            axis, rows, part = _rows_after_reshape(call, value, target, shape)
+    except Unproven:
+        return call.uncut([shape])
+    shape[axis] = rows
+    if tuple(shape) == value.shape and axis == value.axis:
+        return [value]
+    local = [own if dim is None else dim for own, dim in zip(target, shape, strict=True)]
+    if all(isinstance(dim, int) and dim > 0 for i, dim in enumerate(local) if i != axis):
+        local[axis] = -1
+    pointer = value.pointer
+    if pointer and pointer.axis is not None:
+        is_last = pointer.axis == value.rank - 1 and shape[-1] == value.dims[-1]
+        pointer = pointer._replace(axis=len(shape) - 1) if is_last else None
+    part = part or (call.views.local if pointer else call.views.true)(value)
+    ports = part, call.counting.of(local, TRUE, local_at=[axis])
+    (result,) = call.rows(ports, [shape], [axis], _on_int32(call))
+    result.pointer = pointer if part is value.inside else None
+    return [result]
+
+
+def _on_int32(call: Call) -> Any:
+    return None if call.inputs[1].dtype == tf.int32 else Own(tf.reshape)
+
+
+def resolved(call: Call, shape: Sequence[Dim] | None, target: Sequence[Dim]) -> list[Any]:
+    """A reshape's result. A number that is no size may turn out to be the -1."""
+    if -1 not in target:
+        return [dim if all(s.is_size for s in sizes.symbols_of([dim])) else None for dim in target]
+    rest = None
+    if shape is not None:
+        pair = sizes.product(shape), sizes.product(dim for dim in target if dim != -1)
+        rest = sizes.quotient(*pair)
+        if rest is None and not any(map(sizes.grows, pair)) and sizes.symbols_of(pair):
+            rest = call.counting.derived("rest", _divided, pair, tf.int32)
+    return [rest if dim == -1 else dim for dim in target]
+
+
+def _rows_after_reshape(
+    call: Call, value: Value, target: list[Dim], shape: list[Any]
+) -> tuple[int, Dim, Port | None]:
+    """Rows stay apart if what lies before them in memory is the same on both sides."""
+    cut, parts = value.axis, sizes.parts_of(value.rows) or ()
+    assert cut is not None
+    growing = [i for i, dim in enumerate(target) if sizes.grows(dim)]
+    if len(growing) > 1 or (growing and not sizes.parts_of(target[growing[0]])):
+        raise Unproven
+    if not growing and -1 not in target:
+        if not sizes.symbols_of(target):
+            call.views.reject_constant(value.rows)
+        raise Unproven
+    axis = growing[0] if growing else target.index(-1)
+    if None in shape[:axis]:
+        raise Unproven
+    before = sizes.product(value.dims[:cut]), sizes.product(shape[:axis])
+    if len(parts) > 1:
+        repeats = sizes.quotient(*before)
+        if not isinstance(repeats, int):
+            raise Unproven
+        parts *= repeats
+    else:
+        outer = sizes.quotient(before[0] * parts[0].outer, before[1])
+        if outer is None:
+            if not growing and cut == 0 and target[0] in call.classifier.suspects:
+                call.views.reject_constant(value.rows, places.MaybeConstantRows)
+            raise Unproven
+        parts = (parts[0]._replace(outer=outer),)
+
+    def widths() -> tuple[Dim, Dim]:
+        if None in shape[axis + 1 :]:
+            raise Unproven
+        return sizes.product(value.dims[cut + 1 :]), sizes.product(shape[axis + 1 :])
+
+    if growing and len(parts) == 1:
+        (wanted, *others), ours = sizes.parts_of(target[axis]) or (), parts[0]
+        if wanted.space is not ours.space and not others and ours.outer == 1:
+            return axis, target[axis], call.views.realigned(value, target[axis], widths())
+        inner = sizes.quotient(target[axis], ours.outer * Size.of(ours.space))
+        if inner is None or sizes.grows(inner):
+            raise Unproven
+        return axis, sizes.laid_out([ours._replace(inner=inner)]), None
+    after = widths()
+    scaled = [
+        part._replace(inner=_per_row(call, part.inner * after[0], after[1])) for part in parts
+    ]
+    rows = sizes.laid_out(scaled)
+    if growing and rows != target[axis]:
+        raise Unproven
+    return axis, rows, None
+
+
+def _per_row(call: Call, elements: Dim, width: Dim) -> Dim:
+    """How many entries of this width a row fills. If only a run can tell, it checks."""
+    if (exact := sizes.quotient(elements, width)) is not None:
+        return exact
+    if not sizes.symbols_of([elements, width]):
+        raise Unproven
+    claim = "a reshape does not put the end of one row and the start of the next together"
+    call.counting.assume(claim, lambda a, b: tf.equal(a % tf.maximum(b, 1), 0), [elements, width])
+    return call.counting.derived("per row", _divided, [elements, width], tf.int32, typical=1)
+
+
+def _divided(elements: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
+    return elements // tf.maximum(width, 1)
+
+
+def _moving(call: Call, before: Sequence[Any], after: Sequence[Any], **options: Any) -> list[Value]:
+    return by_axes(call, [before], [after], pointers=moved(call, [0], before, after), **options)
+
+
+def expand_dims(call: Call) -> list[Value]:
+    names: list[Any] = list(range(call.inputs[0].rank))
+    (axis,) = call.axes(1, len(names) + 1)
+    return _moving(call, names, [*names[:axis], "n", *names[axis:]], lengths={"n": 1})
+
+
+def squeeze(call: Call) -> list[Value]:
+    dims = call.inputs[0].dims
+    axes = [axis % len(dims) for axis in call.attribute("squeeze_dims")]
+    if not axes:
+        for dim in (dim for dim in dims if not isinstance(dim, int)):
+            if not sizes.parts_of(dim):
+                raise Unproven
+            if not sizes.is_at_least(dim, 2):
+                claim = "`squeeze` without axes gets more than one row"
+                call.counting.assume(claim, lambda rows: tf.not_equal(rows, 1), [dim], WHOLE)
+        axes = [i for i, dim in enumerate(dims) if dim == 1]
+    names = [None if i in axes else i for i in range(len(dims))]
+    if not axes:
+        return call.inputs
+    if not call.attribute("squeeze_dims"):
+        call.copy = Own(lambda tensor: tf.squeeze(tensor, axes))
+    return _moving(call, names, [name for name in names if name is not None])
+
+
+def transpose(call: Call) -> list[Value]:
+    order = call.axes(1, call.inputs[0].rank)
+    if order == sorted(order) and call.type == "Transpose":
+        return call.inputs[:1]
+    return _moving(call, sorted(order), order)
+
+
+def bitcast(call: Call) -> list[Value]:
+    ranks = call.inputs[0].rank, call.rank()
+    names = [[*range(min(ranks)), None][:rank] for rank in ranks]
+    return by_axes(call, names[:1], names[1:])
+
+
+def tile(call: Call) -> list[Value]:
+    value, multiples = call.inputs[0], call.sizes(1)
+    shape = [dim * times for dim, times in zip(value.dims, multiples, strict=True)]
+    growing = [i for i, times in enumerate(multiples) if sizes.grows(times)]
+    if all(times == 1 for times in multiples):
+        return [value]
+    if value.axis is not None and not growing:
+        axis = value.axis
+        shape[axis] = _repeated(value.rows, multiples[axis])
+    elif not value.has_rows and len(growing) == 1 and sizes.parts_of(shape[growing[0]]):
+        axis = growing[0]
+    else:
+        return call.uncut([shape])
+    pointer = value.pointer
+    if pointer and pointer.axis is not None and multiples[pointer.axis] != 1:
+        pointer = None
+    part = (call.views.local if pointer else call.views.true)(value)
+    times = call.counting.of(multiples, TRUE, call.inputs[1].dtype, local_at=growing)
+    (result,) = call.rows([part, times], [shape], [axis])
+    result.pointer = pointer
+    return [result]
+
+
+def _repeated(rows: Dim, times: Dim) -> Dim:
+    parts = sizes.parts_of(rows) or ()
+    if times == 0 or (len(parts) > 1 and not isinstance(times, int)):
+        raise Unproven
+    if len(parts) > 1:
+        return sizes.laid_out(parts * times)  # type: ignore[operator]
+    return sizes.laid_out([parts[0]._replace(outer=parts[0].outer * times)])
+
+
+def space_to_batch(call: Call) -> list[Value]:
+    """Dilated convolutions stack shifted copies of the batch, and take them apart again."""
+    value, copies = call.inputs[0], int(call.constant(1).prod())
+    if value.axis != 0:
+        raise Unproven
+    if call.type == "SpaceToBatchND":
+        rows = _repeated(value.rows, copies)
+    else:
+        first, *others = sizes.parts_of(value.rows) or ()
+        outer = sizes.quotient(first.outer, copies)
+        one = sizes.quotient(value.rows, copies)
+        if outer is not None and not others:
+            rows = sizes.laid_out([first._replace(outer=outer)])
+        elif one is None or (stretch := sizes.between(value.rows, 0, one)) is None:
+            raise Unproven
+        else:
+            rows = stretch
+        if sizes.parts_of(_repeated(rows, copies)) != sizes.parts_of(value.rows):
+            raise Unproven
+    if any(other.has_rows for other in call.inputs[1:]):
+        raise Unproven
+    shape = [rows, *[None] * (value.rank - 1)]
+    return call.rows([call.views.true(each) for each in call.inputs], [shape], [0])
+
+
+# Making tensors
+
+
+def broadcast_to(call: Call) -> list[Value]:
+    value, target = call.inputs[0], call.sizes(1)
+    if tuple(target) == value.shape:
+        return [value]
+    before, after = right_aligned(value.rank), right_aligned(len(target))
+    pointers = moved(call, [0], before, after)
+    lengths = dict(zip(after, target, strict=True))
+    return by_axes(
+        call, [before, after], [after], shape_inputs=[1], lengths=lengths, pointers=pointers
+    )
+
+
+def from_shape(call: Call) -> list[Value]:
+    names = range(len(call.sizes(0)))
+    return by_axes(call, [names], [names], shape_inputs=[0])
+
+
+def like(call: Call) -> list[Value]:
+    if call.inputs[0].dtype == tf.variant:
+        return lists.zeros_like(call)
+    return [call.filled(call.inputs[0], tf.zeros if call.type == "ZerosLike" else tf.ones)]
+
+
+def range_(call: Call) -> list[Value]:
+    if call.op.outputs[0].dtype not in (tf.int32, tf.int64):
+        raise Unproven
+    (start,), (limit,), (step,) = (call.sizes(i) for i in range(3))
+    if start != 0 and step == 1 and sizes.parts_of(limit - start):
+        dtype, counting = call.op.outputs[0].dtype, call.counting
+        ports = counting.positions(limit - start), counting.of(start, TRUE, dtype)
+        return call.rows(ports, [[limit - start]], [0], lambda at, by: tf.cast(at, dtype) + by)
+    is_count = start == 0 and not sizes.grows(step) and sizes.least(limit) is not None
+    length = sizes.quotient(limit, step) if is_count else None
+    if length is None or not sizes.parts_of(length) or not sizes.parts_of(limit):
+        return call.uncut([[length]])
+    (result,) = call.rows([call.views.local(value) for value in call.inputs], [[length]], [0])
+    result.pointer = Pointer(length * step, stride=step)
+    return [result]
+
+
+def one_hot(call: Call) -> list[Value]:
+    names: list[Any] = list(range(call.inputs[0].rank))
+    axis = call.attribute("axis") % (len(names) + 1)
+    lengths = {"d": call.sizes(1)[0]}
+    return by_axes(call, [names], [[*names[:axis], "d", *names[axis:]]], lengths=lengths)
+
+
+RULES = table(
+    {
+        _of_shape(list): "Shape ShapeN",
+        _of_shape(sizes.product): "Size",
+        _of_shape(len): "Rank",
+        broadcast_args: "BroadcastArgs",
+        broadcast_gradient_args: "BroadcastGradientArgs",
+        concat_offset: "ConcatOffset",
+        reshape: "Reshape",
+        expand_dims: "ExpandDims",
+        squeeze: "Squeeze",
+        transpose: "Transpose ConjugateTranspose",
+        bitcast: "Bitcast",
+        tile: "Tile",
+        space_to_batch: "SpaceToBatchND BatchToSpaceND",
+        broadcast_to: "BroadcastTo",
+        from_shape: "Fill Empty",
+        like: "ZerosLike OnesLike",
+        range_: "Range",
+        one_hot: "OneHot",
+    }
+)

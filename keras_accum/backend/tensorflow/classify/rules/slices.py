@@ -1,0 +1,404 @@
+"""Ops that take a stretch of an axis, or put stretches together.
+
+Along the rows they stay row ops where they cut and join at the edges of parts, as for two views of
+a batch: a micro-batch is then slice i of each part.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, same_pointer, table
+from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.counting import TRUE, WHOLE
+from keras_accum.backend.tensorflow.classify.rules import loops, ragged
+from keras_accum.backend.tensorflow.classify.values import Pointer, Unproven, Value
+from keras_accum.backend.tensorflow.graph.places import is_within
+from keras_accum.plan import sizes
+from keras_accum.plan.nodes import Port
+from keras_accum.plan.sizes import Dim
+
+
+def _but(rank: int, axis: int, name: Any = None) -> list[Any]:
+    return [name if i == axis else i for i in range(rank)]
+
+
+def _column(value: Value, axis: int, taken: Sequence[int], new_axis: int | None) -> Pointer | None:
+    """What is left of a pointer's column among the entries `taken` along an axis."""
+    assert value.pointer and value.pointer.axis == axis
+    if value.pointer.column not in taken:
+        return None
+    column = list(taken).index(value.pointer.column)
+    return value.pointer._replace(axis=new_axis if len(taken) > 1 else None, column=column)
+
+
+# Joining
+
+
+def concat(call: Call) -> list[Value]:
+    values = call.inputs[:-1]
+    rank = values[0].rank
+    (axis,) = call.axes(len(values), rank)
+    if fence := ragged.close_fence(call):
+        return [fence]
+    dims = [value.dims[axis] for value in values]
+    if all(value.axis != axis for value in values):
+        names = _but(rank, axis)
+        pointers = _pointer_among(call, values, axis, dims) or moved(
+            call, range(len(values)), names, names
+        )
+        inputs, output = [names] * len(values), _but(rank, axis, "c")
+        return by_axes(call, inputs, [output], lengths={"c": sum(dims)}, pointers=pointers)
+    cut = [value for value, dim in zip(values, dims, strict=True) if dim != 0]
+    shape = [sum(dims) if i == axis else dim for i, dim in enumerate(cut[0].dims)]
+    if any(value.axis != axis for value in cut):
+        return call.uncut([shape])
+    pointer = cut[0].pointer
+    if pointer and not all(same_pointer(pointer, value.pointer) for value in cut):
+        pointer = None
+    ports = [(call.views.local if pointer else call.views.true)(value) for value in call.inputs]
+    (result,) = call.rows(ports, [shape], [axis])
+    result.pointer = pointer
+    return [result]
+
+
+def _pointer_among(call: Call, values: Sequence[Value], axis: int, dims: Sequence[Dim]) -> Any:
+    """Row numbers that are put beside other indices become a column."""
+    if sizes.symbols_of(dims) or all(value.pointer for value in values):
+        return None
+    for i, value in enumerate(values):
+        if value.pointer and (
+            value.pointer.axis == axis or (value.pointer.axis is None and dims[i] == 1)
+        ):
+            column = cast(int, sum(dims[:i]) + value.pointer.column)
+            return [i], [value.pointer._replace(axis=axis, column=column)]
+    return None
+
+
+def pack(call: Call) -> list[Value]:
+    values, names = call.inputs, list(range(call.inputs[0].rank))
+    axis = call.attribute("axis") % (len(names) + 1)
+    output = [*names[:axis], "p", *names[axis:]]
+    pointers = moved(call, range(len(values)), names, output)
+    if not pointers and not any(
+        value.pointer and value.pointer.axis is not None for value in values
+    ):
+        pointers = _pointer_among(call, values, axis, [1] * len(values))
+    inputs = [names] * len(values)
+    return by_axes(call, inputs, [output], lengths={"p": len(values)}, pointers=pointers)
+
+
+def pad(call: Call) -> list[Value]:
+    value, sign = call.inputs[0], -1 if call.type == "MirrorPadGrad" else 1
+    entries = call.sizes(1)
+    margins = list(zip(entries[::2], entries[1::2], strict=True))
+    if value.axis is None or margins[value.axis] == (0, 0):
+        names = [i if margin == (0, 0) else f"p{i}" for i, margin in enumerate(margins)]
+        pairs = zip(names, value.dims, margins, strict=True)
+        lengths = {name: dim + sign * sum(m) for name, dim, m in pairs if isinstance(name, str)}
+        return by_axes(call, [names], [names], lengths=lengths)
+    # The gradient of a slice of parts pads with the other parts.
+    axis = value.axis
+    if call.type != "Pad":
+        raise Unproven
+    before, after = (_parts_like(margin, value.rows) for margin in margins[axis])
+    shape = [dim + sum(margin) for dim, margin in zip(value.dims, margins, strict=True)]
+    shape[axis] = sizes.laid_out([*before, *(sizes.parts_of(value.rows) or ()), *after])
+    margins_port = call.counting.of(
+        np.array(margins, object), TRUE, call.inputs[1].dtype, local_at=[2 * axis, 2 * axis + 1]
+    )
+    return call.rows([call.views.true(value), margins_port], [shape], [axis])
+
+
+def _parts_like(length: Dim, rows: Dim) -> Sequence[sizes.Part]:
+    first = (sizes.parts_of(rows) or ())[0]._replace(outer=1)
+    repeats = sizes.quotient(length, first.size())
+    if isinstance(repeats, int) and repeats >= 0:
+        return [first] * repeats
+    if not (parts := sizes.parts_of(length)):
+        raise Unproven
+    return parts
+
+
+# Cutting
+
+
+def unpack(call: Call) -> list[Value]:
+    value = call.inputs[0]
+    axis, count = call.attribute("axis") % value.rank, len(call.op.outputs)
+    if axis == value.axis:
+        call.views.reject_constant(value.rows)
+    names = _but(value.rank, axis)
+    output = [name for name in names if name is not None]
+    pointers = moved(call, [0], names, output)
+    if value.pointer and value.pointer.axis == axis:
+        pointers = [0], [_column(value, axis, [i], None) for i in range(count)]
+    return by_axes(call, [names], [output] * count, pointers=pointers)
+
+
+def split(call: Call) -> list[Value]:
+    at, count = (1, len(call.op.outputs)) if call.type == "Split" else (0, len(call.op.outputs))
+    value = call.inputs[at]
+    (axis,) = call.axes(0 if at else 2, value.rank)
+    dim = value.dims[axis]
+    lengths: list[Any] = [sizes.quotient(dim, count)] * count if at else call.sizes(1)
+    if -1 in lengths:
+        lengths[lengths.index(-1)] = dim - sum(lengths) - 1
+    if value.axis != axis:
+        outputs = [_but(value.rank, axis, f"s{i}") for i in range(count)]
+        names = _but(value.rank, axis)
+        pointers = moved(call, [at], names, names)
+        if value.pointer and value.pointer.axis == axis and not sizes.symbols_of(lengths):
+            edges = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+            pointers = [at], [_column(value, axis, range(*edge), axis) for edge in edges]
+        known = {f"s{i}": length for i, length in enumerate(lengths)}
+        return by_axes(call, [*[None] * at, names], outputs, lengths=known, pointers=pointers)
+    stretches = [None]
+    if None not in lengths:
+        edges = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+        stretches = [sizes.between(dim, *edge) for edge in edges]  # type: ignore[misc]
+    if None in stretches:
+        return call.uncut([_with(value, axis, length) for length in lengths])
+    ports = [
+        call.views.true(each) if each is value else call.views.local(each) for each in call.inputs
+    ]
+    return call.rows(ports, [_with(value, axis, rows) for rows in stretches], [axis] * count)
+
+
+def _with(value: Value, axis: int, dim: Dim | None) -> list[Dim | None]:
+    return [dim if i == axis else own for i, own in enumerate(value.dims)]
+
+
+class Cut(NamedTuple):
+    """What a slice does to one axis. `at` is its place in the op's `begin`, `end` and `strides`."""
+
+    kind: str  # "range", "index" or "new".
+    at: int | None = None
+    begin: Dim | None = None
+    end: Dim | None = None
+    stride: Dim = 1
+
+    def is_all(self, dim: Dim) -> bool:
+        return (
+            self.kind == "range"
+            and self.begin in (None, 0)
+            and self.end in (None, dim)
+            and self.stride == 1
+        )
+
+
+def cuts_of(call: Call, rank: int) -> list[Cut]:
+    if call.type == "Slice":
+        pairs = enumerate(zip(call.sizes(1), call.sizes(2), strict=True))
+        if not all(symbol.is_size for symbol in sizes.symbols_of(call.sizes(2))):
+            raise Unproven  # It may turn out to be -1.
+        return [Cut("range", i, begin, None if n == -1 else begin + n) for i, (begin, n) in pairs]
+    masks = {
+        k: call.attribute(f"{k}_mask")
+        for k in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+    }
+    cuts: list[Any] = []
+    for i, (begin, end, stride) in enumerate(zip(*map(call.sizes, (1, 2, 3)), strict=True)):
+        has = {name for name, mask in masks.items() if mask >> i & 1}
+        if "ellipsis" in has:
+            cuts.append(...)
+        elif "new_axis" in has or "shrink_axis" in has:
+            cuts.append(Cut("new" if "new_axis" in has else "index", i, begin))
+        else:
+            cuts.append(
+                Cut(
+                    "range",
+                    i,
+                    None if "begin" in has else begin,
+                    None if "end" in has else end,
+                    stride,
+                )
+            )
+    at = cuts.index(...) if ... in cuts else len(cuts)
+    cuts = [cut for cut in cuts if cut is not ...]
+    cuts[at:at] = [Cut("range")] * (rank - sum(cut.kind != "new" for cut in cuts))
+    return cuts
+
+
+def _length(call: Call, cut: Cut, dim: Dim) -> Dim | None:
+    begin, end, stride = cut[2:]
+    if cut.is_all(dim) or (begin, end, stride) == (None, None, -1):
+        return dim
+    if call.type == "Slice":
+        return (dim if end is None else end) - (begin or 0)
+    if not sizes.symbols_of([begin, end, stride, dim]):
+        return len(range(dim)[begin:end:stride])  # type: ignore[arg-type,index]
+    if stride != 1:
+        return None
+
+    def length(dim: tf.Tensor, *edges: tf.Tensor) -> tf.Tensor:
+        first, last = (tf.clip_by_value(tf.where(e < 0, e + dim, e), 0, dim) for e in edges)
+        return tf.maximum(last - first, 0)
+
+    dims = dim, begin or 0, dim if end is None else end
+    # A single row is there to be broadcast, so it must not be shared out.
+    if dims[1:] in ((0, 1), (-1, dim), (dim - 1, dim)):
+        if sizes.is_at_least(dim, 1):
+            return 1
+        return call.counting.derived("one", length, dims, tf.int32, grows=False, typical=1)
+    return call.counting.derived("slice", length, dims, tf.int32, typical=sizes.estimate(dim))
+
+
+def _stretch(call: Call, cut: Cut, rows: Dim) -> tuple[Dim, list[Port]]:
+    """The rows that a cut takes, and the op's other inputs for a micro-batch."""
+    edges = [cut.begin or 0, rows if cut.end is None else cut.end]
+    for i, edge in enumerate(edges):
+        if sizes.parts_of(-edge):
+            edges[i] = rows + edge
+            if not sizes.is_at_least(-edge, 1):
+                claim = "a slice that counts rows from the end does not count none"
+                call.counting.assume(claim, lambda count: count > 0, [-edge], WHOLE)
+    if cut.kind != "range" or cut.stride != 1 or not (found := sizes.between(rows, *edges)):
+        raise Unproven
+    # A micro-batch may have none of the rows that are counted, so its edges count from the start.
+    own = [edges[0], found] if call.type == "Slice" else [*edges, 1]
+    ports = []
+    for i, number in enumerate(own, 1):
+        entries, at = call.sizes(i), [] if cut.at is None else [cut.at]
+        entries = [number if k in at else entry for k, entry in enumerate(entries)]
+        ports.append(call.counting.of(entries, TRUE, call.inputs[i].dtype, at))
+    return found, ports
+
+
+def _sliced(call: Call, dims: Sequence[Dim], axis: int | None) -> tuple[list[Cut], list[Any], Any]:
+    """The cut of each axis, the slice's shape, and where each axis goes."""
+    cuts, shape, places = [], [], {}  # type: ignore[var-annotated]
+    for cut in cuts_of(call, len(dims)):
+        if cut.kind == "range":
+            places[len(cuts)] = len(shape)
+        if cut.kind != "index":
+            shape.append(1 if cut.kind == "new" else _length(call, cut, dims[len(cuts)]))
+        if cut.kind != "new":
+            cuts.append(cut)
+    return cuts, shape, places
+
+
+def slice_(call: Call) -> list[Value]:
+    value, axis = call.inputs[0], call.inputs[0].axis
+    cuts, shape, places = _sliced(call, value.dims, axis)
+    if value.fence and axis is None and len(shape) <= 1:
+        return ragged.slice_fence(call, cuts[0].kind, *cuts[0][2:])
+    if len(shape) == len(cuts) and all(map(Cut.is_all, cuts, value.dims)):
+        return [value]
+    if axis is None:
+        return call.uncut([shape])
+    if loops.is_one_row(call, cuts[axis].kind, *cuts[axis][2:], value.rows):
+        if axis in places:
+            shape[places[axis]] = 1
+        return loops.one_row(call, shape, [value.inside, *_bounds_at_cursor(call, cuts[axis])])
+    # Where it does not know the number of images, Keras takes it to be 1.
+    if cuts[axis].kind == "index" and is_within(call.op, "elastic_transform"):
+        call.views.reject_constant(value.rows)
+    try:
+        with call.builder.attempt():
+            stretch, bounds = _stretch(call, cuts[axis], value.rows)
+    except Unproven:
+        return call.uncut([shape])
+    shape[places[axis]] = stretch
+    pointer, part = value.pointer, call.views.local(value)
+    if pointer and (column := pointer.axis) is not None:
+        kind, _, begin, end, stride = cuts[column]
+        if sizes.symbols_of([begin, end, stride]):
+            pointer, part = None, call.views.true(value)
+        else:
+            columns = range(value.dims[column])  # type: ignore[arg-type]
+            taken = [columns[begin]] if kind == "index" else columns[begin:end:stride]  # type: ignore[index]
+            pointer = _column(value, column, taken, places.get(column))
+    (result,) = call.rows([part, *bounds], [shape], [places[axis]])
+    result.pointer = pointer
+    return [result]
+
+
+def _bounds_at_cursor(call: Call, cut: Cut) -> list[Port]:
+    """What must be verbatim about the bounds, besides the row's own number."""
+    indices = (1, 2) if call.type == "Slice" else (1, 2, 3)
+    others = [dim for i in indices for at, dim in enumerate(call.sizes(i)) if at != cut.at]
+    return [call.counting.of(others, TRUE)]
+
+
+def unslice(call: Call) -> list[Value]:
+    """Puts the last input into its slice of a tensor, or of zeros of a given shape."""
+    is_gradient, first, piece = call.type == "StridedSliceGrad", call.inputs[0], call.inputs[4]
+    dims = call.sizes(0) if is_gradient else list(first.dims)
+    cuts, shape, places = _sliced(call, dims, None)
+    growing = [i for i, dim in enumerate(dims) if sizes.grows(dim)]
+    if len(growing) != 1 or not sizes.parts_of(rows := dims[axis := growing[0]]):
+        return call.uncut([dims])
+    if is_gradient and loops.is_one_row(call, cuts[axis].kind, *cuts[axis][2:], rows):
+        ports = [call.views.true(piece), *_bounds_at_cursor(call, cuts[axis])]
+        return loops.in_one_row(call, dims, axis, ports)
+    with contextlib.suppress(Unproven), call.builder.attempt():
+        if axis not in places:
+            raise Unproven
+        own, cut = places[axis] - len(shape) + piece.rank, cuts[axis]
+        fills = cut.is_all(rows) and piece.axis == own
+        if fills and (is_gradient or (first.whole and call.counting.are_equal(rows, piece.rows))):
+            dims[axis] = rows = piece.rows
+            cut = cut._replace(begin=None, end=None)
+        stretch, bounds = _stretch(call, cut, rows)
+        if is_gradient:
+            target = call.counting.of(dims, TRUE, first.dtype, [axis])
+        else:
+            target = call.views.as_rows(first, axis, rows)
+        part = call.views.true(piece)
+        if own >= 0 or piece.has_rows:
+            part = call.views.as_rows(piece, own, stretch, may_broadcast=not is_gradient)
+        return call.rows([target, *bounds, part], [dims], [axis])
+    return call.uncut([dims])
+
+
+def update_slice(call: Call) -> list[Value]:
+    """A slice's gradient under XLA. On an axis that the piece fills, its start is clamped to 0."""
+    target, piece = call.inputs[:2]
+    pairs = list(enumerate(zip(target.dims, piece.dims, strict=True)))
+    names = [[i if a == b else f"{side}{i}" for i, (a, b) in pairs] for side in "tp"]
+    return by_axes(call, names, names[:1])
+
+
+# Reordering
+
+
+def _along(index: int) -> Any:
+    def rule(call: Call) -> list[Value]:
+        rank = call.inputs[0].rank
+        names = [f"a{i}" if i in call.axes(index, rank) else i for i in range(rank)]
+        return by_axes(call, [names], [names])
+
+    return rule
+
+
+def reverse_sequence(call: Call) -> list[Value]:
+    rank = call.inputs[0].rank
+    names = _but(rank, call.attribute("seq_dim") % rank, "s")
+    return by_axes(call, [names, [call.attribute("batch_dim") % rank]], [names])
+
+
+def cumulative(call: Call) -> list[Value]:
+    return ragged.running_sum(call) or _along(1)(call)
+
+
+RULES = table(
+    {
+        concat: "ConcatV2",
+        pack: "Pack",
+        pad: "Pad PadV2 MirrorPad MirrorPadGrad",
+        unpack: "Unpack",
+        split: "Split SplitV",
+        slice_: "Slice StridedSlice",
+        unslice: "StridedSliceGrad TensorStridedSliceUpdate",
+        update_slice: "XlaDynamicUpdateSlice",
+        _along(1): "ReverseV2 Cumprod CumulativeLogsumexp",
+        _along(2): "Roll",
+        cumulative: "Cumsum",
+        reverse_sequence: "ReverseSequence",
+    }
+)

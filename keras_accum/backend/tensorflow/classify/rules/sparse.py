@@ -1,0 +1,83 @@
+"""Sparse tensors, whose indices have the row's number for their first column."""
+
+from keras_accum.backend.tensorflow.classify.axes import table
+from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.counting import TRUE, is_contiguous
+from keras_accum.backend.tensorflow.classify.rules.indexing import pointing
+from keras_accum.backend.tensorflow.classify.values import Unproven, Value
+from keras_accum.plan import sizes
+from keras_accum.plan.nodes import Port
+from keras_accum.plan.sizes import Dim
+
+
+def _parts(call: Call, indices: int, values: int, shape: int) -> tuple[list[Port], list[Dim]]:
+    """The call's inputs for a micro-batch, given where the sparse tensor's are, and its shape."""
+    dims, own = call.sizes(shape), call.inputs[indices]
+    if not is_contiguous(dims[0]) or any(map(sizes.grows, dims[1:])) or own.axis != 0:
+        raise Unproven
+    ports = [call.views.true(value) for value in call.inputs]
+    ports[indices] = pointing(call, own, dims[0], 0 if own.rank > 1 else None)
+    if call.inputs[values].rank:
+        ports[values] = call.views.as_rows(call.inputs[values], 0, own.rows)
+    ports[shape] = call.counting.of(dims, TRUE, call.inputs[shape].dtype, [0])
+    return ports, dims
+
+
+def to_dense(call: Call) -> list[Value]:
+    if call.inputs[3].has_rows:
+        raise Unproven
+    ports, dims = _parts(call, 0, 2, 1)
+    return call.rows(ports, [dims], [0])
+
+
+def matmul(call: Call) -> list[Value]:
+    ports, dims = _parts(call, 0, 1, 2)
+    dense, is_flipped = call.inputs[3], int(call.attribute("adjoint_b"))
+    columns = dense.dims[1 - is_flipped]
+    if call.attribute("adjoint_a"):
+        ports[3] = call.views.as_rows(dense, is_flipped, dims[0])
+        return call.meet(ports, [dims[1], columns], is_heavy=True)
+    if dense.has_rows:
+        raise Unproven
+    return call.rows(ports, [[dims[0], columns]], [0], is_heavy=True)
+
+
+def reorder(call: Call) -> list[Value]:
+    ports, _ = _parts(call, 0, 1, 2)
+    indices, values = call.rows(ports, [call.inputs[0].dims, call.inputs[0].dims[:1]], [0, 0])
+    indices.pointer = call.inputs[0].pointer
+    return [indices, values]
+
+
+def dense_entrywise(call: Call) -> list[Value]:
+    ports, dims = _parts(call, 0, 1, 2)
+    dense = call.inputs[3]
+    if dense.rank == len(dims):
+        ports[3] = call.views.as_rows(dense, 0, dims[0], may_broadcast=True)
+    elif dense.has_rows:
+        raise Unproven
+    shape = dims if call.type == "SparseTensorDenseAdd" else call.inputs[1].dims
+    return call.rows(ports, [shape], [0])
+
+
+def ctc_loss(call: Call) -> list[Value]:
+    """Its labels are sparse, and its logits have time first."""
+    logits, indices, labels, lengths = call.inputs
+    if logits.axis != 1:
+        raise Unproven
+    views, rows = call.views, logits.rows
+    labels_ports = pointing(call, indices, rows, 0), views.as_rows(labels, 0, indices.rows)
+    ports = [views.true(logits), *labels_ports, views.as_rows(lengths, 0, rows)]
+    return call.rows(ports, [[rows], logits.dims], [0, 1])
+
+
+RULES = table(
+    {
+        to_dense: "SparseToDense",
+        matmul: "SparseTensorDenseMatMul",
+        reorder: "SparseReorder",
+        dense_entrywise: """SparseTensorDenseAdd SparseDenseCwiseAdd SparseDenseCwiseMul
+            SparseDenseCwiseDiv""",
+        ctc_loss: "CTCLoss CTCLossV2",
+    }
+)

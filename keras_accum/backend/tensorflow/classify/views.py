@@ -1,0 +1,339 @@
+"""The ways to get at a value: whole between the loops, or a micro-batch's part within one."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.classify.builder import Builder
+from keras_accum.backend.tensorflow.classify.counting import (
+    LOCAL,
+    TRUE,
+    WHOLE,
+    Counting,
+    is_contiguous,
+)
+from keras_accum.backend.tensorflow.classify.values import Shape, Unproven, Value, entries_array
+from keras_accum.backend.tensorflow.graph import places
+from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced
+from keras_accum.plan import sizes
+from keras_accum.plan.nodes import Port
+from keras_accum.plan.sizes import Dim, Size
+
+MOST_ENTRIES = 64
+_SAME_ROWS = "two tensors have the same number of rows"
+
+
+class Views:
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.counting = Counting(builder)
+
+    def whole(self, value: Value) -> Port:
+        if value.whole:
+            return value.whole
+        if value.entries is not None:
+            return self.counting.of(value.entries, WHOLE, value.dtype)
+        if value.is_local:
+            raise places.escaped(self.builder.origin)
+        port = self.builder.cached(("whole", value), value.rebuild or (lambda: self._join(value)))
+        if value.axis is not None and not (self.builder.forks or self.builder.is_trial):
+            self.builder.put(vars(value), "whole", port)
+        return port
+
+    def local(self, value: Value) -> Port:
+        """In a loop, as the traced ops would compute it if the micro-batch were the batch."""
+        if value.entries is not None:
+            return self.counting.of(value.entries, LOCAL, value.dtype)
+        return value.inside or self._cropped(value)
+
+    def true(self, value: Value) -> Port:
+        """In a loop, with the numbers that the large batch has."""
+        if value.entries is not None:
+            return self.counting.of(value.entries, TRUE, value.dtype)
+        if value.absolute:
+            return value.absolute
+        if value.pointer and value.inside:
+            return self.builder.cached(("true", value), lambda: self.from_batch_start(value))
+        return self.local(value)
+
+    def entries(self, value: Value) -> np.ndarray:
+        """A few integers without rows, as sizes."""
+        if value.entries is not None:
+            return value.entries
+        shape: Any = value.dims
+        is_few = not sizes.symbols_of(shape) and np.prod(shape) <= MOST_ENTRIES
+        if not (is_few and value.dtype.is_integer) or (value.has_rows and not value.is_local):
+            raise Unproven
+
+        floor = value.made_by("Maximum")
+        is_size = bool(floor) and any(operand.is_zeros for operand in floor.inputs)
+
+        def entry(index: tuple[int, ...]) -> Size:
+            def lazy(port: Port | None) -> Any:
+                pick = (lambda tensor: tensor[index]) if index else tf.identity
+                return port and (lambda: self.builder.compute(pick, port))
+
+            return self.counting.symbol(lazy(value.whole), lazy(value.inside), is_size=is_size)
+
+        def make() -> np.ndarray:
+            return entries_array([entry(index) for index in np.ndindex(*shape)], shape)
+
+        return self.builder.cached(("entries", value), make)
+
+    def of_entries(self, entries: np.ndarray, dtype: tf.DType, source: Any = None) -> Value:
+        is_local = not all(symbol.whole for symbol in sizes.symbols_of(entries.flat))
+        key = dtype, entries.shape, *((dim, sizes.parts_of(dim)) for dim in entries.flat)
+        value = Value(dtype, entries.shape, entries=entries, is_local=is_local, source=source)
+        return self.builder.cached(key, lambda: value)
+
+    def has_twin(self, value: Value) -> bool:
+        """Whether a loop computes this tensor without rows by itself."""
+        if value.entries is None:
+            return value.inside is not None
+        return any(symbol.inside for symbol in sizes.symbols_of(value.entries.flat))
+
+    def complete(self, value: Value, grows: bool = False) -> Value:
+        """Gives the value a symbol for each `None` in its shape."""
+        inside, whole, counting = value.inside, value.whole, self.counting
+
+        def dim(axis: int) -> Size:
+            def lazy(port: Port | None) -> Any:
+                length = lambda tensor: tf.shape(tensor)[axis]  # noqa: E731
+                return port and (lambda: self.builder.compute(length, port, sizes=(0,)))
+
+            if whole or value.is_local:
+                return counting.symbol(lazy(whole), lazy(inside), grows=grows)
+            return counting.measured(lazy(inside))
+
+        if value.shape is not None and any(size is None for size in value.shape):
+            value.shape = tuple(dim(i) if d is None else d for i, d in enumerate(value.shape))
+        return value
+
+    def alike(self, port: Port, dtype: tf.DType, shape: Any) -> Value:
+        """A row op's result that is the same for all micro-batches."""
+        value = self.complete(Value(dtype, shape, inside=port))
+        if shape is None or not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
+            raise Unproven
+        total = Reduced("Any" if dtype.is_bool else "Max", dtype, value.static_shape() or ())
+        value.whole = self.builder.meet(total, port)
+        return value
+
+    def counted_in_block(self, value: Value) -> Value:
+        """A count of rows, taken for the micro-batch's. Any other value stays as it is."""
+        if value.entries is None or not value.counts_rows:
+            return value
+        entries = entries_array(list(map(sizes.localized, value.entries.flat)), value.entries.shape)
+        return self.of_entries(entries, value.dtype)
+
+    # From whole to part
+
+    def as_rows(self, value: Value, axis: int, rows: Dim, may_broadcast: bool = False) -> Port:
+        """The micro-batch's part, with this layout along the axis."""
+        dim = value.dims[axis]
+        if value.axis == axis and sizes.same_layout(dim, rows):
+            return self.true(value)
+        if not value.has_rows and dim == 1 and may_broadcast:
+            return self.true(value)
+        if value.whole or not value.has_rows:
+            return self.cut(value, axis, rows, may_broadcast)
+        # A selection may be meant to be a single row, so it is not assumed to be all of them.
+        is_selection = any(getattr(s, "selected_from", None) for s in sizes.symbols_of([dim, rows]))
+        may_be_single = may_broadcast and is_selection and not self.counting.are_equal(dim, rows)
+        if value.axis != axis or may_be_single:
+            raise Unproven
+        return self.realigned(value, rows)
+
+    def aligned(self, value: Value, like: Value) -> Port:
+        """The part that belongs to that of `like`, by way of the whole if need be."""
+        assert like.axis is not None
+        if value.shape is None:
+            value = dataclasses.replace(value, shape=like.shape)
+        try:
+            with self.builder.attempt():
+                return self.as_rows(value, like.axis, like.rows)
+        except Unproven:
+            self.builder.note("whole", self.whole(value), [value])
+            # Only a gradient or a block's argument comes here, and it has no other length.
+            self.counting.note_equal(value.dims[like.axis], like.rows)
+            return self.cut(value, like.axis, like.rows)
+
+    def realigned(self, value: Value, rows: Dim, widths: tuple[Dim, Dim] = (1, 1)) -> Port:
+        """The part of a value that was shared out again, where it meets other rows.
+
+        Both axes hold the same number of elements, if their entries have these `widths`.
+        """
+        dims, counting = (value.rows, rows), self.counting
+        spaces = [(sizes.parts_of(dim) or ())[0].space for dim in dims]
+        elements = [dim * width for dim, width in zip(dims, widths, strict=True)]
+        # The elements of one entry of each space.
+        units = [sizes.quotient(n, Size.of(s)) for n, s in zip(elements, spaces, strict=True)]
+        if not all(map(is_contiguous, dims)) or units[0] is None or units[1] is None:
+            raise Unproven
+        sides = list(zip(spaces, units, units[::-1], elements[::-1], strict=True))
+        if all(space.is_even for space in spaces):
+            # Shares agree if the numbers of entries are equal, or one is a multiple of the batch's.
+            view = WHOLE
+            agree = units[0] == units[1] or any(
+                space is counting.batch and sizes.quotient(own, other) is not None  # type: ignore[arg-type]
+                for space, own, other, _ in sides
+            )
+        else:
+            # A mask that leaves as many elements as it found has dropped none in any micro-batch.
+            view = LOCAL
+            agree = any(
+                space.selected_from is not None and space.selected_from * own == others  # type: ignore[operator]
+                for space, own, _, others in sides
+            )
+        if not agree:
+            raise Unproven
+        port = counting.assume(_SAME_ROWS, tf.equal, elements, view, self.true(value))
+        if widths[0] == widths[1]:
+            counting.note_equal(*dims)
+        return port
+
+    def cut(self, value: Value, axis: int, rows: Dim, may_broadcast: bool = False) -> Port:
+        """Takes the micro-batch's part out of the whole."""
+        dim, builder, counting = value.dims[axis], self.builder, self.counting
+        if isinstance(dim, int):
+            self.reject_constant(rows)
+        is_certain = counting.are_equal(dim, rows)
+        may_broadcast = may_broadcast and not is_certain
+
+        def holds(length: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
+            return tf.equal(length, wanted) | (may_broadcast & tf.equal(length, 1))
+
+        def window(whole: tf.Tensor, start: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+            at = [int(i == axis) for i in range(value.rank)]
+            return tf.slice(whole, start * at, (length + 1) * at - 1)
+
+        def pick(whole: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+            last = tf.shape(whole)[axis] - 1
+            return tf.gather(whole, tf.minimum(positions, last), axis=axis)
+
+        def make() -> Port:
+            whole = self._cropped(value, axis) if value.has_rows else self.true(value)
+            if not is_certain:
+                claim = f"{_SAME_ROWS}, or one has a single row" if may_broadcast else _SAME_ROWS
+                whole = counting.assume(claim, holds, [dim, rows], WHOLE, whole)
+                (counting.note_stretch if may_broadcast else counting.note_equal)(dim, rows)
+            fields: Any = {"is_verbatim": False, "sizes": (value.bytes(),)}
+            if is_contiguous(rows) and not may_broadcast:
+                span = counting.span((sizes.parts_of(rows) or ())[0])
+                return builder.row(window, whole, *span[:2], **fields)
+            return builder.row(pick, whole, counting.positions(rows), **fields)
+
+        return builder.cached(("cut", value, axis, sizes.parts_of(rows), may_broadcast), make)
+
+    def share_out(self, value: Value) -> Value:
+        """Lets later ops run on micro-batches again, if just one axis grows with the batch."""
+        shape = value.shape or ()
+        growing = [axis for axis, dim in enumerate(shape) if sizes.grows(dim)]
+        known = [axis for axis in growing if sizes.parts_of(shape[axis])]
+        if not growing or len(known) > 1 or (not known and growing[0] and len(growing) > 1):
+            return value
+        axis = (known or growing)[0]
+        rows = shape[axis] if known else Size.of(self.counting.even(shape[axis]))
+        # What else grows is a size like any other to the ops that follow.
+        dims: Any = [None if sizes.grows(dim) else dim for dim in shape]
+        dims[axis] = rows
+        shared = self.complete(dataclasses.replace(value, shape=tuple(dims), inside=None))
+        shared.axis, shared.is_held, shared.is_paid = axis, True, True
+        shared.inside = self.cut(shared, axis, rows)
+        for before, now in zip(shape, shared.dims, strict=True):
+            if before != now:
+                self.counting.note_equal(before, now)
+        return shared
+
+    def reject_constant(self, rows: Dim, error: type[Exception] = places.ConstantRows) -> None:
+        """For rows whose number has turned out to be a constant."""
+        # A branch may be meant for just that number.
+        if self.counting.batch not in sizes.symbols_of([rows]) or self.builder.forks:
+            raise Unproven
+        op = self.builder.origin
+        assert op is not None
+        raise error(
+            f"it holds its number of rows as a constant, in a `{op.type}` at {places.place_of(op)}"
+        )
+
+    def _cropped(self, value: Value, axis: int | None = None) -> Port:
+        """The whole is padded to the longest share, and a loop needs its own replica's length."""
+        whole, shape = self.whole(value), value.shape or ()
+        lengths = [
+            dim if i != axis and self.counting.varies(dim) and not sizes.grows(dim) else -1
+            for i, dim in enumerate(shape)
+        ]
+        if not sizes.symbols_of(lengths):
+            return whole
+
+        def crop(whole: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+            return tf.slice(whole, [0] * len(shape), lengths)
+
+        return self.builder.row(crop, whole, self.counting.of(lengths, TRUE))
+
+    # From part to whole
+
+    def from_batch_start(self, value: Value) -> Port:
+        assert value.pointer and value.inside
+        target, axis, column, *_ = value.pointer
+        chosen: Any = True
+        if axis is not None:
+            shape = [-1 if i == axis else 1 for i in range(value.rank)]
+            chosen = (np.arange(cast(int, value.dims[axis])) == column).reshape(shape)
+
+        def shift(numbers: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+            return numbers + tf.cast(start, numbers.dtype) * tf.cast(chosen, numbers.dtype)
+
+        def look_up(numbers: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+            found = tf.gather(positions, numbers * tf.cast(chosen, numbers.dtype))
+            return tf.where(chosen, tf.cast(found, numbers.dtype), numbers)
+
+        if is_contiguous(target):
+            start = self.counting.span((sizes.parts_of(target) or ())[0])[0]
+            return self.builder.row(shift, value.inside, start, is_verbatim=False)
+        return self.builder.row(look_up, value.inside, self.counting.positions(target))
+
+    def _join(self, value: Value) -> Port:
+        builder, axis, part = self.builder, value.axis, self.true(value)
+        assert axis is not None
+        order = [axis, *(i for i in range(value.rank) if i != axis)]
+        if axis:
+            part = builder.row(lambda tensor: tf.transpose(tensor, order), part, is_view=True)
+        shape = value.static_shape() or []
+        whole = builder.meet(Joined(value.dtype, [shape[i] for i in order]), part)
+        if not is_contiguous(value.rows):
+            stretches = builder.meet(Joined(tf.int32, [None]), self._stretches(value.rows))
+            whole = builder.once(_in_order, whole, stretches)
+        if axis:
+            whole = builder.once(lambda tensor: tf.transpose(tensor, np.argsort(order)), whole)
+        return whole
+
+    def _stretches(self, rows: Dim) -> Port:
+        """For each of the micro-batch's entries, the number of its repeat of its part."""
+        table = [[p.outer, Size.of(p.space) * p.inner] for p in sizes.parts_of(rows) or ()]
+
+        def number(table: tf.Tensor) -> tf.Tensor:
+            lengths = tf.repeat(table[:, 1], table[:, 0])
+            return tf.repeat(tf.range(tf.size(lengths)), lengths)
+
+        return self.builder.row(number, self.counting.of(table, LOCAL))
+
+
+def _in_order(joined: tf.Tensor, stretches: tf.Tensor) -> tf.Tensor:
+    return tf.gather(joined, tf.argsort(stretches, stable=True))
+
+
+def static_shape(tensor: tf.Tensor) -> list[int | None] | None:
+    shape = tensor.shape
+    return None if shape.rank is None else shape.as_list()
+
+
+def refined(shape: Sequence[Any] | None, tensor: tf.Tensor, axis: int | None) -> Shape | None:
+    """What a rule found, with what TensorFlow knows. `None` is left for sizes that neither does."""
+    static = static_shape(tensor)
+    if shape is None or static is None:
+        return None if shape is None and static is None else tuple(shape or static or ())  # type: ignore[arg-type]
+    pairs = enumerate(zip(shape, static, strict=True))
+    return tuple(ours if theirs is None or i == axis else theirs for i, (ours, theirs) in pairs)

@@ -1,0 +1,48 @@
+"""Writes a plan into the current graph: each replica's loops, and what runs between them."""
+
+import functools
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.emit import exchange, looping
+from keras_accum.backend.tensorflow.emit.replica import Replica
+from keras_accum.backend.tensorflow.runtime import distribute
+from keras_accum.backend.tensorflow.schedule.program import Program
+
+_RANDOM = random.SystemRandom()
+
+
+def emit(
+    program: Program,
+    shares: Sequence[Sequence[Any]],
+    size: Any,
+    after_loops: Callable[[], Any] = tf.no_op,
+) -> list[tf.Tensor]:
+    """Runs across replicas. Returns the step's results, which all of them have alike.
+
+    Args:
+        program: The scheduled step.
+        shares: The tensors of each of this process's replicas.
+        size: The rows of a micro-batch, or None for a replica's whole share.
+        after_loops: Makes an op that runs when all loops have ended, before any write that waited.
+    """
+    seed = functools.cache(lambda: distribute.agreed(_RANDOM.getrandbits(62)))
+    replicas: list[Replica] = []
+    for device, share in zip(distribute.devices(), shares, strict=True):
+        replicas.append(Replica(program, device, share, size, seed, replicas))
+    exchange.begin(program, replicas)
+    for replica in replicas:
+        replica.give(program.givens)
+    for loop in program.loops:
+        for replica in replicas:
+            replica.between(loop.before)
+        exchange.combine(loop, replicas, [looping.write(loop, replica) for replica in replicas])
+    with tf.control_dependencies([op for replica in replicas for op in replica.gate]):
+        passed = after_loops()
+    for replica in replicas:
+        replica.gate = [passed]
+        replica.finish()
+    return [replicas[0].scope.fetch(port) for port in program.results]

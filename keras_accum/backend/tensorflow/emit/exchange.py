@@ -1,0 +1,113 @@
+"""Where replicas meet: once as a step begins, and once at the end of each loop."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.emit.replica import Replica
+from keras_accum.backend.tensorflow.graph.actions import Given
+from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced, Total
+from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
+from keras_accum.backend.tensorflow.schedule.program import Program
+from keras_accum.plan.nodes import Port
+from keras_accum.plan.schedule import Loop
+
+
+def begin(program: Program, replicas: Sequence[Replica]) -> None:
+    """Tells each replica where its rows lie in the batch, and hands it the step's variables."""
+    loose: dict[int, list[tf.Variable]] = {}
+    used = {node.action.key for node in program.givens if node.action.name == "capture"}
+    for key, outer in enumerate(program.captures):
+        is_variable = isinstance(outer, tf.Variable)
+        copies = distribute.copies(outer) if is_variable else [outer] * len(replicas)
+        for replica, copy in zip(replicas, copies, strict=True):
+            replica.lent[key] = copy
+            replica.givens[Given("capture", key)] = copy.handle if is_variable else copy
+            if key in used and not is_variable and copy.dtype not in (tf.resource, tf.variant):
+                with replica.placed():  # Or a loop would have it sent over in each round.
+                    replica.givens[Given("capture", key)] = distribute.moved_here(copy)
+        if is_variable and key in used and distribute.replicas() > 1:
+            sharing = distribute.sharing(outer)
+            if sharing != "mirrored" and (key in program.written or sharing):
+                loose[key] = copies
+
+    def own(replica: Replica) -> list[tf.Tensor]:
+        with replica.placed():
+            values = [copies[replica.index].read_value() for copies in loose.values()]
+            return [tf.convert_to_tensor(replica.rows), *values]
+
+    if distribute.replicas() == 1:
+        replicas[0].givens[Given("total")] = tf.convert_to_tensor(replicas[0].rows)
+        return
+    _, tables = distribute.packed([[] for _ in replicas], [own(replica) for replica in replicas])
+    for replica, (rows, *values) in zip(replicas, tables, strict=True):
+        number = distribute.replica_number(replica.index)
+        with replica.placed():
+            replica.givens[Given("total")] = tf.reduce_sum(rows)
+            replica.first_row = tf.reduce_sum(rows[:number])
+            size = replica.size if replica.has_size else tf.maximum(rows[:number], 1)
+            replica.first_loop = tf.reduce_sum(-(-rows[:number] // size))
+            for key, value in zip(loose, values, strict=True):
+                _stand_in(program, replica, key, value)
+
+
+def _stand_in(program: Program, replica: Replica, key: int, values: tf.Tensor) -> None:
+    """The step works on one value of a variable whose copies differ, and then shares it out."""
+    variable, number = replica.lent[key], distribute.replica_number(replica.index)
+    sharing = distribute.sharing(variable)
+    combine = {"sum": tf.reduce_sum, "mean": tf.reduce_mean}.get(sharing or "")
+    handle = tf_internals.scratch_variable(combine(values, axis=0) if combine else values[0])
+    replica.givens[Given("capture", key)] = handle
+
+    def write_back() -> None:
+        value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=variable.dtype)
+        if sharing == "sum":
+            count = distribute.replicas()
+            value = value * int(not number) if variable.dtype.is_integer else value / count
+        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+
+    if key in program.written and (sharing or not replica.index):
+        replica.clean_up.append(write_back)
+
+
+def combine(loop: Loop, replicas: Sequence[Replica], parts: Sequence[Mapping[Total, Any]]) -> None:
+    """Gives each replica the results of the loop's meets, from all replicas' `parts`."""
+    totals = [total for total, part in parts[0].items() if part is not None]
+    results = [dict(own) for own in parts]
+    if distribute.replicas() > 1:
+        uneven = [total for total in totals if None in total.shape]
+        sums = [total for total in totals if _is_plain_sum(total)]
+        others = [total for total in totals if total not in {*uneven, *sums}]
+        summed, tables = distribute.packed(
+            *([[own[total] for total in group] for own in parts] for group in (sums, others))
+        )
+        for replica, own, *values in zip(replicas, results, summed, tables, strict=True):
+            own.update(zip(sums, values[0], strict=True))
+            with replica.placed():
+                own.update({t: t.merge(table) for t, table in zip(others, values[1], strict=True)})
+        for total in uneven:
+            gathered = _gathered(total, replicas, [own[total] for own in parts])
+            for own, value in zip(results, gathered, strict=True):
+                own[total] = value
+    for replica, own in zip(replicas, results, strict=True):
+        replica.scope.update({Port(meet): own[meet.action] for meet in loop.meets})
+
+
+def _is_plain_sum(total: Total) -> bool:
+    is_sum = isinstance(total, Reduced) and total.way == "Sum" and total.dtype.is_floating
+    return is_sum and None not in total.shape
+
+
+def _gathered(
+    total: Any, replicas: Sequence[Replica], parts: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """Parts whose shapes may differ, padded to the largest."""
+    if isinstance(total, Joined):
+        return distribute.gather_padded(parts, tf.zeros((), total.dtype))
+    tables = distribute.gather_padded([part[None] for part in parts], total.neutral())
+    merged = []
+    for replica, table in zip(replicas, tables, strict=True):
+        with replica.placed():
+            merged.append(total.merge(table))
+    return merged

@@ -1,0 +1,223 @@
+"""Writes one loop over a replica's micro-batches."""
+
+import contextlib
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.emit import regions
+from keras_accum.backend.tensorflow.emit.regions import Step
+from keras_accum.backend.tensorflow.emit.replica import Replica
+from keras_accum.backend.tensorflow.graph.actions import Given
+from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced, Total
+from keras_accum.backend.tensorflow.runtime import buffers, distribute
+from keras_accum.backend.tensorflow.schedule import xla
+from keras_accum.plan.assumptions import Check
+from keras_accum.plan.nodes import Kind, Node, Port
+from keras_accum.plan.schedule import Loop
+
+_ROUND = "round"
+
+
+def write(loop: Loop, replica: Replica) -> dict[Total, tf.Tensor | None]:
+    """Returns the replica's part of each total."""
+    with replica.placed():
+        with tf.control_dependencies(replica.gate):
+            count = tf.identity(replica.rounds)
+            writer = _Writer(loop, replica)
+        writer.run(count)
+        return {total: writer.finish(total) for total in writer.totals}
+
+
+class _Writer:
+    def __init__(self, loop: Loop, replica: Replica) -> None:
+        self.loop, self.replica = loop, replica
+        self._meets: dict[Total, list[Node]] = {}
+        for meet in loop.meets:
+            self._meets.setdefault(meet.action, []).append(meet)
+        self.totals = list(self._meets)
+        # What passes from round to round, and the keys of each total's part of that.
+        self.carried: dict[Hashable, tf.Tensor] = {}
+        self.keys: dict[Total, list[Hashable]] = {}
+        for total in self.totals:
+            state = self._start(total)
+            self.keys[total] = [(total, i) for i in range(len(state))]
+            self.carried.update(zip(self.keys[total], state, strict=True))
+
+    def run(self, count: tf.Tensor) -> None:
+        loop, replica, carried = self.loop, self.replica, self.carried
+        with replica.on_host():
+            lists = {("kept", port): _Kept(count) for port in loop.keeps}
+        lists |= {("kept", port): replica.scope["kept", port] for port in loop.frees}
+        keys = list(carried)
+
+        def body(i: tf.Tensor, state: Sequence[tf.Tensor], handles: Sequence[tf.Tensor]) -> Any:
+            scope = replica.scope.new_child({_ROUND: i, **dict(zip(keys, state, strict=True))})
+            own = dict(zip(lists, handles, strict=True))
+            with replica.on_host():
+                for port in loop.reads:
+                    kept = replica.scope["kept", port]
+                    scope[port] = kept.read(own.get(("kept", port), kept.handle), i)
+                    if port in loop.frees:
+                        own["kept", port] = kept.free(own["kept", port], i, scope[port])
+            regions.write(list(self._steps()), scope, {*keys, *loop.keeps})
+            with replica.on_host():
+                for port in loop.keeps:
+                    own["kept", port] = lists["kept", port].write(own["kept", port], i, scope[port])
+            return i + 1, [scope[key] for key in keys], list(own.values())
+
+        any_shape = tf.TensorShape(None)
+        shapes = [shape for total in self.totals for shape in self._shapes(total)]
+        with distribute.leaving_lists() if lists else contextlib.nullcontext():
+            done, state, handles = tf.while_loop(
+                lambda i, *_: i < count,
+                body,
+                (0, list(carried.values()), [kept.handle for kept in lists.values()]),
+                (tf.TensorShape([]), shapes, [any_shape] * len(lists)),
+                parallel_iterations=1,
+            )
+        replica.gate = [done]
+        carried.update(zip(keys, state, strict=True))
+        for (key, kept), handle in zip(lists.items(), handles, strict=True):
+            kept.handle, replica.scope[key] = handle, kept
+
+    # The body
+
+    def _steps(self) -> Iterator[Step]:
+        """Under XLA the cutting comes first and the combining last, and both stay outside it."""
+        loop, in_xla = self.loop, self.replica.program.is_compiled
+        outside = xla.cutting(loop)
+        inside = {node for node in loop.nodes if node.kind is Kind.ROW} - set(outside)
+        for node in loop.nodes:
+            if isinstance(node.action, Given):
+                yield Step(functools.partial(self._given, node.action.name), [_ROUND], [Port(node)])
+        yield from self.replica.steps(outside, lambda _: False)
+        late = []
+        for node in loop.nodes:
+            can_wait = isinstance(node.action, Check) and not node.action.guards_shapes
+            if node in inside and can_wait and in_xla:
+                yield Step(tf.identity, node.inputs, [Port(node)], node.guard, in_xla)
+                late.append(Step(node.action, node.inputs, (), node.guard))
+            elif node in inside:
+                for step in self.replica.steps([node], lambda _: in_xla):
+                    yield self._preferring_kept(step)
+            elif node.kind is Kind.MEET and node.inputs:
+                for step in self._adding(node):
+                    if in_xla and not step.in_xla:
+                        late.append(step)
+                    else:
+                        yield step
+        yield from late
+
+    def _preferring_kept(self, step: Step) -> Step:
+        """An op that runs again for one of its results must not replace another that was kept."""
+        return step._replace(
+            writes=[None if key in self.loop.reads else key for key in step.writes]
+        )
+
+    def _given(self, name: str, i: tf.Tensor) -> Any:
+        replica = self.replica
+        if name == "ordinal":
+            return replica.first_loop + i
+        start = i * replica.size
+        if name != "count":
+            return (
+                start
+                if name == "start" or isinstance(replica.first_row, int)
+                else replica.first_row + start
+            )
+        if (
+            isinstance(replica.rows, int)
+            and isinstance(replica.size, int)
+            and not replica.rows % replica.size
+        ):
+            return tf.constant(replica.size)
+        return tf.minimum(replica.size, replica.rows - start)
+
+    # Totals
+
+    def _storage(self, total: Total) -> Any:
+        return None if total.storage is None else self.replica.lent[total.storage]
+
+    def _scatters(self, total: Total) -> list[bool]:
+        return [len(meet.inputs) == 2 for meet in self._meets[total]]
+
+    def _start(self, total: Total) -> list[tf.Tensor]:
+        if total.storage is None:
+            return total.start()
+        if clear := self.replica.clearing.pop(total.storage, None):  # An earlier loop has used it.
+            clear()
+        # The rows that were touched are the only ones to clear.
+        return _ROW_NUMBERS.start() if all(self._scatters(total)) else []
+
+    def _shapes(self, total: Total) -> list[tf.TensorShape]:
+        """What holds of its state in every round."""
+        if isinstance(total, Reduced) and total.storage is None:
+            return [tf.TensorShape(total.shape)]
+        return [self.carried[key].shape for key in self.keys[total]]
+
+    def _adding(self, meet: Node) -> Iterator[Step]:
+        """Those that add to a variable can be compiled, so that no gradient has to leave XLA."""
+        total, keys = meet.action, self.keys[meet.action]
+        variable, in_xla = self._storage(total), self.replica.program.is_compiled
+
+        def carry(*tensors: tf.Tensor) -> list[tf.Tensor]:
+            state, parts = list(tensors[: len(keys)]), tensors[len(keys) :]
+            if variable is None:
+                return total.add(state, *parts)
+            return _ROW_NUMBERS.add(state, tf.cast(parts[0], "int64"))
+
+        def store(part: tf.Tensor, rows: tf.Tensor | None = None) -> None:
+            part = tf.cast(part, total.dtype)
+            if rows is None and tuple(total.shape) != variable.shape:
+                part = tf.reshape(part, variable.shape)
+            buffers.add(variable, part, rows)
+
+        if variable is not None:
+            yield Step(store, meet.inputs, (), meet.guard, in_xla)
+        if keys:
+            yield Step(carry, [*keys, *meet.inputs[variable is not None :]], keys, meet.guard)
+
+    def finish(self, total: Total) -> tf.Tensor | None:
+        state, variable = [self.carried[key] for key in self.keys[total]], self._storage(total)
+        if total.storage is None:
+            return total.finish(state)
+        numbers = _ROW_NUMBERS.finish(state) if state else None
+        self.replica.clearing[total.storage] = functools.partial(buffers.clear, variable, numbers)
+        value = buffers.read(variable, any(self._scatters(total)))
+        return value if tuple(total.shape) == variable.shape else tf.reshape(value, total.shape)
+
+
+_ROW_NUMBERS = Joined(tf.int64, [None])
+
+
+class _Kept:
+    """One tensor for each micro-batch, in a list in host memory.
+
+    The list holds Optionals, because it is made before the loop shows what type they have.
+    """
+
+    def __init__(self, count: tf.Tensor) -> None:
+        self.handle = tf.raw_ops.TensorListReserve(
+            element_shape=tf.constant([], "int32"), num_elements=count, element_dtype=tf.variant
+        )
+
+    def write(self, handle: tf.Tensor, i: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
+        self._dtype, self._shape = tensor.dtype, tensor.shape
+        item = tf.raw_ops.OptionalFromValue(components=[tensor])
+        return tf.raw_ops.TensorListSetItem(input_handle=handle, index=i, item=item)
+
+    def read(self, handle: tf.Tensor, i: tf.Tensor) -> tf.Tensor:
+        item = tf.raw_ops.TensorListGetItem(
+            input_handle=handle, index=i, element_shape=-1, element_dtype=tf.variant
+        )
+        return tf.raw_ops.OptionalGetValue(
+            optional=item, output_types=[self._dtype], output_shapes=[self._shape]
+        )[0]
+
+    def free(self, handle: tf.Tensor, i: tf.Tensor, read: tf.Tensor) -> tf.Tensor:
+        with tf.control_dependencies([read]):  # Or the list would be copied for the reader.
+            none = tf.raw_ops.OptionalNone()
+            return tf.raw_ops.TensorListSetItem(input_handle=handle, index=i, item=none)

@@ -1,0 +1,165 @@
+"""One replica's side of a plan that is being written: its tensors, and what it runs once."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.classify import inputs
+from keras_accum.backend.tensorflow.emit import regions
+from keras_accum.backend.tensorflow.emit.regions import Scope, Step
+from keras_accum.backend.tensorflow.graph.actions import (
+    Constant,
+    Copy,
+    Given,
+    Merge,
+    Uncompiled,
+    bytes_of,
+)
+from keras_accum.backend.tensorflow.runtime import distribute
+from keras_accum.backend.tensorflow.schedule.program import Program
+from keras_accum.backend.tensorflow.schedule.sinking import SMALL
+from keras_accum.plan.assumptions import Check
+from keras_accum.plan.nodes import Branch, Kind, Node, Port
+
+# cuDNN's ops read their seeds as 32-bit integers.
+_SEEDS = 2**31 - 1
+# Ops are seeded with numbers in a row, so the seeds of two replicas must lie far apart.
+_REPLICA_DISTANCE = 1_327_217_885
+
+
+class Replica:
+    """Attributes:
+    scope: The tensors of the nodes that have run once, of the meets, and the kept lists.
+    gate: What the next loop and the next write wait for.
+    givens: The tensors for `Given`s, by name and key. `exchange.begin` adds to them.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        device: str,
+        share: Sequence[Any],
+        size: Any,
+        seed: Callable[[], int],
+        earlier: Sequence["Replica"],
+    ) -> None:
+        self.program, self.device, self._seed = program, device, seed
+        self.index, self._first = len(earlier), earlier[0] if earlier else self
+        self.scope = Scope()
+        self.gate: list[Any] = []
+        # What puts things back in order when the step is done.
+        self.clean_up: list[Callable[[], Any]] = []
+        # For each variable that has held a sum, by its number, what sets it to zero again.
+        self.clearing: dict[int, Callable[[], Any]] = {}
+        with self.placed():
+            tensors, self.rows = inputs.components(program.signature, share)
+            self.size = tf.maximum(self.rows, 1) if size is None else size
+            self.has_size = size is not None
+            self.rounds = -(-self.rows // self.size)
+            # Or a loop on this device would have the whole batch sent over in each round.
+            self.givens: dict[Given, Any] = {
+                Given("input", i): distribute.moved_here(tensor) for i, tensor in enumerate(tensors)
+            }
+        # The variables that hold totals, by their number among the captures.
+        self.lent: dict[int, tf.Variable] = {}
+        self._draws = itertools.count()
+        self.first_row: Any = 0
+        self.first_loop: Any = 0
+
+    def placed(self) -> contextlib.AbstractContextManager[Any]:
+        return tf.device(self.device) if self.device else contextlib.nullcontext()
+
+    def on_host(self) -> contextlib.AbstractContextManager[Any]:
+        return tf.device(distribute.host_of(self.device))
+
+    # From nodes to steps
+
+    def steps(self, nodes: Sequence[Node], in_xla: Callable[[Node], bool]) -> Iterator[Step]:
+        for node in nodes:
+            action, ports = node.action, [Port(node, i) for i in range(node.outputs)]
+            if isinstance(action, Merge):
+                for number, source in enumerate(node.inputs[1:]):
+                    guard = (*node.guard, Branch(node.inputs[0], number, action.ways))
+                    yield Step(tf.identity, [source], ports, guard, in_xla(node))
+            elif not isinstance(action, Constant | Given):
+                is_compiled = in_xla(node) or getattr(action, "in_xla", False)
+                is_compiled = is_compiled and not isinstance(action, Check)
+                flags = is_compiled, node.is_effect or _is_large(node), node.is_check
+                run = functools.partial(self._copy, node) if isinstance(action, Copy) else action
+                yield Step(run, node.inputs, ports, node.guard, *flags)
+
+    def give(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            given = node.action
+            is_seed = given.name == "seed"
+            self.scope[Port(node)] = (
+                tf.constant(self._seed(), "int64") if is_seed else self.givens[given]
+            )
+
+    def _copy(self, node: Node, *tensors: tf.Tensor) -> Sequence[tf.Tensor]:
+        copy: Copy = node.action
+        replicas = distribute.replicas()
+        if copy.is_single and self is not self._first:
+            return [self._first.scope[Port(node, i)] for i in range(node.outputs)]
+        edit = None
+        if copy.draws and (replicas > 1 or self.program.salt):
+            offset = distribute.replica_number(self.index) if copy.draws == "apart" else 0
+            edit = functools.partial(
+                _reseed, self._seed(), offset * _REPLICA_DISTANCE + self.program.salt, self._draws
+            )
+        by_hand = copy.op.device if replicas == 1 else ""
+        with tf.device(by_hand) if by_hand else contextlib.nullcontext():
+            results = copy(*tensors, edit=edit)
+        return [distribute.from_first(result) for result in results] if copy.is_single else results
+
+    # Between the loops
+
+    def between(self, nodes: Sequence[Node]) -> None:
+        checked = max(
+            (i + 1 for i, n in enumerate(nodes) if isinstance(n.action, Check)), default=0
+        )
+        is_compiled = self.program.is_compiled and _can_compile(nodes[checked:])
+        with self.placed():
+            steps = list(self.steps(nodes[:checked], lambda _: False))
+            steps += self.steps(nodes[checked:], lambda _: is_compiled)
+            regions.write(steps, self.scope, self.program.wanted_after(nodes), self.gate)
+
+    def finish(self) -> None:
+        graph = tf.compat.v1.get_default_graph()
+        before = len(graph.get_operations())
+        self.between(self.program.rest)
+        effects = [op for op in graph.get_operations()[before:] if op.op_def.is_stateful]
+        with self.placed():
+            with tf.control_dependencies([*self.gate, *effects]):
+                done = tf.no_op()
+            with tf.control_dependencies([done]):
+                for action in (*self.clean_up, *self.clearing.values()):
+                    action()
+
+
+def _is_large(node: Node) -> bool:
+    """TensorFlow runs an op as soon as it can, and its result would then wait through the loops."""
+    results = node.action.op.outputs if isinstance(node.action, Copy) and node.inputs else ()
+    return node.kind is Kind.ONCE and any(SMALL <= bytes_of(t) < math.inf for t in results)
+
+
+def _can_compile(nodes: Sequence[Node]) -> bool:
+    """Lists and scratch variables can neither enter nor leave an XLA function."""
+    ops = [node.action.op for node in nodes if isinstance(node.action, Copy)]
+    has_lists = any(t.dtype == tf.variant for op in ops for t in (*op.inputs, *op.outputs))
+    is_plain = not any(isinstance(node.action, Uncompiled) for node in nodes)
+    return is_plain and not has_lists and any(node.is_effect for node in nodes)
+
+
+def _reseed(shared: int, offset: int, numbers: Iterator[int], definition: Any) -> None:
+    """Gives an op of `tf.random` seeds that all replicas share, but for `offset`."""
+    if "seed2" in definition.attr:
+        seed, second = definition.attr["seed"], definition.attr["seed2"]
+        if not (seed.i or second.i) or distribute.has_workers(distribute.current()):
+            seed.i, second.i = shared % _SEEDS + 1, next(numbers)
+        second.i = (second.i + offset) % _SEEDS if offset else second.i

@@ -1,0 +1,142 @@
+"""Where in the user's code a traced op was made, and the errors that point there."""
+
+import functools
+import inspect
+import os
+import re
+import traceback
+import types
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+_GRADIENT_SCOPE = re.compile(r"(gradient_tape|gradients)(_\d+)?/")
+_TENSORFLOW = os.path.dirname(tf.__file__) + os.sep
+_LIBRARIES = (
+    os.path.dirname(keras.__file__) + os.sep,
+    _TENSORFLOW,
+    __file__.rpartition("backend")[0],
+    "<",
+)
+
+
+class Refused(ValueError):
+    """The step cannot be split at all."""
+
+    # Or AutoGraph, in a user's `tf.function`, would raise an error of its own in its place.
+    __init__ = Exception.__init__
+
+
+class ConstantRows(ValueError):
+    """The step holds its number of rows as a constant."""
+
+
+class MaybeConstantRows(ConstantRows):
+    """The step reshapes its rows by a number that may stand for those of a micro-batch."""
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+def _innermost(frames: Iterable[Any]) -> Place:
+    frames = list(frames)
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    return Place(own[-1].filename, own[-1].lineno, own[-1].name) if own else Place("?", 0, "?")
+
+
+def place_of(op: tf.Operation) -> Place:
+    return _innermost(op.traceback.get_user_frames() if op.traceback else ())
+
+
+def place_of_error(error: BaseException) -> Place:
+    return _innermost(traceback.extract_tb(error.__traceback__))
+
+
+def is_gradient(op: tf.Operation) -> bool:
+    """Whether its name says so. That serves for messages, and proves nothing."""
+    return bool(_GRADIENT_SCOPE.match(op.name))
+
+
+def forward_of(op: tf.Operation) -> tf.Operation:
+    """For messages: the op that a gradient's op is for, if it takes the same inputs."""
+    readers = op.inputs[0].consumers() if op.inputs and is_gradient(op) else ()
+    own = list(map(id, op.inputs))
+    found = (r for r in readers if not is_gradient(r) and list(map(id, r.inputs)) == own)
+    return next(found, op)
+
+
+def is_tensorflows_gradient(op: tf.Operation) -> bool:
+    """Whether TensorFlow's own code for an op's gradient made it, with no other code in between."""
+    for frame in reversed(list(op.traceback or ())):
+        if not frame.filename.startswith(_TENSORFLOW) or "custom_gradient" in frame.filename:
+            break
+        if frame.name in ("_gradient_function", "_MaybeCompile"):
+            return True
+    return False
+
+
+def layer_of(op: tf.Operation, names: Collection[str]) -> str | None:
+    """The innermost of these layers that made the op, going by its name scopes."""
+    for scope in reversed(op.name.split("/")[:-1]):
+        # TensorFlow appends a number to a scope that is entered again, and `Layer` enters twice.
+        for name in (scope.rpartition("_")[0], scope):
+            if name in names:
+                return name
+    return None
+
+
+@functools.cache
+def calling_from(place: Place) -> Callable[[Callable[[], Any]], Any]:
+    """Calls a function from a frame that claims this place.
+
+    TensorFlow notes the stack of each op for its errors, so a copied op still leads to its line.
+    """
+    code = (lambda function: function()).__code__
+    moved = code.replace(co_filename=place.file, co_firstlineno=place.line, co_name=place.function)
+    return types.FunctionType(moved, {})
+
+
+def escaped(op: tf.Operation | None) -> Refused:
+    where = f" It reaches a `{op.type}` at {place_of(op)}." if op is not None else ""
+    return Refused(
+        "A call that is trusted to treat each row by itself lets out a value that is not one of "
+        f"its results.{where} It may not assign what it computes from its rows, call `add_loss`, "
+        "or use a differentiated tensor that is not among its arguments. Move that part out of "
+        "`row_wise`, or pass the tensor in."
+    )
+
+
+def has_users_frame(files: Iterable[str]) -> bool:
+    return not all(file.startswith(_LIBRARIES) for file in files)
+
+
+def is_made_by(op: tf.Operation, *examples: type) -> bool:
+    """Whether the op was made within the package of Keras that one of these classes is from."""
+    folders = tuple(os.path.dirname(inspect.getfile(example)) + os.sep for example in examples)
+    return any(frame.filename.startswith(folders) for frame in op.traceback.get_user_frames())
+
+
+def is_within(op: tf.Operation, function: str) -> bool:
+    """Whether the op was made within a function of that name in Keras or TensorFlow."""
+    frames = op.traceback or ()
+    return any(f.name == function and f.filename.startswith(_LIBRARIES) for f in frames)
+
+
+def why_untraceable(error: BaseException) -> str:
+    if isinstance(error, ConstantRows):
+        return str(error)
+    # Keras puts a line of its own in front, and sets the cause in bold.
+    lines = [line.strip() for line in re.sub(r"\x1b\[\d*m", "", str(error)).splitlines()]
+    cause = next((line for line in lines if line and not line.startswith("Exception enc")), "")
+    return (
+        "it cannot be traced with an unknown number of rows "
+        f"({type(error).__name__} at {place_of_error(error)}: {cause[:200]})"
+    )

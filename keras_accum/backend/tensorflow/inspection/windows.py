@@ -1,0 +1,130 @@
+"""From the data that `verify` gets to a window: its micro-batches, and the large batch."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_accum._support import keras_internals
+from keras_accum.backend.tensorflow.classify.inputs import Signature
+from keras_accum.backend.tensorflow.graph.places import Refused
+from keras_accum.backend.tensorflow.runtime import batching
+from keras_accum.models import model_state
+
+
+class CannotJoin(Exception):
+    """Its argument says why there is no large batch to compare with."""
+
+
+def cut(batch: Any, parts: int) -> list[Any]:
+    if not has_plain_rows(batch):
+        raise ValueError(
+            "`verify` cannot cut this batch up, because its tensors have different numbers of "
+            f"rows. Received first dimensions of {batching.lengths(batch)}. Pass a list or a "
+            "`tf.data.Dataset` of ready-made micro-batches."
+        )
+    rows = int(batching.count_rows(batch))
+    if rows < 2:
+        raise ValueError("`verify` needs one batch of arrays with at least 2 rows, to cut it up.")
+    size = math.ceil(rows / parts)
+    return [batching.slice_rows(batch, i, min(i + size, rows)) for i in range(0, rows, size)]
+
+
+def has_plain_rows(batch: Any) -> bool:
+    try:
+        Signature.of([batch])
+    except Refused:
+        return False
+    return True
+
+
+def join(model: keras.Model, parts: Sequence[Any]) -> Any:
+    """The large batch. Shorter rows are padded as the data pads its own."""
+    is_single = all(set(batching.lengths(part)) == {1} for part in parts)
+
+    def concat(*leaves: Any) -> Any:
+        if not isinstance(leaves[0], batching.TENSORS):
+            return leaves[0]
+        is_dense = isinstance(leaves[0], tf.Tensor)
+        if is_dense and not is_single and all(leaf.shape[:1] in ([], [1]) for leaf in leaves):
+            if all(np.array_equal(leaf, leaves[0]) for leaf in leaves):
+                return leaves[0]
+            if not leaves[0].shape.rank or all(map(has_plain_rows, parts)):
+                raise CannotJoin("an input that all rows share differs between them")
+        if isinstance(leaves[0], tf.SparseTensor):
+            return tf.sparse.concat(0, leaves, expand_nonconcat_dims=True)
+        return tf.concat(_padded(leaves) if is_dense else leaves, 0)
+
+    if all(map(has_plain_rows, parts)):
+        return tf.nest.map_structure(concat, *parts)
+    for shifted in _renumbered(parts):
+        whole = tf.nest.map_structure(concat, *shifted)
+        if _predicts_alike(model, whole, parts):
+            return whole
+    raise CannotJoin(
+        "their tensors have different numbers of rows, and no way of renumbering their indices "
+        "gives the same outputs"
+    )
+
+
+def _padded(leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    shape = np.max([leaf.shape for leaf in leaves], axis=0) if leaves[0].shape.rank else ()
+    if all(tuple(leaf.shape[1:]) == tuple(shape[1:]) for leaf in leaves):
+        return list(leaves)
+    # Labels that are to be ignored are negative, and all else pads with zeros.
+    is_signed = leaves[0].dtype.is_integer
+    filler = (
+        min(0, *(np.min(leaf) for leaf in leaves)) if is_signed else tf.zeros((), leaves[0].dtype)
+    )
+    margins = (
+        [[0, 0], *([0, a - b] for a, b in zip(shape[1:], leaf.shape[1:], strict=True))]
+        for leaf in leaves
+    )
+    return [
+        tf.pad(leaf, own, constant_values=filler) for leaf, own in zip(leaves, margins, strict=True)
+    ]
+
+
+def _renumbered(parts: Sequence[Any]) -> Iterator[list[Any]]:
+    """Batches of graphs: each way in which integer inputs might count the rows of other tensors."""
+    flat = [tf.nest.flatten(part) for part in parts]
+    inputs = len(tf.nest.flatten(keras.utils.unpack_x_y_sample_weight(parts[0])[0]))
+    counts = set(zip(*(batching.lengths(part) for part in parts), strict=True))
+
+    def choices(column: Sequence[Any]) -> list[Any]:
+        if not (isinstance(column[0], tf.Tensor) and column[0].dtype.is_integer):
+            return [None]
+        highest = [np.max(leaf, initial=-1) for leaf in column]
+        return [*(own for own in sorted(counts) if np.all(np.less(highest, own))), None]
+
+    columns = list(zip(*flat, strict=True))
+    options = [choices(column) if i < inputs else [None] for i, column in enumerate(columns)]
+    for chosen in itertools.islice(itertools.product(*options), 64):
+        yield [
+            tf.nest.pack_sequence_as(
+                part,
+                [
+                    leaf if own is None else leaf + sum(own[:k])
+                    for leaf, own in zip(leaves, chosen, strict=True)
+                ],
+            )
+            for k, (part, leaves) in enumerate(zip(parts, flat, strict=True))
+        ]
+
+
+def _predicts_alike(model: keras.Model, whole: Any, parts: Sequence[Any]) -> bool:
+    def outputs(data: Any) -> list[Any]:
+        x = keras.utils.unpack_x_y_sample_weight(data)[0]
+        return tf.nest.flatten(keras_internals.call_model(model, x, training=False))
+
+    try:
+        with model_state.frozen(model_state.all_variables(model)):
+            apart = [tf.concat(own, 0) for own in zip(*map(outputs, parts), strict=True)]
+            pairs = list(zip(outputs(whole), apart, strict=True))
+    except (tf.errors.OpError, ValueError, NotImplementedError):
+        return False
+    return all(a.shape == b.shape and np.allclose(a, b, rtol=1e-2, atol=1e-4) for a, b in pairs)

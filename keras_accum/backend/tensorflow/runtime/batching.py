@@ -1,0 +1,135 @@
+"""Rows of nested, ragged, sparse and masked tensors."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_accum._support import keras_internals
+
+TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
+
+
+def convert(data: Any) -> Any:
+    """Steps that are called by hand get NumPy's arrays, and SciPy's."""
+
+    def one(value: Any) -> Any:
+        if hasattr(value, "tocoo"):
+            own = value.tocoo()
+            return tf.SparseTensor(
+                np.stack([own.row, own.col], 1).astype("int64"), own.data, own.shape
+            )
+        return tf.constant(value) if isinstance(value, np.ndarray | np.generic) else value
+
+    return tf.nest.map_structure(one, data)
+
+
+def rows_of(tensor: Any) -> int | tf.Tensor:
+    """A Python number if it is known."""
+    if tensor.shape[0] is not None:
+        return tensor.shape[0]
+    is_ragged = isinstance(tensor, tf.RaggedTensor)
+    return tf.cast(tensor.nrows(), "int32") if is_ragged else tf.shape(tensor)[0]
+
+
+def lengths(data: Any) -> list[int | None]:
+    """The first dimension of each tensor that has one."""
+    return [value.shape[0] for value in tf.nest.flatten(data) if _has_rows(value)]
+
+
+def count_rows(data: Any) -> int | tf.Tensor:
+    """The rows of a batch, going by its first input that is not shared by all of them."""
+    x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
+    first, *others = [value for value in tf.nest.flatten(x) if _has_rows(value)] or [
+        next(value for value in tf.nest.flatten(data) if _has_rows(value))
+    ]
+    rows = rows_of(first)
+    if isinstance(rows, int) and (rows != 1 or lengths(y)[:1] == [1]):
+        return rows
+    target = next((rows_of(value) for value in tf.nest.flatten(y) if _has_rows(value)), None)
+    for other in map(rows_of, others):
+        if isinstance(rows, int) and isinstance(other, int):
+            rows = other if rows == 1 else rows
+        else:
+            is_shared = tf.equal(rows, 1) & (True if target is None else tf.not_equal(target, 1))
+            rows = tf.where(is_shared, other, rows)
+    return rows
+
+
+def slice_rows(data: Any, start: Any, stop: Any, size: int | None = None) -> Any:
+    """Rows `start` to `stop`, which must exist. `size` is their number, if it never changes."""
+
+    is_single = set(lengths(data)) == {1}
+
+    def cut(value: Any) -> Any:
+        if not _has_rows(value) or (value.shape[0] == 1 and not is_single):
+            return value
+        if isinstance(value, tf.SparseTensor):
+            begin = tf.one_hot(0, value.shape.rank, tf.cast(start, "int64"), dtype="int64")
+            extent = tf.concat([[tf.cast(stop - start, "int64")], value.dense_shape[1:]], 0)
+            part = tf.sparse.slice(value, begin, extent)
+            part.set_shape([size, *value.shape[1:]])
+            return part
+        if isinstance(value, tf.RaggedTensor):
+            return value[start:stop]
+        return tf.ensure_shape(value[start:stop], [size, *value.shape[1:]])
+
+    return tf.nest.map_structure(cut, data)
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, TENSORS) and value.shape.rank != 0
+
+
+class _Masked(NamedTuple):
+    value: Any
+    mask: Any
+
+
+class _Ragged(NamedTuple):
+    values: Any
+    row_lengths: Any
+
+
+def pack(structure: Any) -> Any:
+    """Makes masks and ragged parts plain leaves, each of which concatenates along axis 0."""
+
+    def pack_one(value: Any) -> Any:
+        mask = keras_internals.get_mask(value) if isinstance(value, TENSORS) else None
+        if isinstance(value, tf.RaggedTensor):
+            value = _Ragged(value.flat_values, value.nested_row_lengths())
+        return value if mask is None else _Masked(value, mask)
+
+    return tf.nest.map_structure(pack_one, structure)
+
+
+def unpack(structure: Any) -> Any:
+    def unpack_one(value: Any) -> Any:
+        if isinstance(value, _Masked):
+            tensor = tf.identity(unpack_one(value.value))
+            keras_internals.set_mask(tensor, value.mask)
+            return tensor
+        if isinstance(value, _Ragged):
+            return tf.RaggedTensor.from_nested_row_lengths(*value, validate=False)
+        if isinstance(value, dict):
+            return type(value)({key: unpack_one(item) for key, item in value.items()})
+        if isinstance(value, list | tuple):
+            items = map(unpack_one, value)
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return value
+
+    return unpack_one(structure)
+
+
+def map_tensors(function: Callable[..., Any], structure: Any) -> Any:
+    return tf.nest.map_structure(
+        lambda v: function(v) if isinstance(v, tf.Tensor) else v, structure
+    )
+
+
+def floats(structure: Any) -> list[tf.Tensor]:
+    """The leaves that a gradient can reach."""
+    leaves = tf.nest.flatten(structure)
+    return [leaf for leaf in leaves if isinstance(leaf, tf.Tensor) and leaf.dtype.is_floating]

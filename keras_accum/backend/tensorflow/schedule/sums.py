@@ -1,0 +1,143 @@
+"""Passes over the classified nodes that bear on meets: shared totals, their storage, their bits."""
+
+import collections
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.graph.actions import Copy
+from keras_accum.backend.tensorflow.graph.totals import Joined, Pooled, Reduced
+from keras_accum.plan.nodes import Kind, Node, Port, ancestry
+from keras_accum.plan.schedule import Loop
+
+COMPARISONS = frozenset({"Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual"})
+# Ops that round nothing.
+_EXACT = frozenset({"Reshape", "ExpandDims", "Squeeze", "Transpose", "Neg", "Abs", "Cast"})
+
+
+def type_of(node: Node) -> str | None:
+    return node.action.op.type if isinstance(node.action, Copy) else None
+
+
+def is_sum(node: Node) -> bool:
+    action = node.action
+    return isinstance(action, Reduced) and action.way == "Sum" and None not in action.shape
+
+
+def _behind(port: Port, uses: dict[Node, int]) -> Node | None:
+    """The sum that this is but for its type and shape, if nothing else takes it."""
+    node = port.node
+    while (
+        uses[node] == 1
+        and node.kind is Kind.ONCE
+        and (node.is_view or type_of(node) in ("Reshape", "Cast"))
+    ):
+        node = node.inputs[0].node
+    return node if uses[node] == 1 and is_sum(node) and node.action.dtype.is_floating else None
+
+
+def share_totals(nodes: Sequence[Node], loops: Sequence[Loop], results: Sequence[Port]) -> None:
+    """A weight that is used twice has two gradients, which then need one total, not two."""
+    uses = collections.Counter(port.node for node in nodes for port in node.ports())
+    uses.update(port.node for port in results)
+    loop_of = {meet: i for i, loop in enumerate(loops) for meet in loop.meets}
+    for node in nodes:
+        if node.kind is Kind.ONCE and type_of(node) == "AddN":
+            leaders: dict[Any, Node] = {}
+            for port in list(node.inputs):
+                meet = _behind(port, uses)
+                if meet and meet.guard == node.guard:
+                    key = tuple(meet.action.shape), meet.action.dtype, loop_of[meet]
+                    if (leader := leaders.setdefault(key, meet)) is not meet:
+                        meet.action = leader.action
+                        node.inputs.remove(port)
+                        node.action = lambda *terms: tf.add_n(list(terms))
+
+
+def lend_storage(loops: Sequence[Loop], spares: Mapping[int, tf.Variable]) -> None:
+    """Lets sums add up in variables that hold zeros, which saves a copy of the weights.
+
+    `spares` has them by their numbers among the captures. Each serves one sum in each loop.
+    """
+
+    def kind(shape: Any, dtype: tf.DType) -> Hashable:
+        return dtype, *(dim for dim in shape if dim != 1)
+
+    for loop in loops:
+        free = collections.defaultdict(list)
+        for key, variable in spares.items():
+            free[kind(variable.shape, variable.dtype)].append(key)
+        # A backward pass reaches the weights from last to first.
+        for meet in filter(is_sum, loop.meets):
+            total = meet.action
+            fitting = free[kind(total.shape, total.dtype)] if total.storage is None else []
+            if any(len(m.inputs) == 2 for m in loop.meets if m.action is total and fitting):
+                fitting = [key for key in fitting if spares[key].shape == total.shape]
+            if fitting:
+                device = meet.origin.device if meet.origin is not None else ""
+                nearby = [key for key in fitting if _is_on(spares[key], device)]
+                total.storage = (nearby or fitting)[-1]
+                free[kind(total.shape, total.dtype)].remove(total.storage)
+
+
+def _is_on(variable: tf.Variable, device: str) -> bool:
+    place = tf.DeviceSpec.from_string(variable.device)
+    return place.make_merged_spec(tf.DeviceSpec.from_string(device)) == place
+
+
+def side_by_side(loop: Loop) -> list[Node]:
+    """Merges all of a loop's moments at once, in far fewer ops. Returns what parts them again."""
+    pooled = [meet for meet in loop.meets if isinstance(meet.action, Pooled) and not meet.guard]
+    if len(pooled) < 2:
+        return []
+    widths = [meet.action.shape[1] for meet in pooled]
+    merged = Node(Kind.MEET, Pooled((3, sum(widths))), [p for meet in pooled for p in meet.inputs])
+    edges = itertools.pairwise(itertools.accumulate(widths, initial=0))
+    for meet, (start, stop) in zip(pooled, edges, strict=True):
+        meet.kind, meet.inputs = Kind.ONCE, [Port(merged)]
+        meet.action = lambda moments, start=start, stop=stop: moments[:, start:stop]
+    loop.nodes = [*(node for node in loop.nodes if node.kind is not Kind.ONCE), merged]
+    return pooled
+
+
+def compared(nodes: Sequence[Node]) -> set[Port]:
+    """Tensors that are compared with their own maximum, or with another entry picked from them.
+
+    Computed again they might round differently, and then no entry would be the maximum.
+    """
+    pinned: set[Port] = set()
+    for node in nodes:
+        if (
+            node.kind is Kind.ROW
+            and type_of(node) in COMPARISONS
+            and node.origin.inputs[0].dtype.is_floating
+        ):
+            for ours, theirs in itertools.permutations(node.inputs):
+                own = list(_exact_sources(ours))
+                for meet in _picking(theirs):
+                    picked = set(_exact_sources(meet.inputs[0]))
+                    pinned.update(itertools.islice((port for port in own if port in picked), 1))
+    return pinned
+
+
+def _exact_sources(port: Port) -> Iterator[Port]:
+    while port.node.kind is Kind.ROW:
+        yield port
+        is_exact = type_of(port.node) in _EXACT | {"Max", "Min"} or port.node.is_view
+        if not is_exact:
+            return
+        port = port.node.inputs[0]
+
+
+def _picking(port: Port) -> list[Node]:
+    """The meets that pick entries, from which this follows without passing through rows."""
+    found = ancestry(
+        [port.node], lambda n: n.kind is Kind.ONCE or (n.kind is Kind.ROW and not n.work)
+    )
+    return [
+        node
+        for node in found
+        if isinstance(node.action, Joined) or getattr(node.action, "way", None) in ("Max", "Min")
+    ]

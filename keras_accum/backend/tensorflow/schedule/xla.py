@@ -1,0 +1,77 @@
+"""Finds what keeps a plan's loops from being compiled.
+
+XLA pads a size that the data decides, which works only while all of a step is one function. It
+compiles a branch that is not taken, for which the plan has only empty stand-ins. And a TensorList
+can neither enter nor leave a compiled function.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import tensorflow as tf
+
+from keras_accum._support.graphs import reach
+from keras_accum.backend.tensorflow.classify.builder import Note
+from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.values import Value
+from keras_accum.backend.tensorflow.graph.actions import Copy, Merge, Own
+from keras_accum.plan import sizes
+from keras_accum.plan.assumptions import Check
+from keras_accum.plan.nodes import Kind, Node, Port
+from keras_accum.plan.schedule import Loop
+
+_SELECTING = ("Where", "Unique", "DynamicPartition", "NonMaxSuppression", "ListDiff")
+
+
+def cutting(loop: Loop) -> list[Node]:
+    """The row ops that only cut the micro-batch out. They come first, and are not compiled."""
+    found, compiled = [], set[Node]()
+    for node in (node for node in loop.nodes if node.kind is Kind.ROW):
+        is_traced = isinstance(node.action, Copy | Own | Merge) or node.guard or node.work
+        if is_traced or not compiled.isdisjoint(node.parents()):
+            compiled.add(node)
+        else:
+            found.append(node)
+    return found
+
+
+def obstacles(
+    loops: Sequence[Loop], calls: Iterable[Call], notes: Iterable[Note]
+) -> Iterator[Note]:
+    inside = [node for loop in loops for node in loop.nodes if node.kind is Kind.ROW]
+    feeding = reach(inside, lambda node: (port.node for port in node.ports()))
+    for call in calls:
+        for value in call.results:
+            port = value.whole if value.is_paid else value.inside
+            if port and port.node in feeding and _depends_on_data(call, value):
+                yield Note("sized by data", port.node, call.op)
+    for note in notes:
+        if note.kind == "whole" and note.node.guard and note.node in feeding:
+            yield Note("whole in a branch", note.node, note.op)
+    entering = [port for node in inside for port in node.inputs if port.node.kind is not Kind.ROW]
+    leaving = [port for loop in loops for port in (*loop.keeps, *_across_checks(loop))]
+    for port in filter(_is_list, [*entering, *leaving]):
+        yield Note("list", port.node, port.node.origin)
+
+
+def _across_checks(loop: Loop) -> Iterator[Port]:
+    """What passes a check that cannot wait, which lies between two compiled functions."""
+    ahead, earlier, latest = set(cutting(loop)), set[Node](), list[Node]()
+    for node in loop.nodes:
+        if isinstance(node.action, Check) and node.action.guards_shapes and node not in ahead:
+            earlier.update(latest)
+            latest.clear()
+        yield from (port for port in node.inputs if port.node in earlier)
+        latest.append(node)
+
+
+def _depends_on_data(call: Call, value: Value) -> bool:
+    if value.axis is None:
+        return False
+    if value.is_paid:
+        return call.type.startswith(_SELECTING)
+    return not all(part.space.is_even for part in sizes.parts_of(value.rows) or ())
+
+
+def _is_list(port: Port) -> bool:
+    action = port.node.action
+    return isinstance(action, Copy) and action.op.outputs[port.output].dtype == tf.variant

@@ -1,0 +1,399 @@
+"""Across steps the large batch never exists, but its trace says whether a window equals it."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import keras
+import tensorflow as tf
+
+from keras_accum._support import hooks, keras_internals, messages
+from keras_accum.backend.tensorflow.classify.builder import Builder
+from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.inputs import Signature
+from keras_accum.backend.tensorflow.classify.values import Value
+from keras_accum.backend.tensorflow.graph import markers, places
+from keras_accum.backend.tensorflow.graph.actions import nested_ops
+from keras_accum.backend.tensorflow.runtime import batching, distribute, tf_internals
+from keras_accum.backend.tensorflow.runtime.capture import batch_norms
+from keras_accum.backend.tensorflow.schedule import scheduler
+from keras_accum.backend.tensorflow.schedule.findings import finding
+from keras_accum.backend.tensorflow.steps.across import scaling
+from keras_accum.backend.tensorflow.steps.across.scaling import FIXED_ROWS, ONE, Factor, Fault
+from keras_accum.backend.tensorflow.steps.weighing.terms import ROWS, SUM, watching_losses
+from keras_accum.backend.tensorflow.trace import blocks, tracing
+from keras_accum.models import model_state
+from keras_accum.models.step import Run, has_own_step, is_keras, running, wrappers
+from keras_accum.optimizer import accumulator_of
+from keras_accum.window.sums import is_overwritten
+
+if TYPE_CHECKING:
+    from keras_accum.backend.tensorflow.steps.across.step import AcrossSteps
+
+# A basis beside `ROWS`, `SUM` and the number of a Keras loss: what `count_samples` counts.
+SAMPLES = "samples"
+_SPLIT = "Compile with `micro_batch_size`, which is exact."
+MIXED_TERMS = (
+    "The loss has terms that are averaged over different things, such as outputs with different "
+    "masks, or a sum beside a mean. Across steps a micro-batch has one weight, that of the first "
+    f"term, so the update may not be the large batch's. {_SPLIT}"
+)
+_FAULTS = {
+    "mixes": "An op mixes rows{layer}: {op}. Its result for one depends on the others, and across "
+    "steps it sees only a micro-batch. {fix}",
+    "nonlinear": "The step couples rows: {op} is not linear in a sum or a mean over them, such as "
+    "a loss or a gradient. Across steps it acts on each micro-batch's own, so the update is not "
+    "the large batch's. {fix}",
+    "padded": "A mean ({op}) includes the padding up to the batch's longest row, and a micro-batch "
+    "may have less of that. Mask the padding, or pad to a fixed length. {fix}",
+    "updated": "A gradient depends on weights that the step has just updated (at {place}). Across "
+    "steps they move only once per window, so the update is not the large batch's. {fix}",
+}
+_LOSS_SCOPE = re.compile(r"accum\.loss\.(\d+)\.")
+
+
+@dataclasses.dataclass
+class Diagnosis:
+    """Attributes:
+    bases: For each call of a wrapper's `apply`, what its loss was averaged over, if one thing.
+    causes: Why a window can differ from the large batch.
+    obstacle: Why the step could not be analysed.
+    """
+
+    bases: list[Any] = dataclasses.field(default_factory=list)
+    causes: list[str] = dataclasses.field(default_factory=list)
+    obstacle: str | None = None
+
+    @property
+    def is_known(self) -> bool:
+        return self.obstacle is None
+
+    def basis(self, number: int) -> Any:
+        return self.bases[number] if number < len(self.bases) else None
+
+
+def diagnose(step: "AcrossSteps", method: Run, shares: Sequence[Any]) -> Diagnosis:
+    """Analyses the step and says what it finds. Runs across replicas."""
+    if step.model.run_eagerly and not has_own_step(step.model):
+        found = Diagnosis(obstacle="the model runs eagerly")
+    else:
+        try:
+            with model_state.keeping_pythons_generators():
+                found = analyse(step.model, method, shares, step.counter.is_users)
+        except Exception:
+            text = "keras_accum: The diagnosis failed, and training goes on without it. %s"
+            messages.logger.warning(text, messages.OUR_BUG, exc_info=True)
+            found = Diagnosis(obstacle="the diagnosis failed")
+    for cause in found.causes:
+        step.messages.warn(cause)
+    if found.obstacle:
+        step.messages.notice(
+            f"`train_step` cannot be analysed, because {found.obstacle}. So it is not known "
+            "whether a window gives the large batch's update. `keras_accum.verify` can tell.",
+            "not analysed",
+        )
+    return found
+
+
+@dataclasses.dataclass
+class _Apply:
+    is_weighed: bool
+    is_summed: bool
+    is_stock: bool
+    place: int
+
+
+def analyse(
+    model: keras.Model, method: Run, shares: Sequence[Any], counts_samples: bool
+) -> Diagnosis:
+    applies: list[_Apply] = []
+    in_stock: list[bool] = []
+
+    def inherited(phase: str, run: Run, data: Any) -> Any:
+        in_stock.append(is_keras(run, phase))
+        try:
+            return run(data)
+        finally:
+            in_stock.pop()
+
+    def receive(
+        accumulator: Any, _: Any, gradients: Sequence[Any], variables: Sequence[Any], weight: Any
+    ) -> None:
+        pairs = [
+            pair for pair in zip(gradients, variables, strict=True) if not is_overwritten(pair[1])
+        ]
+        tensors = [
+            tf.convert_to_tensor(getattr(gradient, "values", gradient)) for gradient, _ in pairs
+        ]
+        handles = [keras_internals.tf_variable(variable).handle for _, variable in pairs]
+        markers.mark("update", [*tensors, *handles], len(applies))
+        applies.append(
+            _Apply(
+                weight is not None, accumulator.reduction == "sum", any(in_stock), id(accumulator)
+            )
+        )
+
+    def step(data: Any) -> Any:
+        applies.clear()
+        numbers = itertools.count()
+
+        def name(_: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with tf.name_scope(f"accum.loss.{next(numbers)}."):
+                return original(*args, **kwargs)
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(running(model, inherited))
+            stack.enter_context(blocks.marking(model, lambda _: True))
+            for layer in batch_norms(model):
+                stock, sketch = keras.layers.BatchNormalization, functools.partial(_sketch, layer)
+                stack.enter_context(hooks.intercept(layer, "call", sketch, stock))
+            stack.enter_context(watching_losses(model, name))
+            for accumulator in map(accumulator_of, wrappers(model)):
+                hook = functools.partial(receive, accumulator)
+                stack.enter_context(hooks.intercept(accumulator, "receive", hook))
+            return method(data)
+
+    try:
+        signature = Signature.of(shares)
+    except places.Refused:
+        return Diagnosis(obstacle="its inputs have different numbers of rows")
+    rows = [batching.lengths(share) for share in shares]
+    suspects = {
+        n * k
+        for own in rows
+        for n in own
+        if n and n > 1
+        for k in (1, model.distribute_strategy.num_replicas_in_sync)
+    }
+    try:
+        function = tracing.trace(model, step, signature)
+        with messages.blaming_us(places.Refused, places.ConstantRows):
+            classifier, _ = scheduler.classified(function, signature, Builder(1, False))
+    except messages.OurBug:
+        raise
+    except Exception as error:
+        return Diagnosis(causes=list(_stateful(model)), obstacle=places.why_untraceable(error))
+    return _Analysis(model, classifier, suspects, counts_samples).diagnosis(applies)
+
+
+def _sketch(layer: keras.Layer, _: Any, inputs: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
+    """A pooled layer is trusted, so any row op on its weights will do, and is quicker to trace."""
+    weights = list(map(tf.convert_to_tensor, layer.trainable_weights))
+    if not weights:
+        return tf.identity(inputs)
+    shift, trailing = tf.cast(tf.add_n(weights), inputs.dtype), ~layer.axis % inputs.shape.rank
+    if trailing:
+        return inputs + tf.reshape(shift, [-1, *[1] * trailing])
+    return tf.nn.bias_add(inputs, shift)
+
+
+def _stateful(model: keras.Model) -> Iterator[str]:
+    for layer in keras_internals.all_layers(model):
+        if isinstance(layer, keras.layers.RNN) and layer.stateful:
+            yield (
+                f"Layer '{layer.name}' is stateful, so each micro-batch goes on from the one "
+                "before it, and a window is not one large batch. Use `stateful=False` if it "
+                "should be."
+            )
+
+
+class _Analysis:
+    def __init__(
+        self, model: keras.Model, classifier: Any, suspects: Any, counts_samples: bool
+    ) -> None:
+        self.model, self.classifier, self.counts_samples = model, classifier, counts_samples
+        self.scaling = scaling.Scaling(classifier, suspects)
+        self.causes: dict[Any, str] = {}
+
+    def where(self, op: tf.Operation) -> str:
+        return str(finding(self.model, op, ""))
+
+    def diagnosis(self, applies: Sequence[_Apply]) -> Diagnosis:
+        bases: list[Any] = [None] * len(applies)
+        for call in self.classifier.calls:
+            marker = markers.marker_of(call.op)
+            if marker and marker.kind == "update":
+                bases[marker.number] = self._basis(call, applies[marker.number])
+        if len({apply.place for apply in applies}) < len(applies):
+            self.causes["twice"] = (
+                "The step applies one optimizer several times, and each time counts as another "
+                f"micro-batch of its window. {_SPLIT}"
+            )
+        self._check_writes()
+        return Diagnosis(bases, list(self.causes.values()))
+
+    def _fault(self, fault: Fault) -> None:
+        op = places.forward_of(fault.op)
+        found = finding(self.model, op, "")
+        layer = f" ('{found.layer}')" if found.layer else ""
+        words = {"op": found, "layer": layer, "place": places.place_of(op), "fix": _SPLIT}
+        self.causes.setdefault(fault.kind, _FAULTS[fault.kind].format(**words))
+
+    def _basis(self, call: Call, apply: _Apply) -> Any:
+        gradients = [
+            value for value in call.inputs if value.dtype != tf.resource and not value.is_zeros
+        ]
+        sums: set[Factor] = set()
+        others: set[Factor] = set()
+        for value in gradients:
+            form = self.scaling.of_result(value, call.selectors)
+            if isinstance(form, Fault):
+                return self._fault(form)
+            for term in form:
+                # A sparse gradient still has its rows, which the window sums.
+                (sums if term.total or value.has_rows else others).add(term.factor)
+        if sums == {frozenset([(FIXED_ROWS, -1)])} and not (apply.is_weighed or apply.is_summed):
+            self.causes["fixed"] = (
+                "The loss is a sum that is divided by a constant number of rows, where the large "
+                "batch would have more. It is taken for a mean. Use `keras.ops.mean`, or divide "
+                "by `keras.ops.shape(x)[0]`."
+            )
+            return ROWS
+        sums, others = (
+            {frozenset(p for p in f if p[0] != FIXED_ROWS) for f in fs} for fs in (sums, others)
+        )
+        counts = [
+            count
+            for factor in sums | others
+            for count, power in factor
+            if power != -1 or len(factor) > 1
+        ]
+        totals = [count for count in counts if isinstance(count, Value)]
+        if counts:
+            op = min((t.source.op for t in totals), key=places.is_gradient, default=call.op)
+            self.causes["product"] = (
+                f"A sum or a mean over the rows ({self.where(op)}) is multiplied or divided by "
+                "another, as in a Dice loss or a product of means. That couples rows, so the "
+                f"update is not the large batch's. {_SPLIT}"
+            )
+        elif others - {ONE} or len(sums) > 1 or (sums == {ONE} and others and not apply.is_stock):
+            if not (apply.is_summed and apply.is_stock):
+                self.causes["mixed"] = MIXED_TERMS + self._divisors(sums)
+        elif sums:
+            return self._single(dict(sums.pop()), apply)
+        return None
+
+    def _divisors(self, sums: set[Factor]) -> str:
+        counts = [count for factor in sums for count, _ in factor if isinstance(count, Value)]
+        places = sorted({self.where(count.source.op) for count in counts})
+        return f" The counts come from {' and '.join(places)}." if places else ""
+
+    def _single(self, factor: dict[Any, int], apply: _Apply) -> Any:
+        """The basis of a gradient whose sums are all divided by this one count, or by none."""
+        if not factor:
+            return SUM
+        (count,) = factor
+        if count is self.classifier.views.counting.batch:
+            return ROWS
+        is_total = isinstance(count, Value)
+        if (
+            is_total
+            and (found := _LOSS_SCOPE.search(count.source.op.name))
+            and not self._is_users(count)
+        ):
+            return int(found[1])
+        if not (self.counts_samples or apply.is_weighed or apply.is_summed):
+            where = f" ({self.where(count.source.op)})" if is_total else self._selection()
+            self.causes["count"] = (
+                f"The loss is divided by a count of its own{where}, as a mean over tokens is, but "
+                "micro-batches are weighed by their rows. Override `count_samples` to return that "
+                f"count. Or compile with `micro_batch_size`, which is exact."
+            )
+        return SAMPLES
+
+    def _is_users(self, count: Value) -> bool:
+        """Within a Keras loss, only its reduction's count is watched."""
+        base, stock = map(inspect.getfile, (keras.Loss, keras.losses.Dice))
+        frames = [frame.filename for frame in count.source.op.traceback.get_user_frames()]
+        inner = frames[len(frames) - frames[::-1].index(base) :] if base in frames else frames
+        return stock in inner or places.has_users_frame(inner)
+
+    def _selection(self) -> str:
+        calls = [
+            call for call in self.classifier.calls if call.type in ("Where", "DynamicPartition")
+        ]
+        return f" ({self.where(calls[-1].op)})" if calls else ""
+
+    def _check_writes(self) -> None:
+        model, variables = self.model, self.classifier.state.variables
+        accumulators = [accumulator_of(optimizer) for optimizer in wrappers(model)]
+        signals = _handles(v for a in accumulators for v in (a.updated, a.window.pending))
+        statistics = _handles(
+            v for layer in batch_norms(model) for v in layer.non_trainable_weights
+        )
+        harmless = statistics | _handles(a.loss_scale.outstanding for a in accumulators)
+        harmless |= _handles([*keras_internals.seed_states(model), *keras_internals.global_seeds()])
+        harmless |= _handles(
+            v
+            for layer in keras_internals.all_layers(model)
+            for v in keras_internals.metric_variables(layer)
+        )
+        compiled = _handles(keras_internals.compiled_metric_variables(model))
+        gated = {value for value, variable in variables.items() if id(variable.handle) in signals}
+        for call in self.classifier.calls:
+            is_gated = not gated.isdisjoint([*call.inputs, *call.selectors])
+            if is_gated:
+                gated.update(result for result in call.results if result not in call.inputs)
+            if (
+                is_gated
+                or call.options
+                or "PartitionedCall" in call.type
+                or markers.is_marker(call.op)
+            ):
+                continue
+            for handle in self.classifier.state.writes(call.op, call.inputs):
+                key = id(variables[handle].handle) if handle in variables else None
+                if key in compiled:
+                    self._check_metric(call)
+                elif key not in harmless and not call.type.startswith("Rng"):
+                    self._assigned(call)
+
+    def _check_metric(self, call: Call) -> None:
+        form = self.scaling.of_result(call.inputs[-1])
+        is_ratio = not isinstance(form, Fault) and any(
+            isinstance(c, Value) for t in form for c, _ in t.factor
+        )
+        if is_ratio or (isinstance(form, Fault) and form.kind != "updated" and not self.causes):
+            op = (
+                form.op
+                if isinstance(form, Fault)
+                else next(c for t in form for c, _ in t.factor if isinstance(c, Value)).source.op
+            )
+            self.causes["metric"] = (
+                f"A metric is a function of the whole batch ({self.where(op)}). Across steps its "
+                f"logs are a mean over micro-batches, and not the large batch's. {_SPLIT}"
+            )
+
+    def _assigned(self, call: Call) -> None:
+        writes = [op for op in nested_ops(call.op) if tf_internals.written_resources(op)]
+        if all(
+            places.is_made_by(op, keras.random.SeedGenerator, keras.metrics.Mean) for op in writes
+        ):
+            return
+        if any(places.is_made_by(op, keras.optimizers.SGD) for op in writes):
+            self.causes.setdefault(
+                "unwrapped",
+                f"The optimizer that the step applies at {places.place_of(call.op)} is not "
+                "wrapped, so it updates with each micro-batch. Make it an `AccumulatingOptimizer`, "
+                "or compile with `micro_batch_size`, which is exact.",
+            )
+            return
+        where = finding(self.model, call.op, "")
+        self.causes.setdefault(
+            (where.file, where.line),
+            f"State is assigned on every call ({where}), and so several times per window, where "
+            "the large batch would assign it once. Assign it only if `optimizer.has_updated`, or "
+            "compile with `micro_batch_size`, which is exact.",
+        )
+
+
+def _handles(variables: Any) -> set[int]:
+    copies = (
+        distribute.all_copies(keras_internals.tf_variable(variable)) for variable in variables
+    )
+    return {id(own[0].handle) for own in copies}

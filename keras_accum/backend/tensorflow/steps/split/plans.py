@@ -1,0 +1,143 @@
+"""The plans of one step, which are made as its batches call for them."""
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.classify.inputs import Signature
+from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
+from keras_accum.backend.tensorflow.schedule import findings
+from keras_accum.backend.tensorflow.schedule.program import Program
+from keras_accum.backend.tensorflow.steps.split import planning
+from keras_accum.backend.tensorflow.steps.split.shares import Layout
+from keras_accum.backend.tensorflow.trace.fingerprint import fingerprint
+from keras_accum.models.step import Run, Step
+from keras_accum.plan.assumptions import Assumption, Everything
+
+# How many different traces keep their plans, of a step that is traced for each batch.
+_MOST_TRACES = 8
+# Ops are seeded with numbers in a row, so the seeds of two plans must lie far apart.
+_SEED_DISTANCE = 1_000_003
+
+
+@dataclasses.dataclass(eq=False)
+class Plan:
+    """Attributes:
+    refused: What it does not assume.
+    function: What runs it, once that has been written.
+    relaxed: The plans that do without one more assumption.
+    """
+
+    traced: planning.Traced
+    program: Program
+    refused: frozenset[Assumption] = frozenset()
+    function: Any = None
+    relaxed: dict[Assumption, "Plan"] = dataclasses.field(default_factory=dict)
+
+
+class Plans:
+    """Args:
+    numbers: Gives each plan a number of its own, which sets its random numbers apart.
+    is_eager: Whether the step's Python must run for each batch.
+
+    Attributes:
+        obstacle: Why the step has no plan, if it has none.
+    """
+
+    def __init__(
+        self, step: Step, phase: str, method: Run, numbers: Iterator[int], is_eager: bool
+    ) -> None:
+        self._step, self._phase, self._method = step, phase, method
+        self._numbers, self._is_eager = numbers, is_eager
+        self._plans: collections.OrderedDict[Hashable, Plan] = collections.OrderedDict()
+        self.obstacle: planning.NoPlan | None = None
+
+    def first(self, layout: Layout) -> Plan | None:
+        """The plan to try first on a batch."""
+        if self.obstacle:
+            return None
+        last = layout.plan and layout.plan()
+        if last and not self._is_eager:
+            return last
+        try:
+            with distribute.scope(self._step.model.distribute_strategy):
+                plan = self._of_new_trace(layout) if self._is_eager else self._serving(layout)
+        except planning.NoPlan as obstacle:
+            self.obstacle = type(obstacle)(str(obstacle))  # Its traceback holds a graph.
+            return None
+        if last and last.traced is plan.traced:
+            return last
+        self._tell_of(plan, layout)
+        return plan
+
+    def without(self, plan: Plan, assumption: Assumption, layout: Layout) -> Plan:
+        """The next plan to try, when a batch has broken an assumption."""
+        if assumption not in plan.relaxed:
+            with distribute.scope(self._step.model.distribute_strategy):
+                # The step has run as the large batch's, so it cannot go over to the plain loop.
+                traced = dataclasses.replace(plan.traced, has_plain_loop=False)
+                refused = plan.refused | {assumption}
+                program = traced.planned(refused, self._salt())
+            plan.relaxed[assumption] = Plan(plan.traced, program, refused)
+        # An op's gradient assumes what the op does, and is not worth a notice of its own.
+        if all(earlier.claim != assumption.claim for earlier in plan.refused):
+            self._step.messages.notice(
+                f"A batch broke the plan's assumption that {assumption.claim} (`{assumption.op}` "
+                f"at {assumption.place}). The step runs again on a plan without it. The result is "
+                "exact, but batches of this shape may take more memory.",
+                assumption,
+            )
+        self._tell_of(plan.relaxed[assumption], layout)
+        return plan.relaxed[assumption]
+
+    def _serving(self, layout: Layout) -> Plan:
+        signature = layout.signature
+        for plan in self._plans.values():
+            if plan.program.signature.serves(signature):
+                return plan
+        for earlier in self._plans.values():
+            signature = earlier.program.signature.widened(signature)
+        plan = self._plans[len(self._plans)] = self._made(self._trace(signature, layout), layout)
+        return plan
+
+    def _of_new_trace(self, layout: Layout) -> Plan:
+        traced = self._trace(layout.signature, layout)
+        # Workers must write their exchanges at the same time, even if only one's trace is new.
+        has_workers = distribute.has_workers(self._step.model.distribute_strategy)
+        key = traced if has_workers else (fingerprint(traced.function), layout.signature.has_rows)
+        if key not in self._plans:
+            self._plans[key] = self._made(traced, layout)
+        self._plans.move_to_end(key)
+        if len(self._plans) > _MOST_TRACES:
+            self._plans.popitem(last=False)
+        self._step.messages.notice(
+            f"`{self._phase}_step` runs eagerly, so it is traced for each batch, and planned again "
+            "whenever its trace has changed. The result is exact, but this is slow. For speed, use "
+            "`fit` without `run_eagerly`, or call the step within a `tf.function`.",
+            "traced for each batch",
+        )
+        return self._plans[key]
+
+    def _trace(self, signature: Signature, layout: Layout) -> planning.Traced:
+        model, settings = self._step.model, self._step.settings
+        return planning.trace(
+            model, settings, self._phase, self._method, signature, layout.total, self._is_eager
+        )
+
+    def _made(self, traced: planning.Traced, layout: Layout) -> Plan:
+        # In the caller's own graph a failed check is an error, which a single row need not risk.
+        # If that graph is compiled, no check can be made at all.
+        is_final = not tf.executing_eagerly() and (tf_internals.in_xla() or layout.total == 1)
+        return Plan(traced, traced.planned(Everything() if is_final else (), self._salt()))
+
+    def _salt(self) -> int:
+        return next(self._numbers) * _SEED_DISTANCE
+
+    def _tell_of(self, plan: Plan, layout: Layout) -> None:
+        found = findings.Findings(self._step.model, plan.program, layout.total)
+        self._step.tell_of_pooling(found.pooled if self._phase == "train" else [])
+        for key, text in found.notices():
+            self._step.messages.notice(text, key)

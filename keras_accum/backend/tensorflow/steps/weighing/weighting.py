@@ -1,0 +1,63 @@
+"""How much each micro-batch, and each term of its loss, counts in the window."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.steps.weighing.terms import ONCE, SUM, Loss
+
+# Lets regularisers act in a window that is all padding. Any real weight drowns it.
+_TINY = 2.0**-60
+
+
+class Share(NamedTuple):
+    """A micro-batch's part in the window's loss, which is `sum(objective) / sum(weight)`."""
+
+    objective: tf.Tensor
+    weight: tf.Tensor
+    # About what the window's weight will come to, or None for 1. It keeps float16 in range.
+    expected_weight: tf.Tensor | None = None
+
+
+def by_main_term(loss: Loss, once: tf.Tensor, parts: tf.Tensor, summed: bool = False) -> Share:
+    """One weight for the micro-batch. Exact if all terms share a basis.
+
+    Args:
+        loss: The micro-batch's loss.
+        once: A number that sums to 1 over the window.
+        parts: How many micro-batches like this one the window should hold, over all replicas.
+        summed: Whether the window adds up means, with `parts` counting one step's replicas.
+    """
+    if loss.main.basis == SUM or summed:
+        by_basis: dict[Any, Any] = {SUM: tf.ones_like(parts), ONCE: once}
+        base = by_basis.get(loss.main.basis, 1 / parts)
+        coefficients = [
+            None if term.basis == loss.main.basis else by_basis.get(term.basis, 1 / parts)
+            for term in loss.terms
+        ]
+        return Share(loss.weighted(base, coefficients), once)
+    weight = loss.main.count + _TINY * tf.sign(loss.rows)
+    expected = tf.where(loss.main.count > 0, weight * parts, tf.ones_like(weight))
+    coefficients = [expected if term.basis == SUM else None for term in loss.terms]
+    return Share(loss.weighted(weight, coefficients), weight, expected)
+
+
+def counts(loss: Loss) -> tf.Tensor:
+    """What `by_totals` needs summed over the window."""
+    return tf.stack([term.count for term in (loss.rest, *loss.terms)])
+
+
+def by_totals(loss: Loss, once: tf.Tensor, totals: tf.Tensor) -> Share:
+    """One weight for each term, from the window's totals. Always exact."""
+    shares = tf.unstack(tf.math.divide_no_nan(counts(loss), totals))
+    by_basis: dict[Any, Any] = {SUM: 1.0, ONCE: once}
+    base, *coefficients = (
+        by_basis.get(term.basis, share)
+        for term, share in zip((loss.rest, *loss.terms), shares, strict=True)
+    )
+    return Share(loss.weighted(base, coefficients), once)
+
+
+def needs_totals(loss: Loss) -> bool:
+    hidden = {loss.rest.basis} if loss.is_custom else set()
+    return len(loss.bases() | hidden) > 1

@@ -1,0 +1,98 @@
+"""Keras's update formulas as single kernels, which pass over a variable once and need no XLA."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_accum._support import keras_internals
+
+# A kernel takes `1 - decay` in the variable's type, where Keras takes it in Python's.
+_MOST_ROUNDING = 2e-5
+
+
+def update(optimizer: Any, update_step: Any, gradient: Any, variable: Any, rate: Any) -> bool:
+    """Does what this `update_step` would do, if a kernel does the same. Returns whether."""
+    if update_step not in _KERNELS or variable.dtype not in ("float32", "float64"):
+        return False
+    kernel, decays = _KERNELS[update_step]
+    if isinstance(gradient, tf.IndexedSlices) or not all(
+        _survives(getattr(optimizer, name), variable.dtype) for name in decays
+    ):
+        return False
+
+    def number(value: Any) -> tf.Tensor:
+        tensor = tf.convert_to_tensor(value, dtype_hint=variable.dtype)
+        tensor = tf.cast(tensor, variable.dtype)
+        return tf.reshape(tensor, ()) if tensor.shape.rank else tensor
+
+    def slot(name: str) -> tf.Tensor:
+        return keras_internals.slot(optimizer, name, variable).handle
+
+    handle, gradient = (
+        keras_internals.tf_variable(variable).handle,
+        tf.cast(gradient, variable.dtype),
+    )
+    return kernel(optimizer, number, slot, var=handle, grad=gradient, lr=number(rate))
+
+
+def _survives(decay: Any, dtype: Any) -> bool:
+    if not isinstance(decay, int | float):
+        return True  # A variable, which has that type already.
+    rounded = float(np.array(decay, tf.as_dtype(dtype).as_numpy_dtype))
+    return abs(rounded - decay) <= _MOST_ROUNDING * (1 - decay)
+
+
+def _adam(adam: Any, number: Callable[..., Any], slot: Callable[..., Any], **given: Any) -> bool:
+    """AdamW comes here too: its decay goes before the step."""
+    if adam.amsgrad:
+        return False
+    step, beta_1, beta_2 = map(number, (adam.iterations + 1, adam.beta_1, adam.beta_2))
+    tf.raw_ops.ResourceApplyAdam(
+        m=slot("momentums"),
+        v=slot("velocities"),
+        beta1_power=beta_1**step,
+        beta2_power=beta_2**step,
+        beta1=beta_1,
+        beta2=beta_2,
+        epsilon=number(adam.epsilon),
+        **given,
+    )
+    return True
+
+
+def _sgd(sgd: Any, number: Callable[..., Any], slot: Callable[..., Any], **given: Any) -> bool:
+    if sgd.momentum:
+        tf.raw_ops.ResourceApplyKerasMomentum(
+            accum=slot("momentums"),
+            momentum=number(sgd.momentum),
+            use_nesterov=sgd.nesterov,
+            **given,
+        )
+    else:
+        tf.raw_ops.ResourceApplyGradientDescent(
+            var=given["var"], alpha=given["lr"], delta=given["grad"]
+        )
+    return True
+
+
+def _rmsprop(rms: Any, number: Callable[..., Any], slot: Callable[..., Any], **given: Any) -> bool:
+    """The kernels need a slot for momentum, which Keras has only if it is used."""
+    if not rms.momentum > 0:
+        return False
+    given |= {name: number(getattr(rms, name)) for name in ("rho", "momentum", "epsilon")}
+    given |= {"ms": slot("velocities"), "mom": slot("momentums")}
+    if rms.centered:
+        tf.raw_ops.ResourceApplyCenteredRMSProp(mg=slot("average_gradients"), **given)
+    else:
+        tf.raw_ops.ResourceApplyRMSProp(**given)
+    return True
+
+
+_KERNELS: dict[Any, tuple[Any, tuple[str, ...]]] = {
+    keras.optimizers.Adam.update_step: (_adam, ("beta_1", "beta_2")),
+    keras.optimizers.SGD.update_step: (_sgd, ()),
+    keras.optimizers.RMSprop.update_step: (_rmsprop, ("rho",)),
+}

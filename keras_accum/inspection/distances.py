@@ -1,0 +1,66 @@
+"""How far one trial's outcome is from another's."""
+
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_accum.inspection.trials import Outcome
+
+
+def _vector(values: Iterable[Any]) -> np.ndarray:
+    return np.concatenate([[], *(np.ravel(value).astype("float64") for value in values)])
+
+
+def _relative(difference: Any, size: Any) -> float:
+    if difference <= 0:
+        return 0.0
+    return float(difference / size) if size and np.isfinite(difference) else math.inf
+
+
+def of_gradients(ours: Outcome, reference: Outcome) -> float:
+    """The largest over all updates. A variable without a gradient counts as having zeros."""
+    errors = [0.0]
+    for own, theirs in zip(ours.gradients, reference.gradients, strict=True):
+        if len(own) != len(theirs):
+            return math.inf
+        for first, second in zip(own, theirs, strict=True):
+            difference = _vector(first.get(key, 0) - second.get(key, 0) for key in first | second)
+            errors.append(
+                _relative(np.linalg.norm(difference), np.linalg.norm(_vector(second.values())))
+            )
+    return max(errors)
+
+
+def of_changes(ours: Outcome, reference: Outcome, keys: Collection[int]) -> float:
+    """Relative to how far these variables moved together, less what storing them rounds."""
+    differences, moves, floors = [], [], []
+    for key in keys:
+        before, after = reference.changes[key]
+        other = ours.changes.get(key, (before, before))[1]
+        if tf.as_dtype(after.dtype).is_numeric or after.dtype == bool:
+            differences.append(_vector([other]) - _vector([after]))
+            moves.append(_vector([after]) - _vector([before]))
+            is_float = tf.as_dtype(after.dtype).is_floating
+            spacing = (
+                {2: 2.0**-7, 4: 2.0**-23, 8: 2.0**-52}[after.dtype.itemsize] if is_float else 0
+            )
+            floors.append(_vector([after]) * spacing * (differences[-1] != 0))
+    difference, size, floor = (np.linalg.norm(_vector(v)) for v in (differences, moves, floors))
+    return _relative(difference - 2 * floor, size)
+
+
+def of_logs(ours: Outcome, reference: Outcome) -> float:
+    if not isinstance(reference.logs, dict):
+        return 0.0
+    errors = [0.0]
+    for name, value in reference.logs.items():
+        first, second = (_vector(tf.nest.flatten(own)) for own in (ours.logs[name], value))
+        if not np.array_equal(first, second, equal_nan=True):
+            # A value near zero is a difference of larger ones, and rounds as those do.
+            errors.append(
+                _relative(np.linalg.norm(first - second), max(np.linalg.norm(second), 0.1))
+            )
+    return max(errors)

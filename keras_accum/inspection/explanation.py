@@ -1,0 +1,94 @@
+"""`explain`: what split mode does with a model's step."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import rich.console
+import rich.table
+
+from keras_accum.backend.tensorflow.classify.inputs import Signature
+from keras_accum.backend.tensorflow.runtime import batching, distribute, feeding
+from keras_accum.backend.tensorflow.schedule.findings import Finding, Findings, megabytes
+from keras_accum.backend.tensorflow.steps.split import planning
+from keras_accum.convert import with_accumulation
+from keras_accum.mixin import settings_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """A step's plan. It prints as a table.
+
+    Attributes:
+        loops: How often the step goes through its micro-batches.
+        whole: What runs on all rows at once, each with `op`, `layer`, `file`, `line` and `size`.
+        trusted: The same for what runs on each micro-batch without a proof that it may.
+        no_plan: Why the step takes the plain loop, if it does.
+    """
+
+    loops: int
+    whole: Sequence[Finding] = ()
+    trusted: Sequence[Finding] = ()
+    no_plan: str | None = None
+    _reasons: Sequence[tuple[str, Finding | None]] = dataclasses.field(default=(), repr=False)
+
+    def __str__(self) -> str:
+        if self.no_plan:
+            return f"The step has no plan, because {self.no_plan}. It runs as one plain loop."
+        table = rich.table.Table("", "why", "op", "layer", "where", box=None, pad_edge=False)
+        rows = [
+            *((f"loop {i}", *reason) for i, reason in enumerate(self._reasons, 1)),
+            *(("whole", megabytes(found.size), found) for found in self.whole),
+            *(("trusted", found.reason, found) for found in self.trusted),
+        ]
+        for title, why, found in rows:
+            place = (found.op, found.layer, f"{found.file}:{found.line}") if found else ()
+            table.add_row(title, why, *place)
+        console = rich.console.Console(width=1000, color_system=None, markup=False)
+        with console.capture() as captured:
+            console.print(table)
+        return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
+def explain(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) -> Explanation:
+    """Returns the plan that `micro_batch_size` makes of a compiled model's `train_step`.
+
+    It builds what is unbuilt, and trains nothing.
+
+    Args:
+        model: A compiled model. It needs neither the mixin nor the option.
+        x: One batch of inputs, or a `tf.data.Dataset` of batches. Sizes are for this many rows.
+        y: The targets.
+        sample_weight: As for `fit`.
+    """
+    model = with_accumulation(model)
+    if not model.compiled:
+        raise ValueError("`explain` needs a compiled model. Call `compile` first.")
+    data = feeding.batches(model, x, y, sample_weight)[0]
+    settings = settings_of(model)
+    if not settings.split:
+        settings = dataclasses.replace(
+            settings,
+            accumulation_steps=None,
+            samples_per_update=None,
+            partial_window="flush",
+            micro_batch_size="auto",
+        )
+    rows = int(batching.count_rows(data))
+    try:
+        with distribute.scope(model.distribute_strategy):
+            program = planning.trace(
+                model, settings, "train", model.train_step, Signature.of([data]), rows
+            ).planned()
+    except planning.NoPlan as reason:
+        return Explanation(1, no_plan=str(reason))
+    found = Findings(model, program, rows)
+    reasons = [
+        ("a later loop needs its result" if meet else _OTHER_LOOPS[bool(loop.meets)], meet)
+        for loop, meet in zip(program.loops, found.loops(), strict=True)
+    ]
+    return Explanation(len(reasons), tuple(found.whole), tuple(found.trusted), None, reasons)
+
+
+_OTHER_LOOPS = {True: "the sums for the update and the logs", False: "restores what was not kept"}

@@ -1,0 +1,62 @@
+"""What it takes to compare a step on a whole batch with the same step on its parts."""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Iterator
+
+import keras
+import tensorflow as tf
+
+from keras_accum._support import keras_internals
+from keras_accum.backend.tensorflow.runtime import distribute
+from keras_accum.backend.tensorflow.runtime.capture import batch_norms
+from keras_accum.models import model_state
+
+# By the coarsest type that the model computes in.
+_TOLERANCES = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 1e-4}
+
+
+def tolerance(model: keras.Model) -> float:
+    """The relative error that rounding can explain."""
+    dtypes = {layer.compute_dtype for layer in keras_internals.all_layers(model)}
+    dtypes.add(keras.config.floatx())  # The losses' type.
+    return next((allowed for dtype, allowed in _TOLERANCES.items() if dtype in dtypes), 1e-8)
+
+
+@contextlib.contextmanager
+def conditions(model: keras.Model) -> Iterator[None]:
+    """Runs the model on one device, at full precision, without Keras's noise and its warnings."""
+    with _without_tensor_float(), warnings.catch_warnings(), _noise_off(model):
+        warnings.simplefilter("ignore")
+        with distribute.as_one_device(model.distribute_strategy):
+            yield
+
+
+@contextlib.contextmanager
+def _without_tensor_float() -> Iterator[None]:
+    """With it, two right results differ by about 1e-3 on a recent GPU."""
+    was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
+
+
+@contextlib.contextmanager
+def _noise_off(model: keras.Model) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for layer in keras_internals.all_layers(model):
+            is_stock = type(layer).call.__module__.startswith(("keras.", "keras_hub."))
+            mixes_rows = isinstance(layer, keras.layers.MixUp | keras.layers.CutMix)
+            is_noise = (
+                is_stock and keras_internals.seed_generators(layer) and not batch_norms(layer)
+            )
+            if (
+                is_noise
+                and not mixes_rows
+                and "training" in inspect.signature(layer.call).parameters
+            ):
+                stack.enter_context(model_state.in_mode(layer, training=False))
+        yield

@@ -1,0 +1,389 @@
+"""`AccumulatingOptimizer`: the accumulator behind Keras's optimizer interface."""
+
+import contextlib
+import math
+import numbers
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_accum._support import checks, keras_internals
+from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
+from keras_accum.window import update
+from keras_accum.window.accumulator import Accumulator
+from keras_accum.window.saving import SavedState
+from keras_accum.window.sums import read
+
+# Settings that every Keras optimizer has. Here they are the inner optimizer's.
+_FORWARDED = frozenset(
+    {"weight_decay", "clipnorm", "clipvalue", "global_clipnorm"}
+    | {"use_ema", "ema_momentum", "ema_overwrite_frequency"}
+)
+_FIXED = ("reduction", "skip_nonfinite", "adaptive_clip", "track_norm")
+
+
+# Being a `LossScaleOptimizer` keeps `compile` from putting one around it.
+@keras.saving.register_keras_serializable(package="keras_accum")
+class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
+    """Updates once every `steps` calls, with the gradient of all of them.
+
+    It is equal to this loop, on any number of replicas:
+
+        total = 0
+        for micro_batch in window:
+            total += weight(micro_batch) * gradient(micro_batch)
+        inner_optimizer.apply(total / sum(weight(micro_batch) for micro_batch in window))
+
+    Under the global policy `mixed_float16` it also scales the loss.
+
+    Args:
+        inner_optimizer: An optimizer or its name. A `LossScaleOptimizer` is unwrapped and
+            supplies the loss scale's settings, as does a `loss_scale_factor`.
+        steps: The number of micro-batches in a window.
+        reduction: `"mean"` or `"sum"`, of the window's gradients.
+        skip_nonfinite: Whether to drop a window whose gradient is not finite. With loss scaling
+            that always happens.
+        adaptive_clip: The largest ratio of a unit's gradient norm to its weights' norm.
+        track_norm: Whether to keep each update's `gradient_norm`.
+        name: The optimizer's name.
+    """
+
+    def __init__(
+        self,
+        inner_optimizer: keras.Optimizer | str,
+        steps: int,
+        *,
+        reduction: str = "mean",
+        skip_nonfinite: bool = False,
+        adaptive_clip: float | None = None,
+        track_norm: bool = False,
+        name: str | None = None,
+    ) -> None:
+        checks.tensorflow_backend()
+        steps = checks.positive_int("steps", steps)
+        checks.one_of("reduction", reduction, "mean", "sum")
+        checks.one_of("skip_nonfinite", skip_nonfinite, False, True)
+        checks.one_of("track_norm", track_norm, False, True)
+        adaptive_clip = _check_adaptive_clip(adaptive_clip)
+        inner, scale_settings = _unwrap(inner_optimizer)
+        with distribute.scope(keras_internals.strategy_of_optimizer(inner)):
+            # The rate is a function so that Keras makes no variable for it.
+            keras.Optimizer.__init__(self, learning_rate=float, name=name)
+        for setting in _FORWARDED:
+            delattr(self, setting)
+        self._accumulator = Accumulator(
+            inner,
+            steps,
+            scale_settings,
+            reduction=reduction,
+            skip_nonfinite=skip_nonfinite,
+            adaptive_clip=adaptive_clip,
+            track_norm=track_norm,
+        )
+        self._accumulation = SavedState(self._accumulator)
+
+    @property
+    def inner_optimizer(self) -> keras.Optimizer:
+        """The optimizer that makes the updates."""
+        return self._accumulator.inner
+
+    @property
+    def steps(self) -> int:
+        """The number of micro-batches in a window. A new value holds from the next window on."""
+        return read(self._accumulator.changed_steps) or self._accumulator.configured_steps
+
+    @steps.setter
+    def steps(self, value: int) -> None:
+        if self._accumulator.sized_by:
+            raise ValueError(
+                f"`steps` has no effect on a model compiled with `{self._accumulator.sized_by}`. "
+                "Compile with `accumulation_steps` to change the window as training goes."
+            )
+        self._accumulator.changed_steps.assign(checks.positive_int("steps", value))
+
+    @property
+    def pending_steps(self) -> tf.Tensor:
+        """The number of micro-batches in the unfinished window."""
+        return tf.identity(self._accumulator.window.pending)
+
+    @property
+    def has_updated(self) -> tf.Tensor:
+        """Whether the last `apply` or `flush` made an update."""
+        return self._accumulator.has_updated()
+
+    @property
+    def gradient_norm(self) -> tf.Tensor:
+        """The last update's global gradient norm, unscaled and before any clipping."""
+        if self._accumulator.norm is None:
+            raise AttributeError  # `__getattr__` has the message.
+        return tf.identity(self._accumulator.norm)
+
+    @property
+    def skipped_updates(self) -> tf.Tensor:
+        """The number of windows that were dropped for a gradient that was not finite."""
+        return tf.identity(self._accumulator.skipped)
+
+    @property
+    def loss_scale(self) -> tf.Tensor:
+        """What `scale_loss` multiplies by now: 1 without loss scaling."""
+        scale = self._accumulator.loss_scale
+        return scale.value() if scale.enabled else tf.constant(1.0)
+
+    dynamic_scale = loss_scale  # `LossScaleOptimizer`'s name for it.
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        accumulator = self._accumulator
+        fixed = [*accumulator.inner.variables, *accumulator.counters(), *accumulator.window.state()]
+        return [*fixed, *accumulator.window.open_moments()]
+
+    @property
+    def built(self) -> bool:
+        return "_accumulator" in vars(self) and self._accumulator.built
+
+    @built.setter
+    def built(self, _: bool) -> None:
+        pass
+
+    def build(self, var_list: Sequence[Any]) -> None:
+        strategy = self._accumulator.strategy
+        for variable in var_list:
+            made_under = keras_internals.strategy_of_variable(variable)
+            # A strategy with one device leaves no mark on its variables.
+            is_marked = made_under is not None or tf_internals.replicas_of(strategy) > 1
+            if is_marked and not (distribute.is_hidden() and distribute.is_default(strategy)):
+                distribute.check_same(made_under, strategy)
+        self._accumulator.build(var_list)
+        self._accumulation.deliver()
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(
+        self,
+        grads: Sequence[Any],
+        trainable_variables: Sequence[Any] | None = None,
+        weight: Any = None,
+    ) -> None:
+        """Adds one micro-batch's gradients, and updates if that fills the window.
+
+        Args:
+            grads: The gradients. Under a strategy, as for any Keras optimizer, those of a loss
+                that is divided by the number of replicas. Keras's losses do that themselves.
+            trainable_variables: Their variables. A built optimizer knows them.
+            weight: What this replica's loss was averaged over, such as rows or tokens. The
+                default is 1.
+        """
+        accumulator, grads = self._accumulator, list(grads)
+        if not grads:
+            return
+        weight = _check_weight(weight)
+        variables = list(
+            accumulator.targets if trainable_variables is None else trainable_variables
+        )
+        _check_gradients(grads, variables)
+        ensure_built(self, variables)
+        distribute.check_in_replica(accumulator.strategy)
+        accumulator.indices(variables)
+        grads, variables = keras_internals.drop_missing(self, grads, variables)
+        accumulator.receive(grads, variables, weight)
+
+    def apply_gradients(self, grads_and_vars: Iterable[Any], weight: Any = None) -> keras.Variable:
+        """`apply` for pairs of gradient and variable. Returns `iterations`."""
+        pairs = list(grads_and_vars)
+        self.apply([pair[0] for pair in pairs], [pair[1] for pair in pairs], weight)
+        return self.iterations
+
+    @tf.autograph.experimental.do_not_convert
+    def scale_loss(self, loss: Any) -> Any:
+        """Scales a micro-batch's loss. `apply` then unscales its gradients."""
+        return self._accumulator.loss_scale.scale_loss(loss)
+
+    @tf.autograph.experimental.do_not_convert
+    def flush(self) -> None:
+        """Applies an unfinished window at its real size. With several workers, all must call it."""
+        with distribute.scope(self._accumulator.strategy):
+            self._accumulator.flush()
+
+    @tf.autograph.experimental.do_not_convert
+    def reset(self) -> None:
+        """Drops an unfinished window."""
+        self._accumulation.waiting_sums = []
+        with distribute.scope(self._accumulator.strategy):
+            self._accumulator.reset()
+
+    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        self.flush()
+        # Before the first update there is no average to put into the weights.
+        if self.built and read(self.iterations) > 0:
+            self.inner_optimizer.finalize_variable_values(var_list)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Takes values for `variables`, or for the inner optimizer's alone."""
+        self._accumulation.set_weights(weights)
+
+    def stateless_apply(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError("The TensorFlow backend has no `stateless_apply`. Use `apply`.")
+
+    def save_own_variables(self, store: Any) -> None:
+        self._accumulation.save_inner(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        self._accumulation.load_inner(store)
+
+    def get_config(self) -> dict[str, Any]:
+        tracks = {"track_norm": True} if self.track_norm else {}
+        return {
+            **tracks,
+            "format_version": checks.FORMAT_VERSION,
+            "name": self.name,
+            "inner_optimizer": keras.optimizers.serialize(self.inner_optimizer),
+            "steps": self.steps,
+            "reduction": self.reduction,
+            "skip_nonfinite": self._accumulator.skip_nonfinite,
+            "adaptive_clip": self._accumulator.adaptive_clip,
+            "loss_scale": self._accumulator.loss_scale.get_config(),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        config = dict(config)
+        checks.readable_format(config.pop("format_version", None))
+        scale = config.pop("loss_scale")
+        inner = keras.saving.deserialize_keras_object(config.pop("inner_optimizer"), custom_objects)
+        optimizer = cls(inner, **config)
+        optimizer._accumulator.loss_scale.set_config(scale)
+        return optimizer
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "_accumulator" not in vars(self):
+            raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+        if name == "gradient_norm":
+            raise AttributeError(
+                "This optimizer keeps no `gradient_norm`. Make it with `track_norm=True`."
+            )
+        if name == "track_norm":
+            return self._accumulator.norm is not None
+        if name in _FIXED:
+            return getattr(self._accumulator, name)
+        return getattr(self.inner_optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_accumulation" not in vars(self) or name.startswith("_") or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        elif name == "loss_scale_factor":
+            # The first thing that a `LossScaleOptimizer` does to its inner optimizer.
+            raise ValueError(
+                "An AccumulatingOptimizer scales the loss itself, so it cannot go inside a "
+                "LossScaleOptimizer or be given a `loss_scale_factor`. Swap them:\n"
+                "  wrong: LossScaleOptimizer(AccumulatingOptimizer(optimizer, steps))\n"
+                "  right: AccumulatingOptimizer(LossScaleOptimizer(optimizer), steps)"
+            )
+        elif name in _FIXED:
+            raise AttributeError(f"`{name}` cannot change. Make a new AccumulatingOptimizer.")
+        elif name not in vars(self) and hasattr(self.inner_optimizer, name):
+            setattr(self.inner_optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        # Keras saves every optimizer that it finds here, and the inner one is saved already.
+        return [name for name in super().__dir__() if name != "inner_optimizer"]
+
+
+def accumulator_of(optimizer: AccumulatingOptimizer) -> Accumulator:
+    return optimizer._accumulator
+
+
+@contextlib.contextmanager
+def standing_in(optimizer: AccumulatingOptimizer, accumulator: Accumulator) -> Iterator[None]:
+    """For a while, the wrapper has another accumulator, and its own is left alone."""
+    own = {name: vars(optimizer)[name] for name in ("_accumulator", "_accumulation")}
+    optimizer.__dict__.update(_accumulator=accumulator, _accumulation=SavedState(accumulator))
+    try:
+        yield
+    finally:
+        optimizer.__dict__.update(own)
+
+
+def saved_state_of(optimizer: AccumulatingOptimizer) -> SavedState:
+    return optimizer._accumulation
+
+
+def ensure_built(optimizer: AccumulatingOptimizer, variables: Sequence[Any]) -> None:
+    """Each replica calls it. Loaded state that did not fit raises again, and is never skipped."""
+    if not optimizer.built or optimizer._accumulation.is_waiting():
+        distribute.once(lambda: optimizer.build(variables))
+
+
+def _unwrap(optimizer: Any) -> tuple[keras.Optimizer, keras.Optimizer | None]:
+    """Returns the optimizer that updates, and the `LossScaleOptimizer` that was around it."""
+    checks.keras_3(type(optimizer))
+    inner, scale_settings = keras.optimizers.get(optimizer), None
+    if inner is None:
+        raise ValueError('`inner_optimizer` must be an optimizer or a name, such as "adam".')
+    if isinstance(inner, keras.optimizers.LossScaleOptimizer) and not _accumulates(inner):
+        inner, scale_settings = inner.inner_optimizer, inner
+    if any(map(_accumulates, [inner, *update.leaves(inner)])):
+        raise ValueError(
+            f"The inner optimizer '{inner.name}' accumulates gradients already. Pass a plain one, "
+            "without `gradient_accumulation_steps`, and give the whole window as `steps`."
+        )
+    strategy = keras_internals.strategy_of_optimizer(inner)
+    distribute.check_supported(strategy)
+    if distribute.active():
+        distribute.check_same(distribute.current(), strategy)
+    return inner, scale_settings
+
+
+def _accumulates(optimizer: keras.Optimizer) -> bool:
+    return isinstance(optimizer, AccumulatingOptimizer) or bool(
+        optimizer.gradient_accumulation_steps
+    )
+
+
+def _check_adaptive_clip(value: Any) -> float | None:
+    if value is None:
+        return None
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not 0 < float(value) < math.inf
+    ):
+        raise ValueError(
+            "`adaptive_clip` must be a positive number or None. Received: "
+            f"adaptive_clip={value!r}. 0.01 is usual."
+        )
+    return float(value)
+
+
+def _check_weight(weight: Any) -> tf.Tensor | None:
+    if weight is None:
+        return None
+    tensor = tf.cast(tf.convert_to_tensor(weight, dtype_hint="float64"), "float64")
+    known = tf.get_static_value(tensor)
+    if tensor.shape.rank or (known is not None and not 0 <= known < math.inf):
+        raise ValueError(
+            f"`weight` must be one finite number of 0 or more. Received: weight={weight}. Pass "
+            "the number of rows or tokens that the loss was averaged over."
+        )
+    return tensor
+
+
+def _check_gradients(gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+    """Before anything is added, so that a bad call leaves the window as it was."""
+    if len(gradients) != len(variables):
+        raise ValueError(
+            f"Each variable needs one gradient. Received {len(gradients)} gradients for "
+            f"{len(variables)} variables. Pass both lists: `apply(grads, variables)`."
+        )
+    for gradient, variable in zip(gradients, variables, strict=True):
+        shape = None if isinstance(gradient, tf.IndexedSlices) else getattr(gradient, "shape", None)
+        if not tf.TensorShape(shape).is_compatible_with(variable.shape):
+            raise ValueError(
+                f"Variable '{variable.name}' has shape {variable.shape}, but its gradient has "
+                f"shape {shape}. Pass gradients and variables in the same order."
+            )

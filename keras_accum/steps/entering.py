@@ -1,0 +1,117 @@
+"""Leads each call of a step, and of `compile`, through the mixin, wherever its class defines it."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum._support.settings import Settings
+from keras_accum.backend.tensorflow.runtime import tf_internals
+from keras_accum.models.step import inherited_of
+
+_PHASES = ("train", "test", "predict")
+_OPTIONS = tuple(field.name for field in dataclasses.fields(Settings))
+
+
+def _entering(phase: str, method: Callable[..., Any]) -> Any:
+    """The outermost call goes to the model's `Step`. Those within it run as they are written."""
+
+    def entered(self: Any, *args: Any, **kwargs: Any) -> Any:
+        step = _idle_step(self)
+        if step is None or len(args) + ("data" in kwargs) != 1:
+            own = _plain(method) if inherited_of(self) else method
+            return own.__get__(self)(*args, **kwargs)
+        return _run(step, phase, method, args, kwargs)
+
+    return entered
+
+
+@tf.autograph.experimental.do_not_convert
+def _idle_step(model: Any) -> Any:
+    # A class from `without_accumulation` keeps these methods.
+    has_mixin = hasattr(model, "_current_step")
+    return model._current_step() if has_mixin and not inherited_of(model) else None
+
+
+@tf.autograph.experimental.do_not_convert
+def _run(step: Any, phase: str, method: Any, args: Any, kwargs: Any) -> Any:
+    kwargs = dict(kwargs)
+    data = args[0] if args else kwargs.pop("data")
+    bound = _plain(method).__get__(step.model)
+    return step.run(phase, functools.partial(bound, **kwargs) if kwargs else bound, data)
+
+
+@tf.autograph.experimental.do_not_convert
+@functools.cache
+def _plain(method: Any) -> Any:
+    """A step under `@tf.function` as a function again: its graph must be ours to watch."""
+    python = getattr(method, "python_function", None)
+    return method if python is None else tf_internals.with_autograph(python)
+
+
+def mixins(phase: str) -> Callable[[Callable[[Any], Any]], Any]:
+    """Makes the mixin's own step from a method that returns the one after it."""
+
+    def decorate(following: Callable[[Any], Any]) -> Any:
+        @tf.autograph.experimental.do_not_convert
+        def method(self: Any, data: Any) -> Any:
+            run, inherited = following(self), inherited_of(self)
+            if inherited is None:
+                return run(data)
+            is_traced = hasattr(run, "python_function")
+            return inherited(phase, _plain_bound(self, run) if is_traced else run, data)
+
+        entered = _entering(phase, method)
+        entered.__name__, entered.as_written = f"{phase}_step", None
+        return entered
+
+    return decorate
+
+
+def _plain_bound(model: Any, bound: Any) -> Any:
+    owner = next(
+        c for c in type(model).__mro__ if hasattr(vars(c).get(bound.__name__), "python_function")
+    )
+    return _plain(vars(owner)[bound.__name__]).__get__(model)
+
+
+def wrap_own_methods(cls: type, mixin: type, compile_with: Callable[..., None]) -> None:
+    """For the methods that come before the mixin's in a new class."""
+    if mixin not in cls.__mro__:
+        return
+    for name in (*(f"{phase}_step" for phase in _PHASES), "compile"):
+        owner = next(base for base in cls.__mro__ if name in vars(base))
+        method = vars(owner)[name]
+        if owner is not mixin and not hasattr(method, "as_written"):
+            if name == "compile":
+                wrapper = _compiling(method, compile_with)
+            else:
+                wrapper = _entering(name.removesuffix("_step"), method)
+            functools.update_wrapper(wrapper, method, updated=())
+            wrapper.as_written = method
+            setattr(cls, name, wrapper)
+
+
+def _compiling(method: Callable[..., Any], compile_with: Callable[..., None]) -> Any:
+    """A `compile` of the user's own need neither take the mixin's options nor pass them on."""
+    parameters = inspect.signature(method).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+    def compile(self: Any, *args: Any, **kwargs: Any) -> None:
+        options = {
+            name: kwargs[name] for name in _OPTIONS if name in kwargs and name not in parameters
+        }
+        if not options or not hasattr(self, "_current_step"):
+            return method(self, *args, **kwargs)
+        if takes_any:
+            method(self, *args, **kwargs)
+            if self._accumulation_settings.size_option:
+                return None
+            return compile_with(self, lambda: None, Settings(**options), (), {})
+        own = {name: value for name, value in kwargs.items() if name not in options}
+        return compile_with(self, method.__get__(self), Settings(**options), args, own)
+
+    return compile

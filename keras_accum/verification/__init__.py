@@ -1,1 +1,0 @@
-"""`verify`: trial runs of one batch, and the report on them."""

@@ -1,0 +1,214 @@
+"""The optimizer's state in `.keras` and `.weights.h5` files.
+
+The inner optimizer's variables lie where Keras puts a plain optimizer's, so files move between
+plain models and ours. Everything else lies in a group of its own, by name.
+"""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_accum._support import checks, keras_internals
+from keras_accum.backend.tensorflow.runtime import distribute
+from keras_accum.window.accumulator import Accumulator
+from keras_accum.window.sums import read
+
+Arrays = Sequence[np.ndarray]
+
+# Every optimizer has at most these before it is built: `iterations` and the learning rate.
+_UNBUILT = 2
+# A `LossScaleOptimizer` saves those two, its counter and its scale, then its inner optimizer's.
+_LOSS_SCALE_PREFIX = 4
+_ADVICE = (
+    "To resume, use the same optimizer and the same trainable layers. To take the model's weights "
+    "alone, call `load_weights` before `compile`, or `load_model(compile=False)`."
+)
+
+
+class Position(NamedTuple):
+    """Where in a `fit` a window is open. `steps` is the epoch's length, or -1 if unknown."""
+
+    epoch: int
+    steps: int
+    # Whether that `fit` was this process's own, and not a file's.
+    is_live: bool = False
+
+
+class SavedState(keras_internals.Saveable):
+    """Writes and reads an accumulator. What is read before the build waits for it.
+
+    Attributes:
+        variables: Gives the variables to build for, if a model has handed that down.
+        position: Set for as long as an epoch lasts, and by a file that was written then.
+    """
+
+    def __init__(self, accumulator: Accumulator) -> None:
+        self.accumulator = accumulator
+        self.variables: Callable[[], Sequence[Any]] | None = None
+        self.position: Position | None = None
+        self.waiting_inner: Arrays = []
+        self.waiting_sums: Arrays = []
+        self._read_inner: Arrays = []
+        self._loaded_at_once = 0
+        self._is_other_kind = False
+
+    def save_inner(self, store: Any) -> None:
+        arrays = [variable.numpy() for variable in self.accumulator.inner.variables]
+        for i, array in enumerate([*arrays, *self.waiting_inner[len(arrays) :]]):
+            store[str(i)] = array
+
+    def load_inner(self, store: Any) -> None:
+        """Keras goes on to `load_own_variables`, where the rest of the file decides what fits."""
+        self._read_inner = [np.array(store[str(i)]) for i in range(len(store.keys()))]
+
+    def save_own_variables(self, store: Any) -> None:
+        accumulator, window = self.accumulator, self.accumulator.window
+        store["format_version"] = np.array(checks.FORMAT_VERSION)
+        store["kind"] = self._kind()
+        for variable in self._named():
+            store[variable.name] = variable.numpy()
+        if read(window.pending):
+            sums = [v.numpy() for v in self._sums()] if accumulator.built else self.waiting_sums
+            for i, array in enumerate(sums):
+                store[f"sum_{i}"] = array
+            store["moments"] = window.moments.to_array()
+            if self.position:
+                store["position"] = np.array(self.position[:2])
+
+    def load_own_variables(self, store: Mapping[str, Any]) -> None:
+        accumulator = self.accumulator
+        saved = {name: np.array(store[name]) for name in store.keys()}  # noqa: SIM118
+        if saved:
+            checks.readable_format(int(saved["format_version"]))
+        arrays, self._read_inner = self._read_inner, []
+        sums = [saved[f"sum_{i}"] for i in range(sum(name.startswith("sum_") for name in saved))]
+        self._is_other_kind = not np.array_equal(saved.get("kind", self._kind()), self._kind())
+        if self.variables and (sums or len(arrays) > _UNBUILT):
+            accumulator.build(self.variables())
+        scale = arrays[2:_LOSS_SCALE_PREFIX] if _is_loss_scale_state(arrays) else []
+        arrays = arrays[_LOSS_SCALE_PREFIX:] if scale else arrays
+        variables = accumulator.inner.variables
+        if len(arrays) <= _UNBUILT and not (arrays and arrays[0]):
+            # Saved before any update, so there are no slots to restore.
+            if len(arrays) == len(variables):
+                _assign(variables, arrays, "the inner optimizer")
+            arrays = []
+        if accumulator.built and not self._fits(arrays, sums):
+            return
+        with distribute.scope(accumulator.strategy):
+            accumulator.reset()
+            if saved:
+                _assign(self._named(), [saved[v.name] for v in self._named()], "the window")
+            if scale:
+                _assign(
+                    [accumulator.loss_scale.finite_streak, accumulator.loss_scale.scale],
+                    scale,
+                    "the loss scale",
+                )
+            if sums:
+                accumulator.window.moments.from_array(saved["moments"])
+            self.position = Position(*saved["position"].tolist()) if "position" in saved else None
+            self._loaded_at_once = (
+                0 if accumulator.inner.built else min(len(variables), len(arrays))
+            )
+            first = self._loaded_at_once
+            _assign(variables[:first], arrays[:first], "the inner optimizer")
+            self.waiting_inner, self.waiting_sums = arrays, sums
+            if accumulator.built:
+                self.deliver()
+
+    def set_weights(self, arrays: Arrays) -> None:
+        accumulator, window = self.accumulator, self.accumulator.window
+        variables = accumulator.inner.variables
+        if len(arrays) == len(variables):
+            _assign(variables, arrays, "the optimizer")
+            return
+        variables = [*variables, *accumulator.counters(), *window.state()]
+        has_moments = len(arrays) == len(variables) + 1 and np.ndim(arrays[-1]) == 3
+        _assign(variables, arrays[:-1] if has_moments else arrays, "the optimizer")
+        window.moments.from_array(arrays[-1] if has_moments else None)
+
+    def is_waiting(self) -> bool:
+        return bool(self.waiting_inner or self.waiting_sums)
+
+    def deliver(self) -> None:
+        """Assigns what waited for the build."""
+
+        def assign() -> None:
+            accumulator, first = self.accumulator, self._loaded_at_once
+            if not self._fits(self.waiting_inner, self.waiting_sums):
+                accumulator.inner.iterations.assign(0)
+                return
+            # The first ones were loaded at once, and a callback may have set the rate since.
+            if self.waiting_inner:
+                variables = accumulator.inner.variables
+                _assign(variables[first:], self.waiting_inner[first:], "the inner optimizer")
+            if self.waiting_sums:
+                _assign(self._sums(), self.waiting_sums, "the unfinished window")
+            if read(accumulator.window.pending) and not accumulator.window.seen.numpy().any():
+                self._leave_behind("The window's counters were restored, but not its gradients.")
+
+        distribute.create(self.accumulator.strategy, assign)
+        self.waiting_inner, self.waiting_sums = [], []
+
+    def _fits(self, arrays: Arrays, sums: Arrays) -> bool:
+        """Another kind of optimizer is a mistake. A model that has changed must still open."""
+        problem = None
+        if arrays:
+            problem = _misfit(self.accumulator.inner.variables, arrays, "the inner optimizer")
+        if sums and not problem:
+            problem = _misfit(self._sums(), sums, "the unfinished window")
+        if problem and self._is_other_kind:
+            raise ValueError(f"{problem} {_ADVICE}")
+        if problem:
+            self._leave_behind(f"{problem} Perhaps layers were frozen or added after training.")
+        return not problem
+
+    def _leave_behind(self, problem: str) -> None:
+        with distribute.scope(self.accumulator.strategy):
+            self.accumulator.reset()
+        self.waiting_inner, self.waiting_sums = [], []
+        warnings.warn(
+            f"{problem} The model's weights were loaded, and the optimizer's state was left "
+            "behind. To resume exactly, build the optimizer for the same variables first.",
+            stacklevel=2,
+        )
+
+    def _kind(self) -> np.ndarray:
+        return np.frombuffer(type(self.accumulator.inner).__name__.encode(), "uint8")
+
+    def _named(self) -> list[keras.Variable]:
+        window = self.accumulator.window
+        scalars = [window.pending, window.length, window.rows, window.weight]
+        return [*scalars, *self.accumulator.counters()]
+
+    def _sums(self) -> list[keras.Variable]:
+        return [self.accumulator.window.seen, *self.accumulator.window.sums]
+
+
+def _is_loss_scale_state(arrays: Arrays) -> bool:
+    """Only a `LossScaleOptimizer` starts with these scalars and a learning rate of 0."""
+    head = arrays[: _LOSS_SCALE_PREFIX + 1]
+    kinds = "".join(array.dtype.kind for array in head if array.shape == ())
+    return kinds == "ififi" and not head[1]
+
+
+def _misfit(variables: Sequence[keras.Variable], arrays: Arrays, owner: str) -> str | None:
+    ours, theirs = ([tuple(v.shape) for v in values] for values in (variables, arrays))
+    if ours == theirs:
+        return None
+    difference = "other shapes" if len(ours) == len(theirs) else len(ours)
+    return (
+        f"The saved state of {owner} does not fit: the file has {len(theirs)} variables and "
+        f"this optimizer has {difference}."
+    )
+
+
+def _assign(variables: Sequence[keras.Variable], arrays: Arrays, owner: str) -> None:
+    if problem := _misfit(variables, arrays, owner):
+        raise ValueError(f"{problem} {_ADVICE}")
+    for variable, array in zip(variables, arrays, strict=True):
+        variable.assign(array)

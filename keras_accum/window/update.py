@@ -1,0 +1,103 @@
+"""One call of the inner optimizer, on a gradient that all replicas share."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import ops
+
+from keras_accum._support import keras_internals
+from keras_accum._support.hooks import intercept
+from keras_accum.backend.tensorflow.runtime import distribute
+from keras_accum.backend.tensorflow.window import fused
+from keras_accum.window.sums import is_overwritten
+
+
+def leaves(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """The optimizers that do the work: a `MultiOptimizer` has several."""
+    return list(getattr(optimizer, "optimizers", [optimizer]))
+
+
+def clip_adaptively(gradient: Any, weights: Any, limit: float) -> Any:
+    """Caps each unit's gradient norm at `limit` times its weights' norm (Brock et al., 2021).
+
+    A unit is an index of the last axis; a vector is one unit.
+    """
+    dtype = "float64" if gradient.dtype == "float64" else "float32"
+    axes = list(range(len(gradient.shape) - 1)) or None
+
+    def norm(values: Any) -> Any:
+        return ops.sqrt(ops.sum(ops.square(ops.cast(values, dtype)), axes, keepdims=bool(axes)))
+
+    # The floor lets weights that start at zero move.
+    allowed = limit * ops.maximum(norm(weights), 1e-3)
+    return gradient * ops.cast(allowed / ops.maximum(norm(gradient), allowed), gradient.dtype)
+
+
+def run_inner(
+    optimizer: keras.Optimizer,
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
+    gates: Mapping[int, tf.Tensor],
+) -> None:
+    """Runs across replicas.
+
+    Args:
+        optimizer: The inner optimizer.
+        gradients: One for each variable, unscaled and summed over replicas.
+        variables: All that the optimizer was built for.
+        gates: For variables that may have had no gradient in the window, by index, whether they
+            had one. If not, they and their slots stay as they are, as for a `None` gradient.
+    """
+    held = {
+        keras_internals.variable_key(optimizer, variables[i]): (gate, tf.identity(variables[i]))
+        for i, gate in gates.items()
+    }
+
+    def update_step(
+        leaf: keras.Optimizer, original: Callable[..., Any], gradient: Any, variable: Any, rate: Any
+    ) -> None:
+        def step() -> None:
+            if not fused.update(leaf, original.func, gradient, variable, rate):  # type: ignore[attr-defined]
+                original(gradient, variable, rate)
+
+        def undo_decay() -> None:
+            variable.assign(before)
+
+        gate, before = held.get(keras_internals.variable_key(optimizer, variable), (None, None))
+        step() if gate is None else tf.cond(gate, step, undo_decay)
+
+    @contextlib.contextmanager
+    def hooked() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for leaf in leaves(optimizer):
+                hook = functools.partial(update_step, leaf)
+                stack.enter_context(intercept(leaf, "update_step", hook))
+                stack.enter_context(keras_internals.averages_overwrite_locally(leaf))
+            yield
+
+    def apply(gradients: Sequence[Any]) -> None:
+        with hooked(), distribute.already_summed():
+            # As `fit` does, so that a subclass may override either this or `apply`.
+            optimizer.apply_gradients(list(zip(gradients, variables, strict=True)))
+
+    # Hooks belong to a thread, and the strategy decides which one runs `update_step`.
+    with _unscaled(optimizer), hooked():
+        distribute.each(apply, gradients)
+
+    for i, (gate, before) in zip(gates, held.values(), strict=True):
+        if variables[i].constraint is not None or is_overwritten(variables[i]):
+            variables[i].assign(tf.where(gate, variables[i], before))
+
+
+@contextlib.contextmanager
+def _unscaled(optimizer: keras.Optimizer) -> Iterator[None]:
+    """The window has undone a `loss_scale_factor` already."""
+    factor, optimizer.loss_scale_factor = optimizer.loss_scale_factor, None
+    try:
+        yield
+    finally:
+        optimizer.loss_scale_factor = factor
