@@ -28,6 +28,7 @@ lint: $(VENV)/extra-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
 
 benchmark: $(VENV)/extra-benchmark
 	set -e; for name in speed own_steps memory first_step scaling distributed idle; do \

@@ -1,25 +1,23 @@
 """`AccumulationMixin`: where Keras's training calls meet our steps."""
 
-import contextlib
+import functools
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 
+from keras_accum import backend
 from keras_accum._support import checks, keras_internals
 from keras_accum._support.settings import POOLED, Settings
-from keras_accum.backend.tensorflow.runtime import batching, distribute
-from keras_accum.backend.tensorflow.steps import runner
-from keras_accum.backend.tensorflow.steps.split.step import Split
-from keras_accum.backend.tensorflow.trace import blocks
+from keras_accum.models import marks
 from keras_accum.models.step import Step, has_own_step, wrappers
-from keras_accum.optimizer import AccumulatingOptimizer, accumulator_of
+from keras_accum.optimizer import AccumulatingOptimizer
 from keras_accum.steps import compiling, entering, epochs
 from keras_accum.window import pending_moments
+from keras_accum.window.accumulator import accumulator_of
 
 
-class AccumulationMixin(keras_internals.BuildsFromOneReplica):
+class AccumulationMixin(backend.ModelBase):
     """Makes a model train in micro-batches as it would on the large batch.
 
         class Net(keras_accum.AccumulationMixin, keras.Model): ...
@@ -47,7 +45,7 @@ class AccumulationMixin(keras_internals.BuildsFromOneReplica):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        entering.wrap_own_methods(cls, AccumulationMixin, _compile_with)
+        entering.wrap_own_methods(cls, AccumulationMixin)
 
     def compile(
         self: Any,
@@ -86,7 +84,7 @@ class AccumulationMixin(keras_internals.BuildsFromOneReplica):
             batch_norm,
             keep_every,
         )
-        _compile_with(self, super().compile, settings, args, kwargs)  # type: ignore[misc]
+        compiling.compile_with(self, super().compile, settings, args, kwargs)  # type: ignore[misc]
 
     def count_samples(self, data: Any) -> Any:
         """How much a batch holds. Override it to count tokens or graphs in place of rows.
@@ -98,13 +96,13 @@ class AccumulationMixin(keras_internals.BuildsFromOneReplica):
             data: What `train_step` gets. Under a strategy, one replica's share.
         """
         inherited = getattr(super(), "count_samples", None)
-        return inherited(data) if inherited else batching.count_rows(batching.convert(data))
+        return inherited(data) if inherited else backend.count_rows(backend.as_tensors(data))
 
     def _current_step(self: Any) -> Step | None:
         """Follows an optimizer that was assigned without `compile`."""
         step, optimizer = self._accumulation_step, getattr(self, "optimizer", None)
         if step.optimizer is not optimizer if step else wrappers(self, nested=False):
-            start_accumulating(self, self._accumulation_settings)
+            compiling.start_accumulating(self, self._accumulation_settings)
         return self._accumulation_step
 
     def _builds_in_its_step(self: Any) -> bool:
@@ -114,10 +112,7 @@ class AccumulationMixin(keras_internals.BuildsFromOneReplica):
     @property
     def micro_batch_size(self) -> int | None:
         """The rows in a micro-batch. With `"auto"`, the size that is in use, once there is one."""
-        step = self._accumulation_step
-        if not isinstance(step, Split):
-            return None
-        return step.size or (step.auto.chosen if step.auto else None)
+        return self._accumulation_step.micro_batch_size if self._accumulation_step else None
 
     def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
         fit, step = super().fit, self._current_step()  # type: ignore[misc]
@@ -132,26 +127,26 @@ class AccumulationMixin(keras_internals.BuildsFromOneReplica):
             call.arguments["callbacks"] = callbacks
             return fit(*call.args, **call.kwargs)
 
-    @entering.mixins("train")
+    @entering.mixin_step("train")
     def train_step(self) -> Any:
         return super().train_step  # type: ignore[misc]
 
-    @entering.mixins("test")
+    @entering.mixin_step("test")
     def test_step(self) -> Any:
         return super().test_step  # type: ignore[misc]
 
-    @entering.mixins("predict")
+    @entering.mixin_step("predict")
     def predict_step(self) -> Any:
         return super().predict_step  # type: ignore[misc]
 
     def make_train_function(self, force: bool = False) -> Any:
-        return _function(self, "train", super().make_train_function, force)  # type: ignore[misc]
+        return compiling.step_function(self, "train", super().make_train_function, force)  # type: ignore[misc]
 
     def make_test_function(self, force: bool = False) -> Any:
-        return _function(self, "test", super().make_test_function, force)  # type: ignore[misc]
+        return compiling.step_function(self, "test", super().make_test_function, force)  # type: ignore[misc]
 
     def make_predict_function(self, force: bool = False) -> Any:
-        return _function(self, "predict", super().make_predict_function, force)  # type: ignore[misc]
+        return compiling.step_function(self, "predict", super().make_predict_function, force)  # type: ignore[misc]
 
     def reset_metrics(self) -> None:
         super().reset_metrics()  # type: ignore[misc]
@@ -163,9 +158,9 @@ class AccumulationMixin(keras_internals.BuildsFromOneReplica):
         saved, step = state_tree.get("optimizer_variables"), self._current_step()
         is_wrapped = saved and step and isinstance(self.optimizer, AccumulatingOptimizer)
         if is_wrapped and "seen" in saved and not has_own_step(self):
-            with distribute.scope(self.distribute_strategy):
+            with backend.scope(self):
                 self.optimizer.build(self.trainable_variables)
-        with distribute.scope(self.distribute_strategy):
+        with backend.scope(self):
             super().set_state_tree(state_tree)  # type: ignore[misc]
         if is_wrapped:
             accumulator_of(self.optimizer).window.moments.from_array(
@@ -177,14 +172,12 @@ class AccumulationMixin(keras_internals.BuildsFromOneReplica):
         if config and self._accumulation_step is not None:
             saved = self._accumulation_settings.get_config()
             layers = keras_internals.all_layers(self)
-            if marked := [i for i, layer in enumerate(layers) if blocks.is_vouched(layer)]:
+            if marked := [i for i, layer in enumerate(layers) if marks.is_vouched(layer)]:
                 saved["row_wise"] = marked
             config = {**config, "accumulation": saved}
             # `clone_model` makes a plain model, and is about to compile it with this.
             clone = keras_internals.clone_in_the_making(self)
             if clone is not None and not isinstance(clone, AccumulationMixin):
-                from keras_accum.convert import class_with_mixin  # It derives from this class.
-
                 clone.__class__ = class_with_mixin(clone.__class__)
         return config
 
@@ -194,7 +187,7 @@ class AccumulationMixin(keras_internals.BuildsFromOneReplica):
         marked = saved.pop("row_wise", ())
         for i, layer in enumerate(keras_internals.all_layers(self)):
             if i in marked:
-                blocks.row_wise(layer)
+                marks.row_wise(layer)
         settings = Settings.from_config(saved) if saved else Settings()
         inherited = super().compile_from_config  # type: ignore[misc]
         if inherited.__func__ is not keras.Model.compile_from_config:
@@ -211,69 +204,94 @@ class AccumulationMixin(keras_internals.BuildsFromOneReplica):
             if self.built and self.optimizer is not None:
                 self.optimizer.build(self.trainable_variables)
         if saved:
-            start_accumulating(self, settings)
+            compiling.start_accumulating(self, settings)
 
 
-def _compile_with(model: Any, compile_: Any, settings: Settings, args: Any, kwargs: Any) -> None:
-    """Calls a `compile` that knows nothing of the settings, and then acts on them."""
-    with distribute.scope(model.distribute_strategy), _all_or_nothing(model):
-        # An optimizer object is wrapped before Keras can put a loss scale around it. A name or a
-        # default is the model's own to resolve.
-        first = next(iter(inspect.signature(compile_).parameters), None)
-        if args and first in ("optimizer", "args") and _is_optimizer(args[0]):
-            args = (compiling.wrap(model, args[0], settings), *args[1:])
-        elif _is_optimizer(kwargs.get("optimizer")):
-            kwargs = {**kwargs, "optimizer": compiling.wrap(model, kwargs["optimizer"], settings)}
-        compile_(*args, **kwargs)
-        start_accumulating(model, settings, kwargs.get("auto_scale_loss", True))
+# Classes that are given the mixin, or lose it, after they were defined
+
+_CONFIG_KEY = "with_accumulation"
+
+# The module that saved files name for a class that was given the mixin.
+_MODULE = "keras_accum.convert"
+_register = keras.saving.register_keras_serializable("keras_accum", "WithAccumulation")
 
 
-def _is_optimizer(value: Any) -> bool:
-    checks.keras_3(type(value))
-    return isinstance(value, keras.Optimizer)
+@_register
+class _Saved:
+    """What the classes from `with_accumulation` share. They all save under this one's name."""
+
+    def get_config(self) -> dict[str, Any]:
+        plain = plain_copy(self)
+        cls = type(plain)
+        is_public = getattr(keras, cls.__name__, None) is cls
+        origin = {
+            "format_version": checks.FORMAT_VERSION,
+            "module": "keras" if is_public else cls.__module__,
+            "class_name": cls.__name__,
+            "registered_name": None if is_public else keras.saving.get_registered_name(cls),
+        }
+        return {**plain.get_config(), _CONFIG_KEY: origin}
+
+    @classmethod
+    def from_config(cls: Any, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        config = dict(config)
+        if _CONFIG_KEY not in config:
+            return copy_with_mixin(_without_mixin(cls).from_config(config))
+        origin = dict(config.pop(_CONFIG_KEY))
+        checks.readable_format(origin.pop("format_version", None))
+        plain = keras.saving.deserialize_keras_object({**origin, "config": config}, custom_objects)
+        return copy_with_mixin(plain)
+
+    def __reduce__(self) -> Any:
+        # Pickle cannot find a class that was made at run time.
+        return keras_internals.unpickle_model, super().__reduce__()[1]
 
 
-def start_accumulating(model: Any, settings: Settings, auto_scale_loss: bool = True) -> None:
-    """The mixin's part of `compile`, on a model that Keras has compiled."""
-    optimizer = compiling.wrap(model, getattr(model, "optimizer", None), settings)
-    model._accumulation_settings, model._accumulation_step = settings, None
-    if isinstance(optimizer, AccumulatingOptimizer) and model.compiled:
-        keras_internals.set_optimizer(model, optimizer)
-    model._accumulation_step = compiling.make_step(model, settings, auto_scale_loss)
+@functools.cache
+def class_with_mixin(base: type) -> type:
+    if isinstance(base, _SkipsMixin):  # It would skip the mixin again.
+        return base.__bases__[0]
+    # Weights files name a nested model after its class.
+    cls = _register(type(base.__name__, (_Saved, AccumulationMixin, base), {"__module__": _MODULE}))
+    _register(_Saved)  # The name must go on leading to the class that can load them all.
+    return cls
 
 
-def _function(model: Any, phase: str, inherited: Any, force: bool) -> Any:
-    name, step = f"{phase}_function", model._current_step()
-    if getattr(model, name) is None or force:
-        function = step and step.function(phase)
-        is_shared = model.distribute_strategy.num_replicas_in_sync > 1 and phase != "predict"
-        if function is None and is_shared:  # Keras's own fails on several workers.
-            run = runner.on_batch(
-                model, getattr(model, f"{phase}_step"), is_eager=model.run_eagerly
-            )
-            function = runner.on_iterator(run, model.steps_per_execution)
-        if function is None:
-            inherited(force)
-        else:
-            is_counted = step and phase == "train"
-            setattr(model, name, epochs.train_function(step, function) if is_counted else function)
-    return getattr(model, name)
+def copy_with_mixin(model: keras.Model) -> Any:
+    """Returns a model that has the mixin, and shares all of this one's layers and variables."""
+    if isinstance(model, AccumulationMixin):
+        return model
+    return keras_internals.copy_as(model, class_with_mixin(model.__class__))
 
 
-def settings_of(model: AccumulationMixin) -> Settings:
-    return model._accumulation_settings
+def plain_copy(model: keras.Model) -> keras.Model:
+    """Returns a model that lacks the mixin, and shares all of this one's layers and variables."""
+    plain = keras_internals.copy_as(model, _without_mixin(model.__class__))
+    for name in ("_accumulation_settings", "_accumulation_step"):
+        vars(plain).pop(name, None)
+    return plain
 
 
-@contextlib.contextmanager
-def _all_or_nothing(model: keras.Model) -> Iterator[None]:
-    """A refused `compile` must not leave a model that trains without accumulating."""
-    before = dict(vars(model))
-    try:
-        yield
-    except Exception:
-        vars(model).clear()
-        vars(model).update(before)
-        if "optimizer" in before:  # Checkpoints follow assignments, not `vars`.
-            model.optimizer = None
-            model.optimizer = before["optimizer"]
-        raise
+class _SkipsMixin(type):
+    def mro(cls) -> list[type]:
+        return [base for base in super().mro() if base not in AccumulationMixin.__mro__[:-1]]
+
+
+@functools.cache
+def _without_mixin(cls: type) -> Any:
+    if not issubclass(cls, AccumulationMixin):
+        return cls
+    others = [base for base in cls.__bases__ if base not in (_Saved, AccumulationMixin)]
+    defines_nothing = all(
+        name.startswith("__") and not callable(v) for name, v in vars(cls).items()
+    )
+    if defines_nothing and len(others) == 1:
+        return _without_mixin(others[0])
+    # The user's methods call `super()`, which needs their class to stay among the bases.
+    plain = _SkipsMixin(cls.__name__, (cls,), {"__module__": cls.__module__})
+    package, _, name = keras.saving.get_registered_name(cls).rpartition(">")
+    if package:
+        register = keras.saving.register_keras_serializable(package, name)
+        register(plain)
+        register(cls)
+    return plain

@@ -1,27 +1,29 @@
 """`AccumulatingOptimizer`: the accumulator behind Keras's optimizer interface."""
 
-import contextlib
+import dataclasses
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
+import numpy as np
+from keras import ops
 
+from keras_accum import backend
 from keras_accum._support import checks, keras_internals
-from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
+from keras_accum._support.aliases import Tensor
 from keras_accum.window import update
-from keras_accum.window.accumulator import Accumulator
-from keras_accum.window.saving import SavedState
-from keras_accum.window.sums import read
+from keras_accum.window.accumulator import Options
+from keras_accum.window.saving import SavedState, ensure_built
+from keras_accum.window.variables import as_int
 
 # Settings that every Keras optimizer has. Here they are the inner optimizer's.
 _FORWARDED = frozenset(
     {"weight_decay", "clipnorm", "clipvalue", "global_clipnorm"}
     | {"use_ema", "ema_momentum", "ema_overwrite_frequency"}
 )
-_FIXED = ("reduction", "skip_nonfinite", "adaptive_clip", "track_norm")
+_FIXED = tuple(field.name for field in dataclasses.fields(Options))
 
 
 # Being a `LossScaleOptimizer` keeps `compile` from putting one around it.
@@ -68,20 +70,13 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         checks.one_of("track_norm", track_norm, False, True)
         adaptive_clip = _check_adaptive_clip(adaptive_clip)
         inner, scale_settings = _unwrap(inner_optimizer)
-        with distribute.scope(keras_internals.strategy_of_optimizer(inner)):
+        with backend.scope(inner):
             # The rate is a function so that Keras makes no variable for it.
             keras.Optimizer.__init__(self, learning_rate=float, name=name)
         for setting in _FORWARDED:
             delattr(self, setting)
-        self._accumulator = Accumulator(
-            inner,
-            steps,
-            scale_settings,
-            reduction=reduction,
-            skip_nonfinite=skip_nonfinite,
-            adaptive_clip=adaptive_clip,
-            track_norm=track_norm,
-        )
+        options = Options(reduction, skip_nonfinite, adaptive_clip, track_norm)
+        self._accumulator = backend.Accumulator(inner, steps, options, scale_settings)
         self._accumulation = SavedState(self._accumulator)
 
     @property
@@ -92,7 +87,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
     @property
     def steps(self) -> int:
         """The number of micro-batches in a window. A new value holds from the next window on."""
-        return read(self._accumulator.changed_steps) or self._accumulator.configured_steps
+        return as_int(self._accumulator.changed_steps) or self._accumulator.configured_steps
 
     @steps.setter
     def steps(self, value: int) -> None:
@@ -104,32 +99,32 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         self._accumulator.changed_steps.assign(checks.positive_int("steps", value))
 
     @property
-    def pending_steps(self) -> tf.Tensor:
+    def pending_steps(self) -> Tensor:
         """The number of micro-batches in the unfinished window."""
-        return tf.identity(self._accumulator.window.pending)
+        return self._accumulator.runtime.read(self._accumulator.window.pending)
 
     @property
-    def has_updated(self) -> tf.Tensor:
+    def has_updated(self) -> Tensor:
         """Whether the last `apply` or `flush` made an update."""
         return self._accumulator.has_updated()
 
     @property
-    def gradient_norm(self) -> tf.Tensor:
+    def gradient_norm(self) -> Tensor:
         """The last update's global gradient norm, unscaled and before any clipping."""
         if self._accumulator.norm is None:
             raise AttributeError  # `__getattr__` has the message.
-        return tf.identity(self._accumulator.norm)
+        return self._accumulator.runtime.read(self._accumulator.norm)
 
     @property
-    def skipped_updates(self) -> tf.Tensor:
+    def skipped_updates(self) -> Tensor:
         """The number of windows that were dropped for a gradient that was not finite."""
-        return tf.identity(self._accumulator.skipped)
+        return self._accumulator.runtime.read(self._accumulator.skipped)
 
     @property
-    def loss_scale(self) -> tf.Tensor:
+    def loss_scale(self) -> Tensor:
         """What `scale_loss` multiplies by now: 1 without loss scaling."""
         scale = self._accumulator.loss_scale
-        return scale.value() if scale.enabled else tf.constant(1.0)
+        return scale.value() if scale.enabled else ops.ones((), "float32")
 
     dynamic_scale = loss_scale  # `LossScaleOptimizer`'s name for it.
 
@@ -148,17 +143,11 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         pass
 
     def build(self, var_list: Sequence[Any]) -> None:
-        strategy = self._accumulator.strategy
-        for variable in var_list:
-            made_under = keras_internals.strategy_of_variable(variable)
-            # A strategy with one device leaves no mark on its variables.
-            is_marked = made_under is not None or tf_internals.replicas_of(strategy) > 1
-            if is_marked and not (distribute.is_hidden() and distribute.is_default(strategy)):
-                distribute.check_same(made_under, strategy)
+        backend.check_variables(self.inner_optimizer, var_list)
         self._accumulator.build(var_list)
         self._accumulation.deliver()
 
-    @tf.autograph.experimental.do_not_convert
+    @backend.unconverted
     def apply(
         self,
         grads: Sequence[Any],
@@ -183,7 +172,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         )
         _check_gradients(grads, variables)
         ensure_built(self, variables)
-        distribute.check_in_replica(accumulator.strategy)
+        backend.check_in_replica(accumulator.inner)
         accumulator.indices(variables)
         grads, variables = keras_internals.drop_missing(self, grads, variables)
         accumulator.receive(grads, variables, weight)
@@ -194,28 +183,28 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         self.apply([pair[0] for pair in pairs], [pair[1] for pair in pairs], weight)
         return self.iterations
 
-    @tf.autograph.experimental.do_not_convert
+    @backend.unconverted
     def scale_loss(self, loss: Any) -> Any:
         """Scales a micro-batch's loss. `apply` then unscales its gradients."""
         return self._accumulator.loss_scale.scale_loss(loss)
 
-    @tf.autograph.experimental.do_not_convert
+    @backend.unconverted
     def flush(self) -> None:
         """Applies an unfinished window at its real size. With several workers, all must call it."""
-        with distribute.scope(self._accumulator.strategy):
+        with self._accumulator.runtime.scope():
             self._accumulator.flush()
 
-    @tf.autograph.experimental.do_not_convert
+    @backend.unconverted
     def reset(self) -> None:
         """Drops an unfinished window."""
         self._accumulation.waiting_sums = []
-        with distribute.scope(self._accumulator.strategy):
+        with self._accumulator.runtime.scope():
             self._accumulator.reset()
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         self.flush()
         # Before the first update there is no average to put into the weights.
-        if self.built and read(self.iterations) > 0:
+        if self.built and as_int(self.iterations) > 0:
             self.inner_optimizer.finalize_variable_values(var_list)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
@@ -243,8 +232,8 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
             "inner_optimizer": keras.optimizers.serialize(self.inner_optimizer),
             "steps": self.steps,
             "reduction": self.reduction,
-            "skip_nonfinite": self._accumulator.skip_nonfinite,
-            "adaptive_clip": self._accumulator.adaptive_clip,
+            "skip_nonfinite": self.skip_nonfinite,
+            "adaptive_clip": self.adaptive_clip,
             "loss_scale": self._accumulator.loss_scale.get_config(),
         }
 
@@ -265,10 +254,8 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
             raise AttributeError(
                 "This optimizer keeps no `gradient_norm`. Make it with `track_norm=True`."
             )
-        if name == "track_norm":
-            return self._accumulator.norm is not None
         if name in _FIXED:
-            return getattr(self._accumulator, name)
+            return getattr(self._accumulator.options, name)
         return getattr(self.inner_optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -294,31 +281,6 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         return [name for name in super().__dir__() if name != "inner_optimizer"]
 
 
-def accumulator_of(optimizer: AccumulatingOptimizer) -> Accumulator:
-    return optimizer._accumulator
-
-
-@contextlib.contextmanager
-def standing_in(optimizer: AccumulatingOptimizer, accumulator: Accumulator) -> Iterator[None]:
-    """For a while, the wrapper has another accumulator, and its own is left alone."""
-    own = {name: vars(optimizer)[name] for name in ("_accumulator", "_accumulation")}
-    optimizer.__dict__.update(_accumulator=accumulator, _accumulation=SavedState(accumulator))
-    try:
-        yield
-    finally:
-        optimizer.__dict__.update(own)
-
-
-def saved_state_of(optimizer: AccumulatingOptimizer) -> SavedState:
-    return optimizer._accumulation
-
-
-def ensure_built(optimizer: AccumulatingOptimizer, variables: Sequence[Any]) -> None:
-    """Each replica calls it. Loaded state that did not fit raises again, and is never skipped."""
-    if not optimizer.built or optimizer._accumulation.is_waiting():
-        distribute.once(lambda: optimizer.build(variables))
-
-
 def _unwrap(optimizer: Any) -> tuple[keras.Optimizer, keras.Optimizer | None]:
     """Returns the optimizer that updates, and the `LossScaleOptimizer` that was around it."""
     checks.keras_3(type(optimizer))
@@ -332,10 +294,7 @@ def _unwrap(optimizer: Any) -> tuple[keras.Optimizer, keras.Optimizer | None]:
             f"The inner optimizer '{inner.name}' accumulates gradients already. Pass a plain one, "
             "without `gradient_accumulation_steps`, and give the whole window as `steps`."
         )
-    strategy = keras_internals.strategy_of_optimizer(inner)
-    distribute.check_supported(strategy)
-    if distribute.active():
-        distribute.check_same(distribute.current(), strategy)
+    backend.check_optimizer(inner)
     return inner, scale_settings
 
 
@@ -360,12 +319,13 @@ def _check_adaptive_clip(value: Any) -> float | None:
     return float(value)
 
 
-def _check_weight(weight: Any) -> tf.Tensor | None:
+def _check_weight(weight: Any) -> Tensor | None:
     if weight is None:
         return None
-    tensor = tf.cast(tf.convert_to_tensor(weight, dtype_hint="float64"), "float64")
-    known = tf.get_static_value(tensor)
-    if tensor.shape.rank or (known is not None and not 0 <= known < math.inf):
+    given = weight if ops.is_tensor(weight) else np.asarray(weight, "float64")
+    tensor = ops.convert_to_tensor(given, "float64")
+    known = backend.known_value(tensor)
+    if not backend.may_have_shape(tensor, ()) or (known is not None and not 0 <= known < math.inf):
         raise ValueError(
             f"`weight` must be one finite number of 0 or more. Received: weight={weight}. Pass "
             "the number of rows or tokens that the loss was averaged over."
@@ -381,9 +341,8 @@ def _check_gradients(gradients: Sequence[Any], variables: Sequence[Any]) -> None
             f"{len(variables)} variables. Pass both lists: `apply(grads, variables)`."
         )
     for gradient, variable in zip(gradients, variables, strict=True):
-        shape = None if isinstance(gradient, tf.IndexedSlices) else getattr(gradient, "shape", None)
-        if not tf.TensorShape(shape).is_compatible_with(variable.shape):
+        if not backend.may_have_shape(gradient, variable.shape):
             raise ValueError(
                 f"Variable '{variable.name}' has shape {variable.shape}, but its gradient has "
-                f"shape {shape}. Pass gradients and variables in the same order."
+                f"shape {gradient.shape}. Pass gradients and variables in the same order."
             )

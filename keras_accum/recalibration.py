@@ -1,30 +1,16 @@
 """Statistics over a whole data set, one batch at a time."""
 
 import contextlib
-import functools
-import os
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
+from keras_accum import backend
 from keras_accum._support import checks, keras_internals
-from keras_accum._support.graphs import reach
-from keras_accum._support.hooks import intercept
-from keras_accum.backend.tensorflow.runtime import batching, distribute, feeding
-from keras_accum.backend.tensorflow.runtime.capture import (
-    Call,
-    batch_norms,
-    capture,
-    check_poolable,
-)
-from keras_accum.models import model_state
-from keras_accum.statistics import moments
-
-Normalization = keras.layers.Normalization
+from keras_accum.statistics import norm_layers
 
 
 def recalibrate_statistics(
@@ -53,161 +39,27 @@ def recalibrate_statistics(
     checks.one_of("verbose", verbose, "auto", 0, 1, 2, False, True)
     batch_size = None if batch_size is None else checks.positive_int("batch_size", batch_size)
     steps = None if steps is None else checks.positive_int("steps", steps)
-    distribute.check_supported(model.distribute_strategy)
-    check_poolable(batch_norms(model))
-    dataset, length = _batches(model, data, batch_size, steps)
+    backend.check_model(model)
+    norm_layers.check_poolable(norm_layers.batch_norms(model))
 
-    with distribute.scope(model.distribute_strategy), contextlib.ExitStack() as stack:
-        rounds = _rounds(model, _first(dataset))
-        if len(rounds) > 1 and isinstance(data, Iterator):
-            # A generator runs once. Later rounds read it from disk, so memory stays constant.
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-            dataset = dataset.cache(os.path.join(folder, "batches"))
-        dataset = model.distribute_strategy.experimental_distribute_dataset(dataset)
-        layers = [layer for group in rounds for layer in group]
-        before = model_state.Snapshot(
-            variable for layer in layers for variable in _statistics(layer)
-        )
-        try:
-            for group in rounds:
-                bar = keras.utils.Progbar(length, verbose=1 if verbose == "auto" else int(verbose))
-                for layer, pooled in zip(group, _stream(model, group, dataset, bar), strict=True):
-                    _assign(layer, pooled)
-                _refresh(model, group)
-        except BaseException:
-            before.restore()
-            _refresh(model, layers)
-            raise
+    def use(layers: Sequence[keras.Layer], found: Sequence[np.ndarray]) -> None:
+        variables = [variable for layer in layers for variable in norm_layers.statistics(layer)]
+        undo.callback(_refresh, model, layers)
+        undo.callback(backend.Snapshot(variables).restore)
+        for layer, pooled in zip(layers, found, strict=True):
+            _assign(layer, pooled)
+        _refresh(model, layers)
 
-
-def _batches(model: keras.Model, data: Any, batch_size: int | None, steps: int | None) -> Any:
-    try:
-        dataset, length = feeding.as_dataset(model, data, batch_size)
-    except (IndexError, StopIteration) as error:  # Keras looks at the first batches.
-        raise _empty() from error
-    if steps is not None:
-        return dataset.take(steps), min(steps, length or steps)
-    is_endless = isinstance(data, keras.utils.PyDataset) and length is None
-    if is_endless or dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
-        raise ValueError("`data` never ends. Pass `steps`, the number of batches to read.")
-    return dataset, length
-
-
-def _first(dataset: tf.data.Dataset) -> Any:
-    for batch in dataset:
-        return batch
-    raise _empty()
-
-
-def _empty() -> ValueError:
-    return ValueError("`data` has no rows, so there are no statistics to take. Nothing changed.")
-
-
-def _statistics(layer: keras.Layer) -> list[keras.Variable]:
-    if isinstance(layer, Normalization):
-        return [layer.adapt_mean, layer.adapt_variance]
-    return [layer.moving_mean, layer.moving_variance]
-
-
-def _observe(model: keras.Model, data: Any, watch: Callable[..., Any]) -> list[Call]:
-    """Calls the model with nothing but its BatchNormalization layers in training mode.
-
-    Args:
-        model: The model.
-        data: One batch.
-        watch: Stands in for each fitted `Normalization`'s call: `watch(layer, original, inputs)`.
-    """
-    x, _, _ = keras.utils.unpack_x_y_sample_weight(feeding.without_optionals(data))
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(model_state.frozen(model_state.all_variables(model)))
-        for layer in keras_internals.all_layers(model):
-            if isinstance(layer, Normalization) and layer.input_mean is None and not layer.invert:
-                stack.enter_context(intercept(layer, "call", functools.partial(watch, layer)))
-            elif isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
-                stack.enter_context(model_state.in_mode(layer, training=True))
-        calls = stack.enter_context(capture(batch_norms(model), precise=True))
-        keras_internals.call_model(model, x, training=False)
-    return calls
-
-
-def _rounds(model: keras.Model, batch: Any) -> list[list[keras.Layer]]:
-    """The layers that each pass over the data fits. A layer follows those that feed it."""
-    x, _, _ = keras.utils.unpack_x_y_sample_weight(feeding.without_optionals(batch))
-    model_state.build_quietly(model, batching.slice_rows(x, 0, 1))
-    levels: dict[keras.Layer, int] = {}
-    outputs: dict[Any, int] = {}  # The level of the layer behind each graph operation.
-    norms: dict[keras.Layer, None] = {}
-
-    def watch(layer: keras.Layer, original: Callable[..., Any], inputs: Any) -> Any:
-        result = tf.identity(original(inputs))
-        if tf.executing_eagerly():  # No graph shows what feeds what.
-            levels.setdefault(layer, len(levels))
-        else:
-            level = 1 + max((outputs.get(op, -1) for op in _ancestors(inputs)), default=-1)
-            outputs[result.op] = levels[layer] = max(level, levels.get(layer, 0))
-        return result
-
-    def look(batch: Any) -> None:
-        def on_replica() -> None:
-            norms.update(dict.fromkeys(call.layer for call in _observe(model, batch, watch)))
-
-        distribute.each(on_replica)
-
-    if model.run_eagerly:
-        look(batch)
-    else:
-        tf.function(look, autograph=False).get_concrete_function(batch)
-    rounds = [[k for k in levels if levels[k] == level] for level in sorted(set(levels.values()))]
-    if not rounds and not norms:
-        raise ValueError(
-            "The model has no statistics to recalibrate: it calls no unfrozen BatchNormalization, "
-            "and no Normalization without a fixed mean. Unfreeze the layers that you mean."
-        )
-    return [*rounds, list(norms)] if norms else rounds
-
-
-def _ancestors(tensor: Any) -> set[Any]:
-    return reach([tf.convert_to_tensor(tensor).op], lambda op: (t.op for t in op.inputs))
-
-
-def _stream(
-    model: keras.Model, layers: Sequence[keras.Layer], dataset: Any, bar: keras.utils.Progbar
-) -> list[np.ndarray]:
-    """Each layer's moments over the data. A shared layer pools all its calls."""
-
-    def on_replica(batch: Any) -> list[tf.Tensor]:
-        calls = []
-
-        def watch(layer: keras.Layer, original: Callable[..., Any], inputs: Any) -> Any:
-            calls.append(Call(layer, moments.of(inputs, keras_internals.normalized_axes(layer))))
-            return original(inputs)
-
-        batch_norm_calls = _observe(model, batch, watch)
-        parts = [[c.moments for c in calls + batch_norm_calls if c.layer is k] for k in layers]
-        return [moments.pool(distribute.gather(tf.stack(part))) for part in parts]
-
-    def add(batch: Any, pooled: list[tf.Tensor]) -> list[tf.Tensor]:
-        parts = distribute.local(distribute.each(on_replica, batch))[0]
-        return [moments.merge(*pair) for pair in zip(pooled, parts, strict=True)]
-
-    if not model.run_eagerly:
-        add = tf.function(add, reduce_retracing=True, autograph=False)
-    pooled = [tf.zeros((3, int(np.prod(_statistics(k)[0].shape))), "float64") for k in layers]
-    seen = 0
-    for seen, batch in enumerate(dataset, 1):
-        pooled = add(batch, pooled)
-        bar.update(seen, finalize=False)
-    bar.target = max(seen, 1)
-    bar.update(seen, finalize=True)
-    return [part.numpy() for part in pooled]
+    with backend.scope(model), contextlib.ExitStack() as undo:
+        level = 1 if verbose == "auto" else int(verbose)
+        backend.measure_moments(model, data, batch_size, steps, level, use)
+        undo.pop_all()
 
 
 def _assign(layer: keras.Layer, pooled: np.ndarray) -> None:
-    if not pooled[0].any():
-        raise _empty()
-    for variable, values in zip(_statistics(layer), pooled[1:], strict=True):
-        values = tf.cast(values.reshape(variable.shape), variable.dtype)
-        if not tf.reduce_all(tf.math.is_finite(values)):
+    for variable, values in zip(norm_layers.statistics(layer), pooled[1:], strict=True):
+        values = ops.cast(values.reshape(variable.shape), variable.dtype)
+        if not ops.all(ops.isfinite(values)):
             raise ValueError(
                 f"The inputs of layer '{layer.name}' are not all finite, or their variance "
                 f"overflows {variable.dtype}. Remove NaN and infinity from the data. "
@@ -218,7 +70,7 @@ def _assign(layer: keras.Layer, pooled: np.ndarray) -> None:
 
 def _refresh(model: keras.Model, layers: Sequence[keras.Layer]) -> None:
     """A `Normalization` uses constants, and traced functions hold on to the old ones."""
-    fitted = [layer for layer in layers if isinstance(layer, Normalization)]
+    fitted = [layer for layer in layers if isinstance(layer, keras.layers.Normalization)]
     for layer in fitted:
         layer.finalize_state()
     for holder in keras_internals.all_layers(model) if fitted else ():

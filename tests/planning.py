@@ -5,11 +5,13 @@ import numpy as np
 import tensorflow as tf
 from reference import scope
 
-from keras_accum.backend.tensorflow.classify.inputs import Signature
+from keras_accum.backend.tensorflow.classify.builder import Target
+from keras_accum.backend.tensorflow.classify.classifier import classify
 from keras_accum.backend.tensorflow.emit.emitter import emit
+from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
 from keras_accum.backend.tensorflow.schedule import scheduler
 from keras_accum.backend.tensorflow.trace import blocks, tracing
-from keras_accum.models import model_state
+from keras_accum.backend.tensorflow.trace.signature import Signature
 from keras_accum.plan import assumptions
 
 
@@ -24,12 +26,12 @@ class Planned:
             model.compile(jit_compile=xla)
 
             def step(data):
-                with blocks.marking(model, lambda _: False):
+                with blocks.marking(model, lambda _: blocks.Normalizing.EXACT):
                     return function(*data)
 
             signature = signature or Signature.of([tensors(inputs)])
             self.traced = tracing.trace(model, step, signature)
-        self._model, self._signature = model, signature
+        self._xla, self._signature = tracing.uses_xla(model), signature
         # The assumptions that inputs have broken.
         self.broken = set()
         self._plan()
@@ -39,7 +41,9 @@ class Planned:
         specs = [list(self._signature.specs)] * replicas, tf.TensorSpec((), "int32")
         with scope(self.strategy):
             self.program = scheduler.make_program(
-                self._model, self.traced, self._signature, refused=self.broken
+                classify(
+                    self.traced, self._signature, Target(replicas, self._xla, refused=self.broken)
+                )
             )
             self._run = tf.function(
                 lambda shares, size: self.program.pack(emit(self.program, shares, size)),
@@ -61,11 +65,11 @@ class Planned:
         if self.strategy and len(shares) == 1:
             edge = max(len_of(value) for value in inputs) // 3
             shares = [cut(inputs, self.program.signature, own) for own in ((0, edge), (edge, None))]
-        backup = model_state.Backup(self.program.written_before_checks)
+        backup = Snapshot(self.program.written_before_checks)
         try:
             return self._run([list(tensors(share)) for share in shares], tf.constant(size))
         except tf.errors.OpError as error:
-            if not (broken := assumptions.broken(error, self.program.assumptions)):
+            if not (broken := assumptions.broken(error.message, self.program.assumptions)):
                 raise
         backup.restore()
         self.broken.add(broken)
@@ -75,7 +79,7 @@ class Planned:
     def check(self, inputs, size=3, tolerance=1e-4, shares=None):
         """Results and variables must be those of the function as it was traced."""
         variables = [v for v in self.program.captures if isinstance(v, tf.Variable)]
-        backup = model_state.Backup(variables)
+        backup = Snapshot(variables)
         with tf.device(self.strategy.extended.worker_devices[0] if self.strategy else None):
             expected = self.traced(*tensors(inputs))
         used = {id(handle) for handle in self.traced.captured_inputs}

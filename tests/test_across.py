@@ -29,7 +29,7 @@ from reference import (
 )
 
 from keras_accum import AccumulatingOptimizer, verify, with_accumulation
-from keras_accum._support import keras_internals
+from keras_accum.backend.tensorflow.runtime import keras_on_tf
 
 SIZES = (5, 1, 4, 3, 6, 2)
 
@@ -371,7 +371,7 @@ QUIET = [
     for case in stock.layer_cases()
     if case[0] not in {*stock.MIXING_LAYERS, "Equalization", "MelSpectrogram", "AugMix"}
     and case[0] not in ("RandAugment", "SpectralNormalization")
-    and not (case[0] == "ActivityRegularization" and keras_internals.activity_losses_are_sums())
+    and not (case[0] == "ActivityRegularization" and keras_on_tf.activity_losses_are_sums())
 ]
 
 

@@ -14,8 +14,7 @@ from keras_accum.backend.tensorflow.graph.totals import Reduced
 from keras_accum.backend.tensorflow.steps.across import scaling
 from keras_accum.plan import schedule
 from keras_accum.plan.check import BrokenPlan, check
-from keras_accum.plan.nodes import Branch, Kind, Node, Port
-from keras_accum.plan.schedule import Loop
+from keras_accum.plan.nodes import Branch, Kind, Loop, Node, Port
 
 
 class Sample:
@@ -37,7 +36,7 @@ class Sample:
         self.rest, self.results, self.pinned = [self.write, self.new], [Port(self.new)], []
 
     def add(self, kind, *parents, **fields):
-        action = Reduced("Sum", tf.float32, (), storage=0) if kind is Kind.MEET else None
+        action = Reduced("Sum", tf.float32, (), buffer=0) if kind is Kind.MEET else None
         self.nodes.append(Node(kind, action, list(map(Port, parents)), **fields))
         return self.nodes[-1]
 

@@ -24,8 +24,8 @@ from reference import (
 
 from keras_accum import explain, with_accumulation
 from keras_accum._support.settings import Settings
-from keras_accum.backend.tensorflow.classify.inputs import Signature
 from keras_accum.backend.tensorflow.steps.split import planning
+from keras_accum.backend.tensorflow.trace.signature import Signature
 
 EXACT = {"batch_norm": "exact"}
 SAME_SIZE = ((10,), (10,))

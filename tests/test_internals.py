@@ -16,7 +16,7 @@ from reference import assert_close, assert_same, dataset, mlp, regression
 import keras_accum
 from keras_accum._support import keras_internals
 from keras_accum._support.hooks import intercept
-from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
+from keras_accum.backend.tensorflow.runtime import distribute, keras_on_tf, tf_internals
 
 
 def ids(items):
@@ -26,14 +26,16 @@ def ids(items):
 PACKAGE = pathlib.Path(keras_accum.__file__).parent
 
 
+PRIVATE = [pathlib.Path(module.__file__) for module in (keras_internals, keras_on_tf, tf_internals)]
+
+
 def test_each_name_is_called_by_a_test_here():
-    modules = [ast.parse(path.read_text()) for path in (PACKAGE / "_internals").glob("of_*.py")]
-    nodes = [node for module in modules for node in module.body]
+    nodes = [node for path in PRIVATE for node in ast.parse(path.read_text()).body]
     own = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     used = {
         node.attr
         for node in ast.walk(ast.parse(pathlib.Path(__file__).read_text()))
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "_internals"
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) in {p.stem for p in PRIVATE}
     }
     assert len(own) > 40 and {name for name in own - used if not name.startswith("_")} == set()
 
@@ -41,9 +43,7 @@ def test_each_name_is_called_by_a_test_here():
 def test_no_other_module_uses_private_names():
     """Beside imports, that is any private attribute which the package does not define itself."""
     trees = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
-    outside = [
-        n for p, tree in trees.items() if "_internals" not in p.parts for n in ast.walk(tree)
-    ]
+    outside = [n for p, tree in trees.items() if p not in PRIVATE for n in ast.walk(tree)]
     imports = " ".join(
         ast.unparse(n) for n in outside if isinstance(n, ast.Import | ast.ImportFrom)
     )
@@ -87,18 +87,18 @@ def test_strategies(mirrored):
     with mirrored.scope():
         model, optimizer = mlp(), optimizers.SGD()
     variable = model.weights[0]
-    assert keras_internals.strategy_of_model(model) is mirrored
-    assert keras_internals.strategy_of_optimizer(optimizer) is mirrored
-    assert keras_internals.strategy_of_variable(variable) is mirrored
-    assert keras_internals.strategy_of_variable(mlp().weights[0]) is None
-    assert distribute.is_default(keras_internals.strategy_of_model(mlp()))
-    assert distribute.is_default(keras_internals.strategy_of_optimizer(optimizers.SGD()))
-    copies = [variable, *keras_internals.tf_variable(variable).values]
+    assert keras_on_tf.strategy_of_model(model) is mirrored
+    assert keras_on_tf.strategy_of_optimizer(optimizer) is mirrored
+    assert keras_on_tf.strategy_of_variable(variable) is mirrored
+    assert keras_on_tf.strategy_of_variable(mlp().weights[0]) is None
+    assert distribute.is_default(keras_on_tf.strategy_of_model(mlp()))
+    assert distribute.is_default(keras_on_tf.strategy_of_optimizer(optimizers.SGD()))
+    copies = [variable, *keras_on_tf.tf_variable(variable).values]
     assert len({keras_internals.variable_key(optimizer, copy) for copy in copies}) == 1
     assert tf_internals.replicas_of(mirrored) == 2
     assert tf_internals.container_of(copies[2]) is variable.value
     assert tf_internals.variable_behind(copies[2].handle) is copies[2]
-    keras_internals.leave_strategy(model)
+    keras_on_tf.leave_strategy(model)
     assert model.distribute_strategy.num_replicas_in_sync == 1
 
 
@@ -148,7 +148,7 @@ def test_optimizer_state():
         for _ in range(2):
             adam.apply([tf.zeros(1), tf.ones(1)], variables)
     assert ids(keras_internals.optimized_variables(adam)) == ids(variables)
-    slots = [keras_internals.slot(adam, name, variables[1]) for name in ("momentums", "velocities")]
+    slots = [keras_on_tf.slot(adam, name, variables[1]) for name in ("momentums", "velocities")]
     assert_close(slots, [[0.19], [0.001999]])
     assert_same(*zip(*keras_internals.averages(adam), strict=True))
     assert len(keras_internals.averages(adam)) == 2 and not keras_internals.averages(
@@ -214,7 +214,7 @@ def test_calls(training):
 def test_activity_losses():
     layer = layers.Identity(activity_regularizer=keras.regularizers.L1(1.0))
     layer(tf.ones((3, 1)))
-    assert float(layer.losses[0]) == (3 if keras_internals.activity_losses_are_sums() else 1)
+    assert float(layer.losses[0]) == (3 if keras_on_tf.activity_losses_are_sums() else 1)
 
 
 def test_masks_and_weights():
@@ -255,7 +255,7 @@ def test_metrics():
 
 
 def test_fit_builds_through_the_method_that_is_replaced(mirrored):
-    class Net(keras_internals.BuildsFromOneReplica, keras.Sequential):
+    class Net(keras_on_tf.ModelBase, keras.Sequential):
         pass
 
     assert "_maybe_symbolic_build" in inspect.getsource(keras.Model.fit)
@@ -279,7 +279,7 @@ def test_copies():
 
 
 def test_as_dataset():
-    batches, length = keras_internals.as_dataset(np.arange(5), 2)
+    batches, length = keras_on_tf.as_dataset(np.arange(5), 2)
     assert length == 3
     assert_same(tf.nest.flatten(list(batches)), [[0, 1], [2, 3], [4]])
 

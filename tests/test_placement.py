@@ -13,8 +13,8 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels
 
 from keras_accum import AccumulatingOptimizer, row_wise, with_accumulation
-from keras_accum.models import model_state
-from keras_accum.optimizer import accumulator_of
+from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
+from keras_accum.window.accumulator import accumulator_of
 
 HOST = "CPU:0"
 
@@ -83,15 +83,13 @@ def test_kept_tensors_wait_on_the_host(devices):
 def test_a_backup_is_one_copy_in_host_memory(mirrored):
     with mirrored.scope():
         model = mlp()
-    backup = model_state.Backup(model.weights)
+    backup = Snapshot(model.weights)
     assert [value.device[-5:] for _, value in backup._saved] == [HOST] * 4
 
 
 def test_auto_backs_up_only_what_a_failed_try_could_have_changed(monkeypatch):
     backed_up = []
-    monkeypatch.setattr(
-        model_state.Backup, "__init__", lambda _, variables: backed_up.append(variables)
-    )
+    monkeypatch.setattr(Snapshot, "__init__", lambda _, variables: backed_up.append(variables))
     for cls in (models.Distiller, models.Gan):
         model = with_accumulation(cls())
         model.compile(**cls.arguments(), micro_batch_size="auto")

@@ -12,7 +12,7 @@ from planning import Planned, assert_alike, check, tensors
 from reference import OLDEST_KERAS, TESTS
 
 from keras_accum.backend.tensorflow.classify import rules
-from keras_accum.backend.tensorflow.classify.inputs import Signature
+from keras_accum.backend.tensorflow.trace.signature import Signature
 
 slow = pytest.mark.slow
 

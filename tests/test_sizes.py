@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_accum.plan import sizes
-from keras_accum.plan.sizes import Part, Size, Space, Symbol
+from keras_accum.plan.sizes import Part, RowGroup, Size, Symbol
 
-BATCH = Space(None, grows=True, least=1, count=None, offset=None)
-SELECTION = Space(None, grows=True, count=None, offset=None)
+BATCH = RowGroup(None, grows=True, least=1, count=None, offset=None)
+SELECTION = RowGroup(None, grows=True, count=None, offset=None)
 WIDTH, NUMBER = Symbol(None), Symbol(None, is_size=False)
 rows, selected, width, number = map(Size.of, (BATCH, SELECTION, WIDTH, NUMBER))
 

@@ -10,46 +10,41 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from keras_accum._support import scoped
+from keras_accum._support.aliases import Context, Hook
+
 # A member's name, and the class whose own version of it is meant, if not the object's.
 _Member = tuple[str, type | None]
 
-_hooks = threading.local()
 _lock = threading.Lock()
 _active: dict[int, tuple[type, list[_Member]]] = {}
 
 
 @contextlib.contextmanager
-def intercept(
-    target: Any, name: str, hook: Callable[..., Any], of: type | None = None
-) -> Iterator[None]:
-    """Sends `target.name(*args)` to `hook(original, *args)`.
+def intercept(target: Any, name: str, hook: Hook, of: type | None = None) -> Iterator[None]:
+    """Within the block, `target.name(*args)` calls `hook(original, *args)`.
 
     For a property, `original` is a function that reads it. An inner hook hides an outer one.
     With `of`, the hook stands in for that base class's member, which `super()` leads to.
     """
     member = name, of
-    hooks, key = vars(_hooks), _key(target, member)
-    outer = hooks.get(key)
-    try:
-        hooks[key] = hook
-        _reclass(target, list.append, member)
-        yield
-    finally:
-        _reclass(target, list.remove, member)
-        if outer is None:
-            del hooks[key]
-        else:
-            hooks[key] = outer
+    with scoped.holding((id(target), member), hook):
+        try:
+            _reclass(target, list.append, member)
+            yield
+        finally:
+            _reclass(target, list.remove, member)
+
+
+def replacing(target: Any, name: str, function: Callable[..., Any]) -> Context:
+    """Like `intercept`, for a function that has no use for the original."""
+    return intercept(target, name, lambda _, /, *args, **kwargs: function(*args, **kwargs))
 
 
 def own_class(target: Any) -> type:
     """The object's class, whatever hooks it has."""
     with _lock:
         return _active.get(id(target), (type(target),))[0]
-
-
-def _key(target: Any, member: _Member) -> str:
-    return f"{id(target)}.{member}"
 
 
 def _reclass(target: Any, change: Callable[[list[_Member], _Member], None], item: _Member) -> None:
@@ -84,7 +79,7 @@ def _dispatcher(base: type, item: _Member) -> Any:
     @functools.wraps(function)
     def dispatch(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         original = functools.partial(function, self)
-        hook = vars(_hooks).get(_key(self, item))
+        hook = scoped.current((id(self), item))
         return hook(original, *args, **kwargs) if hook else original(*args, **kwargs)
 
     return member.getter(dispatch) if isinstance(member, property) else dispatch

@@ -8,19 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
-from keras.src.backend.tensorflow.trackable import KerasAutoTrackable
 from keras.src.losses.loss import apply_mask
 from keras.src.saving.keras_saveable import KerasSaveable
-from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.utils.python_utils import is_default
 
+from keras_accum._support.aliases import Context, Hook, Tensor
 from keras_accum._support.hooks import intercept
-
-Hook = Callable[..., Any]
-Context = contextlib.AbstractContextManager[Any]
 
 # How the names of what `compile` and `fit` set begin.
 _COMPILED = (
@@ -33,24 +28,7 @@ set_mask = set_keras_mask
 unpickle_model = keras.Model._unpickle_model
 
 
-# Variables
-
-
-def strategy_of_variable(variable: Any) -> tf.distribute.Strategy | None:
-    """The strategy that a variable was made under, if any."""
-    return getattr(tf_variable(variable), "_distribute_strategy", None)
-
-
-def tf_variable(variable: Any) -> tf.Variable:
-    """The TensorFlow variable behind a Keras one, whatever scope is open."""
-    return variable._value if isinstance(variable, keras.Variable) else variable
-
-
 # Optimizers
-
-
-def strategy_of_optimizer(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
-    return optimizer._distribution_strategy
 
 
 def variable_key(optimizer: keras.Optimizer, variable: Any) -> Any:
@@ -82,12 +60,6 @@ def averages_overwrite_locally(optimizer: keras.Optimizer) -> Context:
             variable.assign(slot)
 
     return intercept(optimizer, "_overwrite_model_variables_with_average_value", overwrite)
-
-
-def slot(optimizer: keras.Optimizer, name: str, variable: Any) -> tf.Variable:
-    """A stock optimizer's "momentums", "velocities" or "average_gradients" for a variable."""
-    slots = getattr(optimizer, name if hasattr(optimizer, name) else f"_{name}")
-    return tf_variable(slots[optimizer._get_variable_index(variable)])
 
 
 class Saveable(KerasSaveable):
@@ -129,20 +101,9 @@ def global_seeds() -> list[keras.Variable]:
     return [] if generator is None else [generator.state]
 
 
-def own_losses(layer: keras.Layer) -> list[tf.Tensor]:
+def own_losses(layer: keras.Layer) -> list[Tensor]:
     """The layer's live list of what `add_loss` and its activity regulariser added."""
     return layer._losses
-
-
-@functools.cache
-def activity_losses_are_sums() -> bool:
-    """Older Keras versions do not divide an activity regulariser by the batch size."""
-    with tf.init_scope():
-        layer = keras.layers.Identity(
-            activity_regularizer=keras.regularizers.L1(1.0), dtype="float32", name="probe"
-        )
-        layer(tf.ones((2, 1)))
-        return float(layer.losses[0]) == 2.0
 
 
 # Losses
@@ -160,7 +121,7 @@ def call_model(model: keras.Model, x: Any, training: bool) -> Any:
     return model(x, training=training) if model._call_has_training_arg else model(x)
 
 
-def masked_weights(loss: keras.Loss, sample_weight: Any, mask: Any) -> tf.Tensor:
+def masked_weights(loss: keras.Loss, sample_weight: Any, mask: Any) -> Tensor:
     """What `mean_with_sample_weight` sums for its divisor."""
     return apply_mask(sample_weight, mask, dtype=loss.dtype, reduction=loss.reduction)
 
@@ -228,23 +189,6 @@ def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
 # Models
 
 
-class BuildsFromOneReplica:
-    """Keras builds from the replicas' mean batch, which fails when their shapes differ."""
-
-    def _builds_in_its_step(self) -> bool:
-        return False
-
-    def _maybe_symbolic_build(self: Any, iterator: Any = None, data_batch: Any = None) -> None:
-        if self._distribute_strategy is None or self._builds_in_its_step():
-            return
-        strategy = self._distribute_strategy
-        with contextlib.nullcontext() if tf.distribute.has_strategy() else strategy.scope():
-            for *_, batches in iterator or ():
-                data_batch = strategy.experimental_local_results(next(batches))[0]
-                break
-            self._symbolic_build(data_batch=data_batch)
-
-
 def build_for(model: keras.Model, data: Any) -> None:
     """Builds the layers, losses and metrics as `fit` does under a strategy, but no optimizer."""
     optimizer = vars(model).get("optimizer")
@@ -258,11 +202,6 @@ def build_for(model: keras.Model, data: Any) -> None:
 def was_restored(model: keras.Model) -> bool:
     """Whether `BackupAndRestore` has told `fit` where to start."""
     return model._initial_epoch is not None
-
-
-def strategy_of_model(model: keras.Model) -> tf.distribute.Strategy | None:
-    """The strategy that a model was made under, if any."""
-    return model._distribute_strategy
 
 
 def copy_as(model: keras.Model, cls: type) -> keras.Model:
@@ -290,7 +229,8 @@ def _building_both(model: keras.Model, twin: keras.Model) -> Hook:
         for name, value in vars(model).items():
             is_new = name not in before or value is not before[name]
             if is_new and not name.startswith(("_self_", *_COMPILED)):
-                KerasAutoTrackable.__setattr__(twin, name, value)
+                # Past Keras's tracking, which is locked, but not past that of checkpoints.
+                super(keras.Layer, twin).__setattr__(name, value)
 
     return build
 
@@ -308,19 +248,8 @@ def clone_in_the_making(model: keras.Model) -> keras.Model | None:
     return caller.f_locals.get("cloned_model", caller.f_locals.get("new_model"))
 
 
-def leave_strategy(model: keras.Model) -> None:
-    """For a copy, which is to run on one device."""
-    model._distribute_strategy = None
-
-
 def set_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
     """Changes a compiled model's optimizer, in what it saves too."""
     model.optimizer = optimizer
     model._compile_config = copy.copy(model._compile_config)
     model._compile_config.config = {**model._compile_config.config, "optimizer": optimizer}
-
-
-def as_dataset(data: Any, batch_size: int | None) -> tuple[tf.data.Dataset, int | None]:
-    """Anything that `fit` takes as `x`, in order, and its number of batches if known."""
-    adapter = get_data_adapter(x=data, batch_size=batch_size, shuffle=False)
-    return adapter.get_tf_dataset(), adapter.num_batches

@@ -5,11 +5,10 @@ All else goes to the logger, so that it cannot stop a program that turns warning
 
 import contextlib
 import logging
-import re
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 
-import keras
+from keras_accum._support.causes import Cause
 
 logger = logging.getLogger("keras_accum")
 OUR_BUG = (
@@ -38,48 +37,26 @@ def blaming_us(*expected: type[Exception]) -> Iterator[None]:
 
 
 class Messages:
-    """Says each thing once. `key` tells things apart whose wording may change."""
+    """Tells the user of one compiled model each thing once.
+
+    Attributes:
+        warned: The causes that the user has been warned of, in order.
+        is_silent: Whether to record them without telling anyone, as `verify` needs.
+    """
 
     def __init__(self) -> None:
-        self.said: dict[Hashable, str] = {}
-        self.warned: list[str] = []
+        self.warned: list[Cause] = []
         self.is_silent = False
+        self._noticed: set[Hashable] = set()
 
-    def _is_new(self, key: Hashable, text: str) -> bool:
-        is_new = key not in self.said
-        self.said[key] = text
-        return is_new
-
-    def warn(self, text: str) -> None:
-        if self._is_new(text, text):
-            self.warned.append(text)
+    def warn(self, cause: Cause) -> None:
+        if cause not in self.warned:
+            self.warned.append(cause)
             if not self.is_silent:
-                warnings.warn(text, stacklevel=2)
+                warnings.warn(cause.text(), stacklevel=2)
 
     def notice(self, text: str, key: Hashable = None) -> None:
-        if self._is_new(key or text, text) and not self.is_silent:
+        """Notices with the same `key` count as one, even if their wording differs."""
+        if (key or text) not in self._noticed and not self.is_silent:
             logger.warning("keras_accum: %s", text)
-
-
-def names(layers: Sequence[keras.Layer | str]) -> str:
-    shown = ", ".join(f"'{getattr(layer, 'name', layer)}'" for layer in layers[:3])
-    return shown if len(layers) <= 3 else f"{shown} and {len(layers) - 3} more"
-
-
-def pooled(layers: Sequence[keras.Layer | str], can_split: bool = True) -> str:
-    fix = (
-        'Compile with `micro_batch_size` and `batch_norm="exact"`, or freeze'
-        if can_split
-        else "Freeze"
-    )
-    return (
-        f"BatchNormalization in training mode ({names(layers)}) normalises each micro-batch by its "
-        f"own moments, so gradients differ from the large batch's. {fix} the layers."
-    )
-
-
-def without_split(text: str) -> str:
-    """The text without its advice of `micro_batch_size`, for a model that would be refused."""
-    sentences = re.split(r"(?<=\.) (?=[A-Z])", text)
-    kept = (re.sub(r", or compile with `micro_batch_size`.*", ".", own) for own in sentences)
-    return " ".join(own for own in kept if "micro_batch_size" not in own)
+        self._noticed.add(key or text)

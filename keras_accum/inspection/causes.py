@@ -1,16 +1,16 @@
 """Why a window differed from the large batch, as the plan and the diagnosis see it."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
-from keras_accum._support import messages
+from keras_accum import backend
+from keras_accum._support import causes
+from keras_accum._support.aliases import Data
+from keras_accum._support.causes import Cause
 from keras_accum._support.settings import Settings
-from keras_accum.backend.tensorflow.classify.inputs import Signature
-from keras_accum.backend.tensorflow.runtime import batching
-from keras_accum.backend.tensorflow.schedule.findings import Findings
-from keras_accum.backend.tensorflow.steps.split import planning
-from keras_accum.inspection.trials import Outcome
+from keras_accum.models.outcomes import Outcome
 from keras_accum.models.step import Step, wrappers
+from keras_accum.plan.errors import NoPlan
+from keras_accum.plan.report import PlanReport, Reason
 
 UNKNOWN = "It cannot be told whether accumulation is exact, because"
 NOISE = (
@@ -18,76 +18,65 @@ NOISE = (
     "give another result. Switch that noise off while you verify."
 )
 NONE_FOUND = "No cause was found."
-_NEEDS_MIXIN = (
+_NEEDS_MIXIN = Cause(
     "The wrapper alone gives all micro-batches the same weight, whatever their sizes, masks and "
     "reduction, and does not pool moving statistics. It needs the mixin: use "
     "`keras_accum.with_accumulation(model)`."
 )
 
 
-def of(examination: Any, parts: Sequence[Any], ours: Outcome) -> list[str]:
-    return list(_causes(examination, parts, ours)) or [NONE_FOUND]
+def of(ours: Outcome, with_mixin: Callable[[], tuple[Step, bool]], data: Data) -> list[str]:
+    """Returns the causes of a trial's difference from the large batch, each with its fix.
+
+    Args:
+        ours: The trial that accumulated.
+        with_mixin: For a trial of the wrapper alone, runs the same window with the mixin. It
+            returns the mixin's step, and whether the outcome changed.
+        data: The first batch that the trial was given.
+    """
+    try:
+        step, needs_mixin = (ours.step, False) if ours.step else with_mixin()
+    except ValueError as refusal:
+        return [f"The wrapper alone does not pool moving statistics. {refusal}"]
+    report, can_split = _plan(step, data)
+    found = [causes.pooled(step.pooled)] if step.pooled else []
+    found += [_NEEDS_MIXIN] if needs_mixin else []
+    found += _of_split(step, report) if step.settings.split else _of_across(step)
+    if step.obstacle and not found:
+        found.append(Cause(causes.not_analysed(step.obstacle)))
+    return [cause.text(can_split) for cause in found]
 
 
-def _causes(examination: Any, parts: Sequence[Any], ours: Outcome) -> Iterator[str]:
-    step, needs_mixin = ours.step, False
-    if step is None:
-        try:
-            mixed = examination.trials.accumulated(parts, Settings(accumulation_steps=len(parts)))
-        except ValueError as refusal:
-            yield f"The wrapper alone does not pool moving statistics. {refusal}"
-            return
-        step, needs_mixin = mixed.step, not examination.compare(ours, mixed)
-    assert step is not None
-    findings, obstacle = _split(step, parts[0])
-    if step.pooled:
-        yield messages.pooled(step.pooled, can_split=obstacle is None)
-    if needs_mixin:
-        yield _NEEDS_MIXIN
-    if step.settings.split:
-        yield from _of_split(step, findings)
-        return
-    if any(optimizer.reduction == "sum" for optimizer in wrappers(step.model)):
-        yield 'The optimizer has `reduction="sum"`. Unless the loss is a sum too, use `"mean"`.'
-    for cause in step.messages.warned:
-        yield cause if obstacle is None else messages.without_split(cause)
-    unknown = step.messages.said.get("not analysed")
-    if unknown and not (step.messages.warned or step.pooled or needs_mixin):
-        yield unknown.removesuffix(" `keras_accum.verify` can tell.")
-
-
-def _split(step: Step, data: Any) -> tuple[Findings | None, str | None]:
-    """What split mode makes of the step, or why it would refuse it."""
-    model, rows = step.model, int(batching.count_rows(data))
+def _plan(step: Step, data: Data) -> tuple[PlanReport | None, bool]:
+    """Returns the report on the step's plan if it has one, and whether split mode can take it."""
     settings = step.settings if step.settings.split else Settings(micro_batch_size="auto")
     try:
-        program = planning.trace(
-            model, settings, "train", model.train_step, Signature.of([data]), rows
-        ).planned()
-    except planning.NoPlan:
-        return None, None
-    except ValueError as refusal:
-        return None, str(refusal)
-    return Findings(model, program, rows), None
+        return backend.report_on_plan(step.model, settings, data), True
+    except NoPlan:
+        return None, True
+    except ValueError:
+        return None, False
 
 
-def _of_split(step: Step, findings: Findings | None) -> Iterator[str]:
-    if findings is None:
-        reason = step.messages.said.get(("no plan", "train"), "").partition(" It runs as")[0]
-        fix = (
-            ""
-            if step.settings.whole_batch_loss
-            else " If the loss couples rows, `whole_batch_loss=True` does too."
+def _of_across(step: Step) -> Iterator[Cause]:
+    if any(optimizer.reduction == "sum" for optimizer in wrappers(step.model)):
+        yield Cause(
+            'The optimizer has `reduction="sum"`. Unless the loss is a sum too, use `"mean"`.'
         )
-        if not step.pooled or step.messages.warned:
-            yield (
-                f"{reason} So all but Keras's own losses are taken for means over rows. Making it "
-                f"traceable mends that.{fix}"
-            )
-        return
-    for found in findings.trusted:
-        if found.kind in ("vouched", "trusted"):
-            yield (
+    yield from step.messages.warned
+
+
+def _of_split(step: Step, report: PlanReport | None) -> Iterator[Cause]:
+    if report is None and (not step.pooled or step.messages.warned):
+        fix = " If the loss couples rows, `whole_batch_loss=True` does too."
+        yield Cause(
+            f"{causes.no_plan('train', step.obstacle)} So all but Keras's own losses are taken for "
+            "means over rows. Making it traceable mends that."
+            + ("" if step.settings.whole_batch_loss else fix)
+        )
+    for found in report.trusted if report else ():
+        if found.kind in (Reason.VOUCHED, Reason.UNSEEN):
+            yield Cause(
                 f"{found} is trusted to treat each row by itself ({found.reason}). If it does not, "
                 "write it with TensorFlow's own ops and without `row_wise`."
             )

@@ -4,10 +4,13 @@ import math
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import keras
 import numpy as np
-import tensorflow as tf
 
-from keras_accum.inspection.trials import Outcome
+from keras_accum.models.outcomes import Outcome
+
+# How much storing a number may round it, relative to its size.
+_SPACINGS = {"float16": 2.0**-7, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
 
 
 def _vector(values: Iterable[Any]) -> np.ndarray:
@@ -40,13 +43,10 @@ def of_changes(ours: Outcome, reference: Outcome, keys: Collection[int]) -> floa
     for key in keys:
         before, after = reference.changes[key]
         other = ours.changes.get(key, (before, before))[1]
-        if tf.as_dtype(after.dtype).is_numeric or after.dtype == bool:
+        if after.dtype.kind not in "OSU":  # A variable may hold strings.
             differences.append(_vector([other]) - _vector([after]))
             moves.append(_vector([after]) - _vector([before]))
-            is_float = tf.as_dtype(after.dtype).is_floating
-            spacing = (
-                {2: 2.0**-7, 4: 2.0**-23, 8: 2.0**-52}[after.dtype.itemsize] if is_float else 0
-            )
+            spacing = _SPACINGS.get(after.dtype.name, 0)
             floors.append(_vector([after]) * spacing * (differences[-1] != 0))
     difference, size, floor = (np.linalg.norm(_vector(v)) for v in (differences, moves, floors))
     return _relative(difference - 2 * floor, size)
@@ -57,7 +57,7 @@ def of_logs(ours: Outcome, reference: Outcome) -> float:
         return 0.0
     errors = [0.0]
     for name, value in reference.logs.items():
-        first, second = (_vector(tf.nest.flatten(own)) for own in (ours.logs[name], value))
+        first, second = (_vector(keras.tree.flatten(own)) for own in (ours.logs[name], value))
         if not np.array_equal(first, second, equal_nan=True):
             # A value near zero is a difference of larger ones, and rounds as those do.
             errors.append(

@@ -8,12 +8,11 @@ import keras
 import rich.console
 import rich.table
 
-from keras_accum.backend.tensorflow.classify.inputs import Signature
-from keras_accum.backend.tensorflow.runtime import batching, distribute, feeding
-from keras_accum.backend.tensorflow.schedule.findings import Finding, Findings, megabytes
-from keras_accum.backend.tensorflow.steps.split import planning
+from keras_accum import backend
 from keras_accum.convert import with_accumulation
-from keras_accum.mixin import settings_of
+from keras_accum.plan.errors import NoPlan
+from keras_accum.plan.report import Finding, LoopReason, megabytes
+from keras_accum.steps.compiling import settings_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Explanation:
     whole: Sequence[Finding] = ()
     trusted: Sequence[Finding] = ()
     no_plan: str | None = None
-    _reasons: Sequence[tuple[str, Finding | None]] = dataclasses.field(default=(), repr=False)
+    _reasons: Sequence[LoopReason] = dataclasses.field(default=(), repr=False)
 
     def __str__(self) -> str:
         if self.no_plan:
@@ -65,7 +64,7 @@ def explain(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None
     model = with_accumulation(model)
     if not model.compiled:
         raise ValueError("`explain` needs a compiled model. Call `compile` first.")
-    data = feeding.batches(model, x, y, sample_weight)[0]
+    data = backend.batches(model, x, y, sample_weight)[0]
     settings = settings_of(model)
     if not settings.split:
         settings = dataclasses.replace(
@@ -75,20 +74,9 @@ def explain(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None
             partial_window="flush",
             micro_batch_size="auto",
         )
-    rows = int(batching.count_rows(data))
     try:
-        with distribute.scope(model.distribute_strategy):
-            program = planning.trace(
-                model, settings, "train", model.train_step, Signature.of([data]), rows
-            ).planned()
-    except planning.NoPlan as reason:
+        report = backend.report_on_plan(model, settings, data)
+    except NoPlan as reason:
         return Explanation(1, no_plan=str(reason))
-    found = Findings(model, program, rows)
-    reasons = [
-        ("a later loop needs its result" if meet else _OTHER_LOOPS[bool(loop.meets)], meet)
-        for loop, meet in zip(program.loops, found.loops(), strict=True)
-    ]
-    return Explanation(len(reasons), tuple(found.whole), tuple(found.trusted), None, reasons)
-
-
-_OTHER_LOOPS = {True: "the sums for the update and the logs", False: "restores what was not kept"}
+    loops = report.loops
+    return Explanation(len(loops), tuple(report.whole), tuple(report.trusted), None, loops)

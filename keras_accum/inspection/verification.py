@@ -7,16 +7,17 @@ from typing import Any
 
 import keras
 
-from keras_accum._support import checks, keras_internals
+from keras_accum import backend
+from keras_accum._support import checks
 from keras_accum._support.settings import Settings
-from keras_accum.backend.tensorflow.inspection import windows
-from keras_accum.backend.tensorflow.runtime import batching, distribute, feeding
-from keras_accum.backend.tensorflow.runtime.capture import batch_norms
+from keras_accum.convert import with_accumulation
 from keras_accum.inspection import causes, distances
-from keras_accum.inspection.trials import Outcome, Trials
-from keras_accum.mixin import AccumulationMixin, settings_of
+from keras_accum.mixin import AccumulationMixin
 from keras_accum.models import comparing, model_state
-from keras_accum.models.step import has_own_step, wrappers
+from keras_accum.models.outcomes import Outcome
+from keras_accum.models.step import Step, has_own_step, wrappers
+from keras_accum.statistics.norm_layers import batch_norms
+from keras_accum.steps.compiling import settings_of, start_accumulating
 
 # The micro-batches in a window whose length is not fixed.
 _PARTS = 4
@@ -83,44 +84,30 @@ def verify(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None)
         )
     is_fixed = not (settings and (settings.split or settings.samples_per_update))
     steps = max(optimizer.steps for optimizer in held) if is_fixed else _PARTS
-    parts = feeding.batches(model, x, y, sample_weight, most=steps)
+    parts = backend.batches(model, x, y, sample_weight, most=steps)
     size = model.micro_batch_size if settings and settings.split else None
-    if size and not isinstance(x, list) and batching.count_rows(parts[0]) > size:
+    if size and not isinstance(x, list) and backend.count_rows(parts[0]) > size:
         parts = parts[:1]  # These are the large batches that `fit` gets.
-    _build(model, parts[0])
-    with comparing.conditions(model):
+    backend.build_for_trials(model, parts[0])
+    with backend.for_comparing(model):
         return _Examination(model, settings).report(parts, steps)
-
-
-def _build(model: keras.Model, data: Any) -> None:
-    """As `fit` would, so that no trial makes a variable that the model keeps."""
-    with (
-        distribute.scope(model.distribute_strategy),
-        model_state.frozen(model_state.all_variables(model)),
-    ):
-        if has_own_step(model):
-            return
-        if distribute.active():
-            keras_internals.build_for(model, data)
-        else:
-            model_state.build_quietly(model, keras.utils.unpack_x_y_sample_weight(data)[0])
 
 
 class _Examination:
     def __init__(self, model: keras.Model, settings: Settings | None) -> None:
-        self.model, self.settings, self.trials = model, settings, Trials(model)
+        self.model, self.settings, self.trials = model, settings, backend.Trials(model, _accumulate)
         self.tolerance = comparing.tolerance(model)
 
     def report(self, parts: Sequence[Any], steps: int) -> Report:
         settings, is_split = self.settings, bool(self.settings and self.settings.split)
         try:
-            whole = windows.join(self.model, parts) if len(parts) > 1 else parts[0]
-        except windows.CannotJoin as reason:
+            whole = backend.join_batches(self.model, parts) if len(parts) > 1 else parts[0]
+        except backend.CannotJoin as reason:
             cause = f"{causes.UNKNOWN} the micro-batches make no large batch: {reason}."
             return Report(math.nan, math.nan, self.tolerance, (cause,), math.nan)
-        parts = windows.cut(whole, steps) if len(parts) == 1 else parts
+        parts = backend.cut_batch(whole, steps) if len(parts) == 1 else parts
         if settings and is_split:
-            half = (int(batching.count_rows(whole)) + 1) // 2
+            half = (int(backend.count_rows(whole)) + 1) // 2
             size = min(self.model.micro_batch_size or half, half)
             settings, parts = dataclasses.replace(settings, micro_batch_size=size), [whole]
         elif settings:
@@ -129,22 +116,23 @@ class _Examination:
         ours = self.trials.accumulated(parts, settings)
         if report := self.compare(ours, reference):
             return report
-        found = causes.of(self, parts, ours)
-        if not self.compare(self.trials.unsplit(whole, seed=1), reference):
-            found = [causes.NOISE, *(cause for cause in found if cause != causes.NONE_FOUND)]
-        return dataclasses.replace(report, causes=tuple(found))
+
+        def with_mixin() -> tuple[Step, bool]:
+            mixed = self.trials.accumulated(parts, Settings(accumulation_steps=len(parts)))
+            assert mixed.step
+            return mixed.step, not self.compare(ours, mixed)
+
+        is_noisy = not self.compare(self.trials.unsplit(whole, seed=1), reference)
+        found = [causes.NOISE] * is_noisy + causes.of(ours, with_mixin, parts[0])
+        return dataclasses.replace(report, causes=tuple(found or [causes.NONE_FOUND]))
 
     def compare(self, ours: Outcome, reference: Outcome) -> Report:
         model, keys = self.model, reference.changes.keys()
         statistics = _keys(v for k in batch_norms(model) for v in k.non_trainable_weights) & keys
         weights = _keys(model.trainable_weights) & keys
-        layers = keras_internals.all_layers(model)
         # Seeds move with each micro-batch, and metrics show in the logs.
-        metrics = [
-            variable for layer in layers for variable in keras_internals.metric_variables(layer)
-        ]
-        seeds = [*keras_internals.seed_states(model), *keras_internals.global_seeds()]
-        ignored = _keys([*seeds, *metrics]) | reference.metrics
+        ignored = _keys([*model_state.seeds(model), *model_state.metric_variables(model)])
+        ignored |= reference.metrics
         others = [[key] for key in keys - statistics - weights - ignored]
         errors = [distances.of_changes(ours, reference, group) for group in (weights, *others)]
         # Across steps, a step of the user's own logs whatever it does for each micro-batch.
@@ -156,4 +144,9 @@ class _Examination:
 
 
 def _keys(variables: Any) -> set[int]:
-    return {id(keras_internals.tf_variable(variable).handle) for variable in variables}
+    return {backend.variable_id(variable) for variable in variables}
+
+
+def _accumulate(model: keras.Model, settings: Settings) -> Step:
+    start_accumulating(model := with_accumulation(model), settings)
+    return model._current_step()

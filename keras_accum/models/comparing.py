@@ -2,16 +2,13 @@
 
 import contextlib
 import inspect
-import warnings
 from collections.abc import Iterator
 
 import keras
-import tensorflow as tf
 
 from keras_accum._support import keras_internals
-from keras_accum.backend.tensorflow.runtime import distribute
-from keras_accum.backend.tensorflow.runtime.capture import batch_norms
 from keras_accum.models import model_state
+from keras_accum.statistics.norm_layers import batch_norms
 
 # By the coarsest type that the model computes in.
 _TOLERANCES = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 1e-4}
@@ -25,27 +22,7 @@ def tolerance(model: keras.Model) -> float:
 
 
 @contextlib.contextmanager
-def conditions(model: keras.Model) -> Iterator[None]:
-    """Runs the model on one device, at full precision, without Keras's noise and its warnings."""
-    with _without_tensor_float(), warnings.catch_warnings(), _noise_off(model):
-        warnings.simplefilter("ignore")
-        with distribute.as_one_device(model.distribute_strategy):
-            yield
-
-
-@contextlib.contextmanager
-def _without_tensor_float() -> Iterator[None]:
-    """With it, two right results differ by about 1e-3 on a recent GPU."""
-    was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    try:
-        yield
-    finally:
-        tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
-
-
-@contextlib.contextmanager
-def _noise_off(model: keras.Model) -> Iterator[None]:
+def noise_off(model: keras.Model) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in keras_internals.all_layers(model):
             is_stock = type(layer).call.__module__.startswith(("keras.", "keras_hub."))

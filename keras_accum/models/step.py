@@ -1,89 +1,107 @@
 """What the mixin asks of a mode, and how it knows that a step is running already."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+import abc
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 import keras
 
-from keras_accum._support import keras_internals, messages
+from keras_accum._support import causes, scoped
+from keras_accum._support.aliases import Context, Data, Run, Tensor
+from keras_accum._support.messages import Messages
 from keras_accum._support.settings import POOLED, Settings
-from keras_accum.backend.tensorflow.steps.weighing.logs import LossLog
-from keras_accum.optimizer import AccumulatingOptimizer
+from keras_accum.models import model_state
+from keras_accum.window.accumulator import accumulator_of, is_wrapper
 
-# A step's method, or what stands for it: from a batch to its logs or outputs.
-Run = Callable[[Any], Any]
-# Runs in place of the method that follows the mixin's: `inherited(phase, that_method, data)`.
-Inherited = Callable[[str, Run, Any], Any]
-
-_running = threading.local()
+# What runs in place of the method that follows the mixin's. It gets the phase, that method and
+# the batch.
+Inherited = Callable[[str, Run, Data], Any]
 
 
-@contextlib.contextmanager
-def running(
-    model: keras.Model, inherited: Inherited = lambda _, run, data: run(data)
-) -> Iterator[None]:
-    """Within it, the model's own methods run as they are written, down to the mixin's."""
-    models, key = vars(_running), str(id(model))
-    outer = models.get(key)
-    models[key] = inherited
-    try:
-        yield
-    finally:
-        del models[key]
-        if outer:
-            models[key] = outer
+def running(model: keras.Model, inherited: Inherited = lambda _, run, data: run(data)) -> Context:
+    """Within the block, the model's step methods run as they are written, down to the mixin's."""
+    return scoped.holding((running, id(model)), inherited)
 
 
 def inherited_of(model: keras.Model) -> Inherited | None:
-    return vars(_running).get(str(id(model)))
+    """Returns None unless this thread is within `running` for the model."""
+    return scoped.current((running, id(model)))
 
 
 def is_keras(method: Any, phase: str) -> bool:
+    """Whether the method is Keras's own step for this phase."""
     return getattr(method, "__func__", method) is getattr(keras.Model, f"{phase}_step")
 
 
 def has_own_step(model: keras.Model, phase: str = "train") -> bool:
+    """Whether anyone but Keras and the mixin has written a step for this phase."""
     name = f"{phase}_step"
     methods = [vars(owner)[name] for owner in (model, *type(model).__mro__) if name in vars(owner)]
     written = [getattr(method, "as_written", method) for method in methods]
     return not is_keras(next(method for method in written if method is not None), phase)
 
 
-def wrappers(model: keras.Model, nested: bool = True) -> list[AccumulatingOptimizer]:
-    """All that the model holds: a GAN has two."""
-    holders = keras_internals.all_layers(model) if nested else [model]
-    found = [o for holder in holders for o in keras_internals.held(holder, AccumulatingOptimizer)]
-    return list({id(optimizer): optimizer for optimizer in found}.values())
+def wrappers(model: keras.Model, nested: bool = True) -> list[keras.Optimizer]:
+    """Returns each `AccumulatingOptimizer` that the model holds. A GAN has two."""
+    return list(filter(is_wrapper, model_state.held(model, keras.Optimizer, nested)))
 
 
-class Step:
-    """One compiled model's accumulation. A `phase` is "train", "test" or "predict"."""
+class OpenLog(Protocol):
+    """The part of the logged loss that belongs to a window that is still open."""
+
+    @property
+    def is_used(self) -> bool:
+        """Whether any step has logged to it."""
+
+    def close(self) -> None:
+        """Corrects the logs to those of the large batch, now that the window is complete."""
+
+    def reset(self) -> None:
+        """Forgets the open window."""
+
+    def results(self) -> dict[str, Tensor]:
+        """Returns the logged losses by their names."""
+
+
+class Step(abc.ABC):
+    """How one compiled model accumulates. A `phase` is "train", "test" or "predict".
+
+    Attributes:
+        accumulator: That of the model's optimizer, if this is a wrapper.
+        pooled: The names of the BatchNormalization layers that have normalised by a micro-batch.
+        obstacle: Why `train_step` could not be planned or analysed, if it could not.
+        epochs: Our callback in the `fit` that is running.
+    """
 
     def __init__(self, model: keras.Model, settings: Settings) -> None:
-        self.model, self.settings = model, settings
-        self.optimizer = getattr(model, "optimizer", None)
-        self.messages = messages.Messages()
-        # The BatchNormalization layers that have normalised by a micro-batch.
-        self.pooled: list[Any] = []
-        # The callback of the `fit` that is running.
-        self.epochs: Any = None
+        self.model, self.settings, self.messages = model, settings, Messages()
+        self.optimizer: keras.Optimizer = getattr(model, "optimizer", None)
+        self.accumulator = accumulator_of(self.optimizer) if is_wrapper(self.optimizer) else None
+        self.pooled: list[str] = []
+        self.obstacle: str | None = None
+        self.epochs: keras.callbacks.Callback | None = None
 
-    def run(self, phase: str, method: Run, data: Any) -> Any:
-        """In place of `method(data)`, on each replica."""
-        raise NotImplementedError
+    @property
+    def micro_batch_size(self) -> int | None:
+        """The rows that the step cuts a batch into, once that is known."""
+        return None
 
+    @abc.abstractmethod
+    def run(self, phase: str, method: Run, data: Data) -> Any:
+        """Runs on each replica in place of `method(data)`."""
+
+    @abc.abstractmethod
     def function(self, phase: str) -> Run | None:
-        """What Keras is to call, or None to leave that to Keras."""
-        raise NotImplementedError
+        """Returns what Keras is to call with its iterator, or None to let Keras make that."""
 
-    def logs(self) -> list[LossLog]:
-        """Those that hold part of the loss of an open window."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def logs(self) -> Sequence[OpenLog]:
+        """Returns the logs that may hold part of an open window's loss."""
 
-    def tell_of_pooling(self, layers: list[Any]) -> None:
-        self.pooled = layers or self.pooled
-        if layers and self.settings.batch_norm is POOLED:
-            advice = 'Pass `batch_norm="pooled"` to keep it so, without this notice.'
-            self.messages.notice(f"{messages.pooled(layers)} {advice}", "pooled")
+    def tell_of_pooling(self, layers: Iterable[str]) -> None:
+        """Gives a notice of these layers, unless the user has asked for pooling."""
+        if names := list(dict.fromkeys(layers)):
+            self.pooled = names
+            if self.settings.batch_norm is POOLED:
+                advice = 'Pass `batch_norm="pooled"` to keep it so, without this notice.'
+                self.messages.notice(f"{causes.pooled(names).text()} {advice}", "pooled")

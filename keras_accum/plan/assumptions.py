@@ -3,14 +3,11 @@
 If a check fails, the step runs again on a plan that does without that assumption.
 """
 
-import dataclasses
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import tensorflow as tf
-
-from keras_accum.backend.tensorflow.graph.places import Place
+from keras_accum.plan.report import Place
 
 _NUMBER = re.compile(r"assumption (\d+) of keras_accum")
 
@@ -38,30 +35,7 @@ class Everything:
         return True
 
 
-def broken(error: BaseException, assumptions: Sequence[Assumption]) -> Assumption | None:
-    """The assumption whose check raised this error, if one did."""
-    found = isinstance(error, tf.errors.OpError) and _NUMBER.search(error.message)
+def broken(message: str, assumptions: Sequence[Assumption]) -> Assumption | None:
+    """Returns the assumption whose check has failed with this message, if it is from one."""
+    found = _NUMBER.search(message)
     return assumptions[int(found[1])] if found else None
-
-
-@dataclasses.dataclass(eq=False)
-class Check:
-    """Fails with the message unless its input is true. XLA would drop it, so it is never compiled.
-
-    Attributes:
-        guards_shapes: Whether later ops depend on it for their shapes. XLA fails on wrong shapes
-            but not on wrong numbers, so other checks can wait until the compiled code has run.
-    """
-
-    message: str
-    guards_shapes: bool
-
-    def __call__(self, holds: tf.Tensor) -> tf.Tensor:
-        with tf.control_dependencies([tf.raw_ops.Assert(condition=holds, data=[self.message])]):
-            return tf.identity(holds)
-
-
-def after(tensor: tf.Tensor, passed: tf.Tensor) -> tf.Tensor:
-    """The tensor, once a check has passed."""
-    with tf.control_dependencies([passed]):
-        return tf.identity(tensor)

@@ -7,8 +7,8 @@ import collections
 import itertools
 from collections.abc import Collection, Hashable, Sequence
 
-from keras_accum.plan.nodes import Kind, Node, Port
-from keras_accum.plan.schedule import Loop
+from keras_accum.plan.actions import Merge
+from keras_accum.plan.nodes import Kind, Loop, Node, Port
 
 
 class BrokenPlan(Exception):
@@ -97,9 +97,9 @@ class _Run:
             _demand(port.node in own, port.node, "a loop keeps a tensor that it does not compute")
         self._kept = self._kept - set(loop.frees) | set(loop.keeps)
         self._ready.update(loop.meets)
-        totals = {meet.action for meet in loop.meets}
-        storages = [total.storage for total in totals if total.storage is not None]
-        _demand(len(set(storages)) == len(storages), None, "a storage holds two totals at once")
+        totals = {meet.total for meet in loop.meets}
+        buffers = [total.buffer for total in totals if total.buffer is not None]
+        _demand(len(set(buffers)) == len(buffers), None, "a buffer holds two totals at once")
 
     def _run(self, node: Node, now: int) -> None:
         for earlier in node.after:
@@ -107,7 +107,7 @@ class _Run:
             _demand(bool(has_run), node, "a node runs before one that it must follow")
         # A merge takes its inputs from within the branches of its own `cond`.
         taken = {(branch.choice, branch.number) for branch in node.guard}
-        for port in node.inputs if not node.is_merge else ():
+        for port in () if isinstance(node.action, Merge) else node.inputs:
             needed = {(branch.choice, branch.number) for branch in port.node.guard}
             _demand(needed <= taken, node, "a tensor is read outside the branch that makes it")
         self.times[node].append(now)

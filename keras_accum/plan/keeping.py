@@ -9,8 +9,7 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from keras_accum.plan.nodes import Kind, Node, Port
-from keras_accum.plan.schedule import Loop
+from keras_accum.plan.nodes import Kind, Loop, Node, Port
 
 # Keeping nothing may cost this many times the work of computing everything once.
 _MOST_WORK = 3.0

@@ -3,9 +3,10 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 from keras_accum._support.graphs import reach
+from keras_accum.plan.actions import Action, Total
 
 
 class Kind(enum.Enum):
@@ -32,41 +33,61 @@ class Branch(NamedTuple):
     choice: Hashable = None
 
 
+class Origin(Protocol):
+    """The traced op that a node was made for. The backend knows more about it."""
+
+    name: str
+    device: str
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
+    """One thing that a plan does.
+
+    Attributes:
+        action: What it does. For a meet that is a `Total`.
+        outputs: The number of its results.
+        guard: It runs only if all of these branches are taken.
+        after: The nodes that must come first, though it takes nothing from them.
+        sizes: A guess at the bytes of each result, for one row.
+        work: A guess at the bytes that computing them touches, for one row.
+        is_repeatable: Whether a later loop may compute it again. If not, its results are kept.
+        is_verbatim: Whether the traced ops would compute the same if a micro-batch were their
+            whole batch. A `while` can run on a micro-batch only if all of its body is verbatim.
+        is_view: Whether it only moves or rounds its one input.
+        is_read: Whether it gives a variable's value, and so shares the variable's memory.
+        is_effect: Whether it changes state.
+        is_check: Whether it is there to fail on bad data.
+        reads: The variables and other resources that it reads.
+        writes: Those that it changes.
+    """
+
     kind: Kind
-    # What `emit` does for it: one of `actions`, or for a meet one of `totals`.
-    action: Any
+    action: Action
     inputs: list[Port]
     outputs: int = 1
-    # It runs only if all these branches are taken.
     guard: tuple[Branch, ...] = ()
-    # Nodes that come first, though it takes nothing from them.
     after: list["Node"] = dataclasses.field(default_factory=list)
-    # The traced op that it was made for.
-    origin: Any = None
-    # Estimates for one row: the bytes of each result, and the work of computing them.
+    origin: Origin | None = None
     sizes: tuple[float, ...] = ()
     work: float = 0.0
-    # Whether a later loop may compute it again. If not, its results are kept.
     is_repeatable: bool = True
-    # Whether the traced ops, given a micro-batch for a batch, would compute the same.
     is_verbatim: bool = True
-    # Whether it only moves or rounds its one input.
     is_view: bool = False
-    # Whether it is the result of a `cond`.
-    is_merge: bool = False
-    # Whether it gives a variable's value, which shares the variable's memory.
     is_read: bool = False
-    # Whether it changes state, and whether it is there to fail.
     is_effect: bool = False
     is_check: bool = False
-    # The variables and other resources that it reads, and those that it changes.
     reads: tuple[Hashable, ...] = ()
     writes: tuple[Hashable, ...] = ()
 
+    @property
+    def total(self) -> Total:
+        """How the micro-batches' results combine. Only a meet has this."""
+        assert isinstance(self.action, Total)
+        return self.action
+
     def ports(self) -> list[Port]:
-        """All that it reads."""
+        """Returns all the tensors that it needs, with the selectors of its branches."""
         return [*self.inputs, *(branch.selector for branch in self.guard)]
 
     def parents(self) -> list["Node"]:
@@ -76,3 +97,23 @@ class Node:
 def ancestry(nodes: Iterable[Node], follow: Callable[[Node], bool] = lambda _: True) -> set[Node]:
     """The nodes, and all that they need by way of nodes to `follow`."""
     return reach(nodes, lambda node: node.parents() if follow(node) else ())
+
+
+@dataclasses.dataclass
+class Loop:
+    """Attributes:
+    nodes: Its row ops and meets, in order.
+    reads: What it takes from earlier loops, and of that what no later one will (`frees`).
+    keeps: What it leaves for later ones.
+    before: What runs once, ahead of it.
+    """
+
+    nodes: list[Node]
+    reads: list[Port] = dataclasses.field(default_factory=list)
+    frees: list[Port] = dataclasses.field(default_factory=list)
+    keeps: list[Port] = dataclasses.field(default_factory=list)
+    before: list[Node] = dataclasses.field(default_factory=list)
+
+    @property
+    def meets(self) -> list[Node]:
+        return [node for node in self.nodes if node.kind is Kind.MEET]

@@ -6,8 +6,7 @@ XLA updates a variable in place only if nothing else holds its buffer, as an ear
 import dataclasses
 from collections.abc import Hashable, Sequence
 
-from keras_accum.plan.nodes import Kind, Node, Port
-from keras_accum.plan.schedule import Loop
+from keras_accum.plan.nodes import Kind, Loop, Node, Port
 
 
 def reread(traced: list[Node], loops: Sequence[Loop], rest: list[Node]) -> list[Node]:

@@ -1,30 +1,9 @@
 """Puts each meet into a loop, and all that runs once between the loops. It knows no TensorFlow."""
 
-import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from keras_accum._support.graphs import reach
-from keras_accum.plan.nodes import Kind, Node, Port
-
-
-@dataclasses.dataclass
-class Loop:
-    """Attributes:
-    nodes: Its row ops and meets, in order.
-    reads: What it takes from earlier loops, and of that what no later one will (`frees`).
-    keeps: What it leaves for later ones.
-    before: What runs once, ahead of it.
-    """
-
-    nodes: list[Node]
-    reads: list[Port] = dataclasses.field(default_factory=list)
-    frees: list[Port] = dataclasses.field(default_factory=list)
-    keeps: list[Port] = dataclasses.field(default_factory=list)
-    before: list[Node] = dataclasses.field(default_factory=list)
-
-    @property
-    def meets(self) -> list[Node]:
-        return [node for node in self.nodes if node.kind is Kind.MEET]
+from keras_accum.plan.nodes import Kind, Loop, Node
 
 
 def needed(nodes: Sequence[Node], roots: Iterable[Node]) -> list[Node]:

@@ -30,11 +30,11 @@ class Symbol:
         is_size: Whether it counts something. Other numbers may be negative, or overflow.
         least: Its smallest value, if it is a size.
         typical: A guess, for estimates of memory.
-        cursor_of: For the counter of a loop over rows, those rows.
+        counter_of: For the counter of a loop over rows, those rows.
         is_longest: Whether it is the length of the longest row, which the others are padded to.
         formula: For one that follows from other sizes, makes it anew from those, each changed by
             the function that it is given.
-        is_trial: Whether it belongs to the body of a `while`, and means nothing outside it.
+        is_dry_run: Whether it belongs to the body of a `while`, and means nothing outside it.
     """
 
     whole: Lazy | None
@@ -43,15 +43,15 @@ class Symbol:
     is_size: bool = True
     least: int = 0
     typical: float = 32.0
-    cursor_of: "Dim | None" = None
+    counter_of: "Dim | None" = None
     is_longest: bool = False
     formula: "Callable[[Callable[[Dim], Dim]], Dim] | None" = None
-    is_trial: bool = False
+    is_dry_run: bool = False
     number: int = dataclasses.field(default_factory=_numbers.__next__)
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class Space(Symbol):
+class RowGroup(Symbol):
     """Entries that micro-batches share out in order: the batch's rows, or those a mask lets by.
 
     As a symbol it is their number in the whole batch.
@@ -78,14 +78,14 @@ Monomial: TypeAlias = tuple[Symbol, ...]
 
 
 class Part(NamedTuple):
-    """A stretch of an axis, as if reshaped from `(outer, space, inner)`."""
+    """A stretch of an axis, as if reshaped from `(outer, group, inner)`."""
 
     outer: "Dim"
-    space: Space
+    group: RowGroup
     inner: "Dim"
 
     def size(self) -> "Dim":
-        return self.outer * Size.of(self.space) * self.inner
+        return self.outer * Size.of(self.group) * self.inner
 
 
 class Size:
@@ -106,13 +106,13 @@ class Size:
 
     @functools.cached_property
     def parts(self) -> tuple[Part, ...] | None:
-        spaces = [symbol for symbol in self.symbols if isinstance(symbol, Space)]
-        if self._parts or len(spaces) != 1:
+        groups = [symbol for symbol in self.symbols if isinstance(symbol, RowGroup)]
+        if self._parts or len(groups) != 1:
             return self._parts
-        inner = _quotient(self, Size.of(spaces[0]))
+        inner = _quotient(self, Size.of(groups[0]))
         if inner is None or grows(inner) or min(terms_of(inner).values()) < 0:
             return None
-        return (Part(1, spaces[0], inner),)
+        return (Part(1, groups[0], inner),)
 
     def __add__(self, other: "Dim") -> "Dim":
         terms = collections.Counter(self.terms)
@@ -152,7 +152,7 @@ class Size:
 
     def __repr__(self) -> str:
         def name(symbol: Symbol) -> str:
-            return f"{'rows' if isinstance(symbol, Space) else 's'}{symbol.number}"
+            return f"{'rows' if isinstance(symbol, RowGroup) else 's'}{symbol.number}"
 
         return "+".join("*".join([str(k), *map(name, m)]) for m, k in self.terms.items())
 
@@ -256,7 +256,7 @@ def localized(dim: Dim) -> Dim:
     """The size as it would be if the micro-batch were the batch."""
 
     def own(symbol: Symbol) -> Dim:
-        if isinstance(symbol, Space):
+        if isinstance(symbol, RowGroup):
             return Size.of(symbol.local)
         return symbol.formula(localized) if symbol.grows and symbol.formula else Size.of(symbol)
 

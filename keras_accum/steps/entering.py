@@ -6,11 +6,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import tensorflow as tf
+import keras
 
+from keras_accum import backend
+from keras_accum._support.aliases import Run
 from keras_accum._support.settings import Settings
-from keras_accum.backend.tensorflow.runtime import tf_internals
 from keras_accum.models.step import inherited_of
+from keras_accum.steps.compiling import compile_with
 
 _PHASES = ("train", "test", "predict")
 _OPTIONS = tuple(field.name for field in dataclasses.fields(Settings))
@@ -29,14 +31,14 @@ def _entering(phase: str, method: Callable[..., Any]) -> Any:
     return entered
 
 
-@tf.autograph.experimental.do_not_convert
+@backend.unconverted
 def _idle_step(model: Any) -> Any:
     # A class from `without_accumulation` keeps these methods.
     has_mixin = hasattr(model, "_current_step")
     return model._current_step() if has_mixin and not inherited_of(model) else None
 
 
-@tf.autograph.experimental.do_not_convert
+@backend.unconverted
 def _run(step: Any, phase: str, method: Any, args: Any, kwargs: Any) -> Any:
     kwargs = dict(kwargs)
     data = args[0] if args else kwargs.pop("data")
@@ -44,25 +46,23 @@ def _run(step: Any, phase: str, method: Any, args: Any, kwargs: Any) -> Any:
     return step.run(phase, functools.partial(bound, **kwargs) if kwargs else bound, data)
 
 
-@tf.autograph.experimental.do_not_convert
+@backend.unconverted
 @functools.cache
 def _plain(method: Any) -> Any:
-    """A step under `@tf.function` as a function again: its graph must be ours to watch."""
-    python = getattr(method, "python_function", None)
-    return method if python is None else tf_internals.with_autograph(python)
+    """Takes a `@tf.function` off a step, because its graph must be ours to trace."""
+    return backend.python_function(method) or method
 
 
-def mixins(phase: str) -> Callable[[Callable[[Any], Any]], Any]:
+def mixin_step(phase: str) -> Callable[[Callable[[Any], Any]], Any]:
     """Makes the mixin's own step from a method that returns the one after it."""
 
     def decorate(following: Callable[[Any], Any]) -> Any:
-        @tf.autograph.experimental.do_not_convert
+        @backend.unconverted
         def method(self: Any, data: Any) -> Any:
             run, inherited = following(self), inherited_of(self)
             if inherited is None:
                 return run(data)
-            is_traced = hasattr(run, "python_function")
-            return inherited(phase, _plain_bound(self, run) if is_traced else run, data)
+            return inherited(phase, _plain_bound(self, run), data)
 
         entered = _entering(phase, method)
         entered.__name__, entered.as_written = f"{phase}_step", None
@@ -71,14 +71,15 @@ def mixins(phase: str) -> Callable[[Callable[[Any], Any]], Any]:
     return decorate
 
 
-def _plain_bound(model: Any, bound: Any) -> Any:
-    owner = next(
-        c for c in type(model).__mro__ if hasattr(vars(c).get(bound.__name__), "python_function")
-    )
-    return _plain(vars(owner)[bound.__name__]).__get__(model)
+def _plain_bound(model: keras.Model, bound: Any) -> Run:
+    """Does the same for a method that has been looked up on the model."""
+    if not backend.python_function(bound):
+        return bound
+    methods = (vars(cls).get(bound.__name__) for cls in type(model).__mro__)
+    return _plain(next(filter(backend.python_function, methods))).__get__(model)
 
 
-def wrap_own_methods(cls: type, mixin: type, compile_with: Callable[..., None]) -> None:
+def wrap_own_methods(cls: type, mixin: type) -> None:
     """For the methods that come before the mixin's in a new class."""
     if mixin not in cls.__mro__:
         return
@@ -87,7 +88,7 @@ def wrap_own_methods(cls: type, mixin: type, compile_with: Callable[..., None]) 
         method = vars(owner)[name]
         if owner is not mixin and not hasattr(method, "as_written"):
             if name == "compile":
-                wrapper = _compiling(method, compile_with)
+                wrapper = _compiling(method)
             else:
                 wrapper = _entering(name.removesuffix("_step"), method)
             functools.update_wrapper(wrapper, method, updated=())
@@ -95,7 +96,7 @@ def wrap_own_methods(cls: type, mixin: type, compile_with: Callable[..., None]) 
             setattr(cls, name, wrapper)
 
 
-def _compiling(method: Callable[..., Any], compile_with: Callable[..., None]) -> Any:
+def _compiling(method: Callable[..., Any]) -> Any:
     """A `compile` of the user's own need neither take the mixin's options nor pass them on."""
     parameters = inspect.signature(method).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())

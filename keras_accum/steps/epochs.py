@@ -7,11 +7,12 @@ from typing import Any
 
 import keras
 
+from keras_accum import backend
 from keras_accum._support import keras_internals
-from keras_accum.backend.tensorflow.runtime import distribute
-from keras_accum.models.step import Run, Step, wrappers
-from keras_accum.optimizer import AccumulatingOptimizer, saved_state_of
-from keras_accum.window.saving import Position
+from keras_accum._support.aliases import Run
+from keras_accum.models.step import Step, wrappers
+from keras_accum.optimizer import AccumulatingOptimizer
+from keras_accum.window.saving import Position, saved_state_of
 
 
 class Epochs(keras.callbacks.Callback):
@@ -106,7 +107,7 @@ class _EpochsOfStep(Epochs):
         self._losses = {}
         was_open = any(int(optimizer.pending_steps) for optimizer in self._wrappers)
         super().finish()
-        with distribute.scope(self.model.distribute_strategy):
+        with backend.scope(self.model):
             for log in self._step.logs() if was_open else ():
                 if log.is_used:
                     log.close()

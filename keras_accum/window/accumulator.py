@@ -1,107 +1,115 @@
 """The owner of the window. The optimizer and the mixin's steps both work through it."""
 
+import abc
 import contextlib
+import dataclasses
 import itertools
-import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
-from keras_accum._support import keras_internals
-from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
-from keras_accum.models import model_state
+from keras_accum._support import hooks, keras_internals
+from keras_accum._support.aliases import Context, Tensor, Variable
 from keras_accum.window import update
 from keras_accum.window.loss_scale import LossScale
-from keras_accum.window.sums import Window, counter, is_overwritten, read
+from keras_accum.window.sums import Window
+from keras_accum.window.variables import as_int, counter, is_overwritten
 
 # A dynamic scale may need 15 halvings to come down from its start.
 MANY_SKIPS = 20
 # Under XLA, looking at the skips makes Python wait for the device.
 _CALLS_PER_LOOK = 5
-# The name of the op that has run when all of a micro-batch's gradients are there.
-READY = "gradients_ready"
-# A guess at the rows of a micro-batch, or at another length that a trace does not know.
-_USUAL_LENGTH = 32
 
 
-class Accumulator(tf.Module):
-    """Adds gradients to the window, counts its steps, and closes it with one update."""
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The arguments of `AccumulatingOptimizer` that never change."""
 
-    # Checkpoints of the first release have none of these, so they must not be tracked.
-    updated: tf.Variable
-    norm: tf.Variable | None
-    targets: tuple[Any, ...]
+    reduction: str = "mean"
+    skip_nonfinite: bool = False
+    adaptive_clip: float | None = None
+    track_norm: bool = False
+
+
+class Accumulator(abc.ABC):
+    """Adds gradients to the window, counts its steps, and closes it with one update.
+
+    Checkpoints know the attributes that hold variables by their names.
+
+    Attributes:
+        inner: The optimizer that makes the updates.
+        targets: The variables that it was built for.
+        sized_by: The option of `compile` that sizes the window in place of `steps`, if any.
+        changed_steps: The window's length, once the user has assigned one. Until then it is 0, so
+            that loading a file does not undo a new argument to the constructor.
+        skipped: The number of windows that were dropped, and `skip_streak` of those in a row.
+        updated: Whether the last window ended in an update.
+        norm: The norm of the last update's gradient, if that is tracked.
+    """
+
+    targets: tuple[Variable, ...]
+    updated: keras.Variable
+    norm: keras.Variable | None
 
     def __init__(
         self,
         inner: keras.Optimizer,
         steps: int,
-        scale_settings: keras.Optimizer | None,
-        *,
-        reduction: str = "mean",
-        skip_nonfinite: bool = False,
-        adaptive_clip: float | None = None,
-        track_norm: bool = False,
+        options: Options,
+        window: Window,
+        loss_scale: LossScale,
     ) -> None:
-        super().__init__(name="accumulator")
-        self.strategy = keras_internals.strategy_of_optimizer(inner)
-        self.inner = inner
-        self.configured_steps = steps
-        self.reduction = reduction
-        self.skip_nonfinite = skip_nonfinite
-        self.adaptive_clip = adaptive_clip
-        # The `compile` option that sizes the window in place of `steps`, if any.
+        self.inner, self.configured_steps, self.options = inner, steps, options
+        self.runtime, self.window, self.loss_scale = window.runtime, window, loss_scale
         self.sized_by: str | None = None
         self.built = False
 
         def create() -> None:
-            self.window = Window(self.strategy)
-            self.loss_scale = LossScale(scale_settings, inner.loss_scale_factor)
-            # 0 until `steps` is set. Loading a file must not undo a new constructor argument.
             self.changed_steps = counter("changed_steps")
             self.skipped = counter("skipped_updates")
             self.skip_streak = counter("skip_streak")
-            norm = tf.Variable(0.0, trainable=False) if track_norm else None
-            updated = tf.Variable(0, dtype="int64", trainable=False)
-            self.__dict__.update(updated=updated, norm=norm, targets=())
+            norm = None
+            if options.track_norm:
+                norm = keras.Variable(0.0, dtype="float32", trainable=False, name="gradient_norm")
+            # The first release's checkpoints have none of these, so they must not be tracked.
+            vars(self).update(updated=counter("updated"), norm=norm, targets=())
 
-        distribute.create(self.strategy, create)
-        self._index: Callable[[Any], int | None] = lambda _: None
-        self._traced_flush: Any = None
+        self.runtime.create(create)
+        self._index: Callable[[Variable], int | None] = lambda _: None
         self._calls = itertools.count(1)
-        self._averages_await_weights = self._warned = self._was_traced = False
+        self._averages_await_weights = self._warned = False
 
-    def build(self, variables: Sequence[Any]) -> None:
+    def build(self, variables: Sequence[Variable]) -> None:
         if self.built:
             return
 
         def build_inner_at_once() -> bool:
             # A model that is built during this very trace has no values yet.
-            ready = all(keras_internals.tf_variable(v).is_initialized() for v in variables)
+            ready = self.runtime.has_values(variables)
             if ready:
                 self._build_inner(variables)
             return ready
 
-        if not (ready := distribute.create(self.strategy, build_inner_at_once)):
+        if not (ready := self.runtime.create(build_inner_at_once)):
             self._build_inner(variables)
         targets = keras_internals.optimized_variables(self.inner) or list(variables)
         keys = {keras_internals.variable_key(self.inner, v): i for i, v in enumerate(targets)}
         self._index = lambda variable: keys.get(keras_internals.variable_key(self.inner, variable))
-        self.__dict__.update(targets=tuple(targets))
-        distribute.create(self.strategy, lambda: self.window.build(targets))
+        vars(self).update(targets=tuple(targets))
+        self.runtime.create(lambda: self.window.build(targets))
         self._averages_await_weights = not ready
         self.built = True
 
-    def _build_inner(self, variables: Sequence[Any]) -> None:
+    def _build_inner(self, variables: Sequence[Variable]) -> None:
         if not self.inner.built:
             with keras.name_scope(self.inner.name):
                 self.inner.build(list(variables))
             self.inner.built = True
-        if tf.executing_eagerly() and read(self.inner.iterations) == 0:
+        if not self.runtime.is_tracing() and as_int(self.inner.iterations) == 0:
             self._start_averages()
 
     def _start_averages(self) -> None:
@@ -121,15 +129,15 @@ class Accumulator(tf.Module):
             scale.finite_streak,
         ]
 
-    def steps(self) -> tf.Tensor:
+    def steps(self) -> Tensor:
         """The open window's length, which was fixed when it opened."""
-        upcoming = tf.where(self.changed_steps > 0, self.changed_steps, self.configured_steps)
-        return tf.where(self.window.length > 0, self.window.length, upcoming)
+        upcoming = ops.where(self.changed_steps > 0, self.changed_steps, self.configured_steps)
+        return ops.where(self.window.length > 0, self.window.length, upcoming)
 
-    def has_updated(self) -> tf.Tensor:
-        return tf.equal(self.window.pending, 0) & (self.updated > 0)
+    def has_updated(self) -> Tensor:
+        return ops.equal(self.window.pending, 0) & (self.updated > 0)
 
-    def indices(self, variables: Sequence[Any]) -> list[int]:
+    def indices(self, variables: Sequence[Variable]) -> list[int]:
         indices = [self._index(variable) for variable in variables]
         if None in indices:
             unknown = variables[indices.index(None)]
@@ -143,40 +151,38 @@ class Accumulator(tf.Module):
 
     # Adding
 
-    def receive(self, gradients: Sequence[Any], variables: Sequence[Any], weight: Any) -> None:
+    def receive(
+        self, gradients: Sequence[Tensor], variables: Sequence[Variable], weight: Any
+    ) -> None:
         """What `apply` comes to. The mixin's steps stand in for it."""
         with self.when_ready(gradients):
             added = self.add(gradients, variables, self.unscaling(gradients, weight))
-            if self.reduction == "sum":
+            if self.options.reduction == "sum":
                 self.window.add_weight(self.window.once_per_window())
             else:
-                self.window.add_weight((1.0 if weight is None else weight) / distribute.replicas())
+                self.window.add_weight((1.0 if weight is None else weight) / self.runtime.replicas)
             self.end_step(added)
 
-    @staticmethod
-    def when_ready(gradients: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-        """If any of the gradients fails, nothing within this runs."""
-        if tf.executing_eagerly():
-            distribute.once(lambda: None)  # Nor if another replica fails.
-            return contextlib.nullcontext()
-        tensors = [getattr(g, "values", g) for g in gradients if g is not None]
-        tensors = list(map(tf.convert_to_tensor, tensors))
-        products = list(map(_growing_product, tensors))
-        needed = [op.inputs if op else [t] for t, op in zip(tensors, products, strict=True)]
-        with tf.control_dependencies(list(itertools.chain(*needed))):
-            ready = tf.no_op(READY)
-        for op in filter(None, products):
-            tf_internals.run_after(op, ready)
-        return tf.control_dependencies([ready])
+    def redirected(
+        self, receive: Callable[[Sequence[Tensor], Sequence[Variable], Any], None]
+    ) -> Context:
+        """Within the block, what is applied goes to this function in place of `receive`."""
+        return hooks.replacing(self, "receive", receive)
 
-    def unscaling(self, gradients: Sequence[Any], factor: Any) -> Any:
+    @abc.abstractmethod
+    def when_ready(self, gradients: Sequence[Tensor]) -> Context:
+        """If computing any of the gradients fails, nothing within the block runs."""
+
+    def unscaling(self, gradients: Sequence[Tensor], factor: Any) -> Any:
         """`factor`, and what undoes the loss scale if these gradients have it. None is 1."""
         if not self.loss_scale.enabled:
             return factor
-        unscale = tf.cast(self.loss_scale.claim(gradients), "float64")
+        unscale = ops.cast(self.loss_scale.unscaling(gradients), "float64")
         return unscale if factor is None else unscale * factor
 
-    def add(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> set[int]:
+    def add(
+        self, gradients: Sequence[Tensor], variables: Sequence[Variable], factor: Any
+    ) -> set[int]:
         """Adds one replica's gradients times `factor`. Returns the indices that had one."""
         added = set()
         for index, gradient in zip(self.indices(variables), gradients, strict=True):
@@ -192,18 +198,18 @@ class Accumulator(tf.Module):
     def count_step(self, added: Collection[int]) -> None:
         """Runs across replicas, once for each step."""
         marks = np.isin(np.arange(len(self.targets)), list(added)).astype("int64")
-        keras_internals.tf_variable(self.window.seen).assign_add(marks, read_value=False)
-        keras_internals.tf_variable(self.window.pending).assign_add(1, read_value=False)
+        self.runtime.increase(self.window.seen, marks)
+        self.runtime.increase(self.window.pending, 1)
 
     def end_step(
         self,
         added: Collection[int],
-        is_full: Callable[[], tf.Tensor] | None = None,
+        is_full: Callable[[], Tensor] | None = None,
         on_close: Callable[[], None] = lambda: None,
     ) -> None:
         """Counts a step, and updates if that fills the window. Each replica calls it."""
 
-        def reached_steps() -> tf.Tensor:
+        def reached_steps() -> Tensor:
             length = self.window.length.assign(self.steps())
             return self.window.pending >= length
 
@@ -211,14 +217,12 @@ class Accumulator(tf.Module):
             self.close(added)
             on_close()
 
-        def across_replicas(started: Any) -> None:
+        def across_replicas() -> None:
             self._ensure_averages()
-            # Control dependencies stay behind in the replicas' threads.
-            with tf.control_dependencies(distribute.local(started) if distribute.active() else []):
-                self.count_step(added)
-                tf.cond((is_full or reached_steps)(), close, lambda: None)
+            self.count_step(added)
+            self.runtime.when((is_full or reached_steps)(), close)
 
-        distribute.once(across_replicas, tf.constant(0) if distribute.active() else None)
+        self.runtime.together(across_replicas)
 
     # Updating
 
@@ -232,16 +236,18 @@ class Accumulator(tf.Module):
         window = self.window
         with self._all_or_nothing():
             doubtful = set(range(len(self.targets))) - set(certain)
-            gates = {index: window.seen[index] > 0 for index in sorted(doubtful)}
-            gradients = distribute.each(lambda: window.mean(self.targets))
-            self._update(gradients, self.targets, gates, window.moments.commit)
-            distribute.each(window.clear, gradients)
+            had_gradient = {index: window.seen[index] > 0 for index in sorted(doubtful)}
+            gradients = self.runtime.each(lambda: window.mean(self.targets))
+            self._update(gradients, self.targets, had_gradient, window.moments.commit)
+            self.runtime.each(window.clear, gradients)
 
-    def update_now(self, gradients: Sequence[Any], variables: Sequence[Any], weight: Any) -> None:
+    def update_now(
+        self, gradients: Sequence[Tensor], variables: Sequence[Variable], weight: Any
+    ) -> None:
         """In place of `receive`, for the gradients of a whole window on one device."""
-        factor = self.unscaling(gradients, weight if self.reduction == "sum" else None)
+        factor = self.unscaling(gradients, weight if self.options.reduction == "sum" else None)
         scaled = [
-            g if factor is None or is_overwritten(v) else g * tf.cast(factor, g.dtype)
+            g if factor is None or is_overwritten(v) else g * ops.cast(factor, g.dtype)
             for g, v in zip(gradients, variables, strict=True)
         ]
         self._ensure_averages()
@@ -251,89 +257,84 @@ class Accumulator(tf.Module):
         if self._averages_await_weights and any(
             map(keras_internals.averages, update.leaves(self.inner))
         ):
-            is_first = tf.equal(self.inner.iterations, 0) & tf.equal(self.window.pending, 0)
-            tf.cond(is_first, self._start_averages, lambda: None)
+            is_first = ops.equal(self.inner.iterations, 0) & ops.equal(self.window.pending, 0)
+            self.runtime.when(is_first, self._start_averages)
 
     def _update(
         self,
-        gradients: Sequence[Any],
-        variables: Sequence[Any],
-        gates: Mapping[int, tf.Tensor],
+        gradients: Sequence[Tensor],
+        variables: Sequence[Variable],
+        had_gradient: Mapping[int, Tensor],
         then: Callable[[], None],
     ) -> None:
         # Replicas hold the same sum, so one of them speaks for all, on every worker.
-        shared = distribute.local(gradients)[0]
+        shared = self.runtime.first(gradients)
 
-        def clip(gradients: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-            assert self.adaptive_clip
+        def clip(gradients: Sequence[Tensor]) -> list[Tensor]:
+            assert self.options.adaptive_clip
             return [
-                g if is_overwritten(v) else update.clip_adaptively(g, v, self.adaptive_clip)
+                g if is_overwritten(v) else update.clip_adaptively(g, v, self.options.adaptive_clip)
                 for g, v in zip(gradients, variables, strict=True)
             ]
 
         def apply() -> None:
             if self.norm is not None:
                 true = [g for g, v in zip(shared, variables, strict=True) if not is_overwritten(v)]
-                self.norm.assign(tf.linalg.global_norm([tf.cast(g, "float32") for g in true]))
-            clipped = distribute.each(clip, gradients) if self.adaptive_clip else gradients
-            update.run_inner(self.inner, clipped, variables, gates)
-            distribute.each(then)
+                squares = [ops.sum(ops.square(ops.cast(g, "float32"))) for g in true]
+                self.norm.assign(ops.sqrt(ops.sum(ops.stack(squares))) if squares else 0.0)
+            clipped = (
+                self.runtime.each(clip, gradients) if self.options.adaptive_clip else gradients
+            )
+            update.run_inner(self.runtime, self.inner, clipped, variables, had_gradient)
+            self.runtime.each(then)
 
         if self.guarded():
-            finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(g)) for g in shared])
-            tf.cond(finite, apply, lambda: None)
+            finite = ops.all(ops.stack([ops.all(ops.isfinite(g)) for g in shared] or [True]))
+            self.runtime.when(finite, apply)
             self._count_skip(finite)
             self.loss_scale.update(finite)
         else:
-            finite = tf.constant(True)
+            finite = ops.convert_to_tensor(True)
             apply()
-        self.updated.assign(tf.cast(finite, "int64"))
+        self.updated.assign(ops.cast(finite, "int64"))
 
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
         """Python can be interrupted between any two eager ops, but not within a graph."""
-        if not tf.executing_eagerly():
-            self._was_traced = True
+        if self.runtime.is_tracing():
             yield
             return
         window = self.window
         own = [*self.counters(), *window.state(), *window.moments.rows, self.updated]
         changing = [*self.targets, *self.inner.variables, *window.moments.statistics(), *own]
-        with model_state.undone_on_error(changing):
+        with self.runtime.restored_on_error(changing):
             yield
 
     def guarded(self) -> bool:
-        return self.skip_nonfinite or self.loss_scale.enabled
+        return self.options.skip_nonfinite or self.loss_scale.enabled
 
-    def _count_skip(self, finite: tf.Tensor) -> None:
-        skip = tf.cast(~finite, "int64")
+    def _count_skip(self, finite: Tensor) -> None:
+        skip = ops.cast(~finite, "int64")
         self.skipped.assign_add(skip)
         streak = self.skip_streak.assign((self.skip_streak + 1) * skip)
 
-        def warn() -> None:
-            tf.numpy_function(self.warn_if_stuck, [streak], [])
+        self._watch_streak(streak)
 
-        def look() -> tf.Tensor:
-            self.look_now_and_then()
-            return nothing
-
-        if tf.executing_eagerly():
-            self.warn_if_stuck()
-        elif tf_internals.in_xla():
-            # XLA cannot call Python, but Python is asked for this input before each call.
-            with tf.init_scope():
-                nothing = tf.constant(0.0)
-            tf_internals.before_each_call(look, nothing)
-        else:
-            tf.cond(streak >= MANY_SKIPS, warn, lambda: None)
+    @abc.abstractmethod
+    def _watch_streak(self, streak: Tensor) -> None:
+        """Sees to it that `warn_if_stuck` is called once the streak is long, also from a graph."""
 
     def look_now_and_then(self) -> None:
         """For each call of a step under XLA, which cannot warn by itself."""
-        if self.guarded() and tf.executing_eagerly() and next(self._calls) % _CALLS_PER_LOOK == 0:
+        if (
+            self.guarded()
+            and not self.runtime.is_tracing()
+            and next(self._calls) % _CALLS_PER_LOOK == 0
+        ):
             self.warn_if_stuck()
 
     def warn_if_stuck(self, streak: Any = None) -> None:
-        streak = read(self.skip_streak) if streak is None else int(streak)
+        streak = as_int(self.skip_streak) if streak is None else int(streak)
         if streak >= MANY_SKIPS and not self._warned:
             self._warned = True
             warnings.warn(
@@ -347,15 +348,18 @@ class Accumulator(tf.Module):
         def nothing() -> None:
             self.updated.assign(0)
 
-        if not tf.executing_eagerly():
+        if self.runtime.is_tracing():
             if self.built:
                 pending = self.window.pending
-                distribute.once(lambda: tf.cond(pending > 0, lambda: self.close(()), nothing))
+                self.runtime.once(
+                    lambda: self.runtime.when(pending > 0, lambda: self.close(()), nothing)
+                )
             return
-        if read(self.window.pending) == 0:
-            distribute.once(nothing)
+        if as_int(self.window.pending) == 0:
+            self.runtime.once(nothing)
         elif self.built:
-            distribute.once(self._close_now)
+            certain = tuple(np.flatnonzero(self.window.seen.numpy()).tolist())
+            self.runtime.once(lambda: self._close_now(certain))
         else:
             raise ValueError(
                 "The loaded window cannot be applied before the optimizer knows its "
@@ -363,16 +367,9 @@ class Accumulator(tf.Module):
             )
         self.warn_if_stuck()
 
-    def _close_now(self) -> None:
-        certain = tuple(np.flatnonzero(self.window.seen.numpy()).tolist())
-        if not (self._was_traced or distribute.active()):
-            self.close(certain)
-            return
-        # The key holds what a trace cannot follow.
-        if self._traced_flush is None:
-            self._traced_flush = tf.function(lambda key: self.close(key[0]), autograph=False)
-        moments = self.window.moments
-        self._traced_flush((certain, len(moments.rows), id(moments.layers), self.guarded()))
+    @abc.abstractmethod
+    def _close_now(self, certain: tuple[int, ...]) -> None:
+        """Runs `close` from outside any step."""
 
     def reset(self) -> None:
         def across_replicas() -> None:
@@ -381,24 +378,13 @@ class Accumulator(tf.Module):
             self.loss_scale.outstanding.assign(0.0)
             self.updated.assign(0)
 
-        distribute.once(across_replicas)
+        self.runtime.once(across_replicas)
 
 
-def _growing_product(gradient: tf.Tensor, uses: int = 0) -> tf.Operation | None:
-    """The last op of a weight's gradient, if it is better held back and its inputs kept instead.
+def is_wrapper(optimizer: Any) -> bool:
+    """Whether it is an `AccumulatingOptimizer`, whose class lies above this layer."""
+    return isinstance(getattr(optimizer, "_accumulator", None), Accumulator)
 
-    No data can make it fail, and then the large gradients need not all be there at once.
-    """
-    is_here = getattr(gradient, "graph", None) is tf.compat.v1.get_default_graph()
-    if not is_here or len(gradient.consumers()) != uses:
-        return None
-    op = gradient.op
-    if op.type == "Cast":
-        return _growing_product(op.inputs[0], 1)
-    if op.type not in ("MatMul", "Einsum") or any(t.shape.rank is None for t in op.inputs):
-        return None
-    own, *inputs = (
-        math.prod(_USUAL_LENGTH if dim is None else dim for dim in tensor.shape)
-        for tensor in (gradient, *op.inputs)
-    )
-    return op if sum(inputs) < own else None
+
+def accumulator_of(optimizer: keras.Optimizer) -> Accumulator:
+    return optimizer._accumulator

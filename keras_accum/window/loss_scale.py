@@ -1,44 +1,40 @@
 """The loss scale, which moves once per window."""
 
-import weakref
-from collections.abc import Iterator, Sequence
+import abc
+from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
-from keras_accum._support.graphs import reach
+from keras_accum._support.aliases import Tensor
+from keras_accum.window.runtime import Runtime
+from keras_accum.window.variables import counter, per_replica
 
 # Halving or doubling for ever would end at 0 or infinity, from where there is no way back.
 _LIMITS = (2.0**-24, 2.0**100)
-# For each graph, the names of the ops by which its losses were scaled, with their owners' ids.
-_factors: weakref.WeakKeyDictionary[tf.Graph, set[tuple[int, str]]] = weakref.WeakKeyDictionary()
 
 
-class LossScale(tf.Module):
+class LossScale(abc.ABC):
     """A dynamic scale, a fixed one, or none.
 
     Args:
+        runtime: That of the optimizer.
         settings: A `LossScaleOptimizer` to take settings from, which turns scaling on.
         fixed: A scale that never moves.
     """
 
-    def __init__(self, settings: Any = None, fixed: float | None = None) -> None:
-        super().__init__(name="loss_scale")
+    def __init__(self, runtime: Runtime, settings: Any, fixed: float | None) -> None:
+        self.runtime = runtime
         self.initial_scale = float(fixed or getattr(settings, "initial_scale", 2.0**15))
         self.growth_steps = None if fixed else getattr(settings, "dynamic_growth_steps", 2000)
         self.enabled = self.settled = settings is not None or fixed is not None
         self.scale = keras.Variable(
             self.initial_scale, dtype="float32", trainable=False, autocast=False, name="loss_scale"
         )
-        self.finite_streak = keras.Variable(0, dtype="int64", trainable=False, name="finite_streak")
+        self.finite_streak = counter("finite_streak")
         # Calls of `scale_loss` whose gradients have not come in yet, on this replica.
-        self.outstanding = tf.Variable(
-            0.0,
-            trainable=False,
-            synchronization=tf.VariableSynchronization.ON_READ,
-            aggregation=tf.VariableAggregation.SUM,
-        )
+        self.outstanding = per_replica("outstanding", (), "float32")
         self.follow_global_policy()
 
     def follow_global_policy(self) -> None:
@@ -50,41 +46,47 @@ class LossScale(tf.Module):
         if not self.settled:
             self.enabled, self.settled = needed, True
 
-    def value(self) -> tf.Tensor:
-        return tf.convert_to_tensor(self.scale if self.growth_steps else self.initial_scale)
+    def value(self) -> Tensor:
+        if self.growth_steps:
+            return self.runtime.read(self.scale)
+        return ops.convert_to_tensor(self.initial_scale, "float32")
 
-    def scale_loss(self, loss: Any) -> Any:
+    def scale_loss(self, loss: Tensor) -> Tensor:
         self.follow_global_policy()
         if not self.enabled:
             return loss
-        self.outstanding.assign_add(1.0)
-        factor = self.value()
-        if not tf.executing_eagerly():
-            _factors.setdefault(factor.graph, set()).add((id(self), factor.op.name))
-        return keras.ops.multiply(loss, factor)
+        self.runtime.increase(self.outstanding, 1.0)
+        return ops.multiply(loss, self._traceable_value())
 
-    def claim(self, gradients: Sequence[Any]) -> tf.Tensor:
-        """What to multiply incoming gradients by: 1, unless their loss was scaled."""
-        outstanding = self.outstanding.read_value()
-        self.outstanding.assign(tf.maximum(outstanding - 1.0, 0.0))
+    def unscaling(self, gradients: Sequence[Tensor]) -> Tensor:
+        """Returns what to multiply incoming gradients by. That is 1 unless their loss was scaled."""
+        outstanding = self.runtime.read(self.outstanding)
+        self.outstanding.assign(ops.maximum(outstanding - 1.0, 0.0))
         if self._shows_scaling(gradients):
             return 1.0 / self.value()
-        return tf.where(outstanding > 0, 1.0 / self.value(), 1.0)
+        return ops.where(outstanding > 0, 1.0 / self.value(), 1.0)
 
-    def _shows_scaling(self, gradients: Sequence[Any]) -> bool:
-        """A graph shows it, also where one loss's gradients are applied in several calls."""
-        tensors = [getattr(gradient, "values", gradient) for gradient in gradients]
-        ops = reach([t.op for t in tensors if tf.is_symbolic_tensor(t)], _sources)
-        return any((id(self), op.name) in _factors.get(op.graph, ()) for op in ops)
+    @abc.abstractmethod
+    def _traceable_value(self) -> Tensor:
+        """Returns the scale as a tensor that `_shows_scaling` can find again."""
 
-    def update(self, finite: tf.Tensor) -> None:
+    @abc.abstractmethod
+    def _shows_scaling(self, gradients: Sequence[Tensor]) -> bool:
+        """Whether the trace shows that the gradients are those of a scaled loss.
+
+        Counting the calls is not enough where one loss's gradients are applied in several parts.
+        """
+
+    def update(self, finite: Tensor) -> None:
+        """Halves the scale after a window that overflowed, and doubles it after many that did not."""
         if not (self.enabled and self.growth_steps):
             return
-        streak = tf.where(finite, self.finite_streak + 1, 0)
+        streak = ops.where(finite, self.finite_streak + 1, 0)
         grow = streak >= self.growth_steps
-        change = tf.where(finite, tf.where(grow, 2.0, 1.0), 0.5)
-        self.scale.assign(tf.clip_by_value(self.value() * change, *_LIMITS))
-        self.finite_streak.assign(tf.where(grow, tf.zeros_like(streak), streak))
+        scale = self.value()
+        changed = ops.where(finite, ops.where(grow, scale * 2, scale), scale / 2)
+        self.scale.assign(ops.clip(changed, *_LIMITS))
+        self.finite_streak.assign(ops.where(grow, 0, streak))
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -98,11 +100,3 @@ class LossScale(tf.Module):
         self.enabled, self.settled = config["enabled"], True
         self.initial_scale, self.growth_steps = config["initial_scale"], config["growth_steps"]
         self.scale.assign(self.initial_scale)
-
-
-def _sources(op: tf.Operation) -> Iterator[tf.Operation]:
-    """The ops whose results it takes, also from the graph around a branch."""
-    yield from (tensor.op for tensor in op.inputs)
-    for outer, inner in op.graph.captures if op.type == "Placeholder" else ():
-        if inner is op.outputs[0] and tf.is_symbolic_tensor(outer):
-            yield outer.op

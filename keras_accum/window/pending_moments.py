@@ -2,44 +2,45 @@
 
 import collections
 import contextlib
-import json
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
-from keras_accum._support import keras_internals
-from keras_accum.backend.tensorflow.runtime import distribute
-from keras_accum.backend.tensorflow.runtime.capture import Call
+from keras_accum._support.aliases import Tensor
 from keras_accum.statistics import moments
+from keras_accum.statistics.norm_layers import LayerCall
+from keras_accum.window.runtime import Runtime
+from keras_accum.window.variables import per_replica
 
 NAME = "window_moments"
 
 
-class PendingMoments(tf.train.experimental.PythonState):
+class PendingMoments:
     """Each replica's pooled moments, for all BatchNormalization layers of a model at once.
 
     The layers' channels lie side by side, so that one merge serves them all. Row n holds each
     layer's n-th call of a step.
     """
 
-    def __init__(self, strategy: distribute.Strategy) -> None:
-        self.strategy = strategy
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
         # A model with the mixin hands its layers down.
         self.layers: Callable[[], Sequence[keras.layers.BatchNormalization]] | None = None
         self._due: int | None = None
-        self.rows: list[tf.Variable] = []
+        self.rows: list[keras.Variable] = []
 
-    def reserve(self, calls: Sequence[Call], first: int = 0) -> int:
+    def reserve(self, calls: Sequence[LayerCall], first: int = 0) -> int:
         """Makes the rows that `calls` need from `first` on, and returns where those end."""
         end = first + max(collections.Counter(id(call.layer) for call in calls).values(), default=0)
         if len(self.rows) < end:
-            distribute.once(lambda: self._grow(end, sum(self._widths())))
+            self.runtime.once(lambda: self._grow(end, sum(self._widths())))
         return end
 
-    def add(self, calls: Sequence[Call], first: int = 0) -> None:
+    def add(self, calls: Sequence[LayerCall], first: int = 0) -> None:
         end = self.reserve(calls, first)
         by_layer = collections.defaultdict(list)
         for call in calls:
@@ -48,10 +49,10 @@ class PendingMoments(tf.train.experimental.PythonState):
             parts = [
                 by_layer[id(layer)][n]
                 if n < len(by_layer[id(layer)])
-                else tf.zeros((3, width), "float64")
+                else ops.zeros((3, width), "float64")
                 for layer, width in zip(self._layers(), self._widths(), strict=True)
             ]
-            row.assign(moments.merge(row.read_value(), tf.concat(parts, axis=1)))
+            row.assign(moments.merge(self.runtime.read(row), ops.concatenate(parts, axis=1)))
 
     @contextlib.contextmanager
     def committing(self, rows: int) -> Iterator[None]:
@@ -65,19 +66,11 @@ class PendingMoments(tf.train.experimental.PythonState):
     def commit(self, first: int = 0) -> None:
         """Gives each layer one momentum step per call, the same on every replica."""
         for row in self.rows[first : self._due]:
-            parts = tf.split(self._pooled(row), self._widths(), axis=1)
-            for layer, part in zip(self._layers(), parts, strict=True):
-                if not layer.trainable:
-                    continue
-                count, *batch = tf.unstack(part)
-                for moving, new in zip(
-                    (layer.moving_mean, layer.moving_variance), batch, strict=True
-                ):
-                    old = tf.cast(moving, "float64")
-                    moved = old * layer.momentum + new * (1.0 - layer.momentum)
-                    new = tf.cast(tf.where(count > 0, moved, old), moving.dtype)
-                    # Past the hook that holds back the layer's own update.
-                    keras_internals.tf_variable(moving).assign(new)
+            pooled = self._pooled(row)
+            edges = itertools.pairwise(itertools.accumulate(self._widths(), initial=0))
+            for layer, (start, stop) in zip(self._layers(), edges, strict=True):
+                if layer.trainable:
+                    _take_step(layer, *ops.unstack(pooled[:, start:stop]))
 
     def statistics(self) -> list[keras.Variable]:
         """What `commit` changes."""
@@ -86,7 +79,7 @@ class PendingMoments(tf.train.experimental.PythonState):
 
     def clear(self, first: int = 0) -> None:
         for row in self.rows[first : self._due]:
-            row.assign(tf.zeros(row.shape, row.dtype))
+            row.assign(ops.zeros(row.shape, row.dtype))
 
     def forget(self) -> None:
         """Like `clear`, and also lets go of rows that were loaded for no model."""
@@ -95,58 +88,33 @@ class PendingMoments(tf.train.experimental.PythonState):
             self.rows = []
 
     def to_array(self) -> np.ndarray:
-        """All replicas' moments as one, so that any number of replicas can load them."""
-        if not self.rows:
-            return np.zeros((0, 3, 0))
-
-        def pooled() -> tf.Tensor:
-            stacked = distribute.each(lambda: tf.stack([self._pooled(row) for row in self.rows]))
-            return distribute.local(stacked)[0]
-
-        def read() -> np.ndarray:
-            with distribute.scope(self.strategy):
-                if distribute.active():
-                    return tf.function(pooled, autograph=False).get_concrete_function()().numpy()
-                return pooled().numpy()
-
-        # A SavedModel asks from within a graph.
-        array = read() if tf.executing_eagerly() else distribute.afresh(read)
-        return array if array[:, 0].any() else np.zeros((0, 3, 0))
+        """Returns all replicas' moments as one, so that any number of replicas can load them."""
+        if self.rows:
+            array = self.runtime.evaluate(lambda: ops.stack(list(map(self._pooled, self.rows))))
+            if array[:, 0].any():
+                return array
+        return np.zeros((0, 3, 0))
 
     def from_array(self, array: Any) -> None:
         array = np.zeros((0, 3, 0)) if array is None else np.asarray(array)
-        with distribute.scope(self.strategy):
+        with self.runtime.scope():
             self.forget()
             self._grow(len(array), array.shape[-1])
             for row, saved in zip(self.rows, array, strict=False):
-                row.assign(saved / [[self.strategy.num_replicas_in_sync], [1], [1]])
+                row.assign(saved / [[self.runtime.replicas], [1], [1]])
 
     def as_variable(self) -> keras.Variable:
         return _View(self)
 
-    def serialize(self) -> str:
-        return json.dumps(self.to_array().tolist())
-
-    def deserialize(self, string_value: str) -> None:
-        self.from_array(np.array(json.loads(string_value)))
-
     def _grow(self, rows: int, width: int) -> None:
         def create() -> None:
-            self.rows += [
-                tf.Variable(
-                    tf.zeros((3, width), "float64"),
-                    trainable=False,
-                    synchronization=tf.VariableSynchronization.ON_READ,
-                    aggregation=tf.VariableAggregation.MEAN,
-                )
-                for _ in range(len(self.rows), rows)
-            ]
+            while len(self.rows) < rows:
+                self.rows.append(per_replica(NAME, (3, width), "float64", "mean"))
 
-        distribute.create(self.strategy, create)
+        self.runtime.create(create)
 
-    @staticmethod
-    def _pooled(row: tf.Variable) -> tf.Tensor:
-        return moments.pool(distribute.gather(row.read_value()[None]))
+    def _pooled(self, row: keras.Variable) -> Tensor:
+        return moments.pool(self.runtime.gather(self.runtime.read(row)[None]))
 
     def _layers(self) -> list[keras.layers.BatchNormalization]:
         if self.layers is None:
@@ -167,19 +135,27 @@ class PendingMoments(tf.train.experimental.PythonState):
         return widths
 
 
+def _take_step(layer: keras.Layer, count: Tensor, mean: Tensor, variance: Tensor) -> None:
+    """Moves the layer's statistics towards these moments, in the channels that had any entries."""
+    for moving, new in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
+        old = ops.cast(moving, "float64")
+        moved = old * layer.momentum + new * (1.0 - layer.momentum)
+        # The class's own method, since a hook on the object holds the layer's update back.
+        keras.Variable.assign(moving, ops.cast(ops.where(count > 0, moved, old), moving.dtype))
+
+
 class _View(keras.Variable):
     """Reads and sets the moments, for those of Keras's tools that go through variables."""
 
-    def __init__(self, moments: PendingMoments) -> None:
-        self._moments = moments
-        shape = len(moments.rows), *moments.rows[0].shape
-        with tf.init_scope():
-            super().__init__("zeros", shape, "float64", trainable=False, autocast=False, name=NAME)
+    def __init__(self, pending: PendingMoments) -> None:
+        self._moments = pending
+        shape = len(pending.rows), *pending.rows[0].shape
+        super().__init__("zeros", shape, "float64", trainable=False, autocast=False, name=NAME)
 
     @property
-    def value(self) -> tf.Tensor:
+    def value(self) -> Tensor:
         array = self._moments.to_array()
-        return tf.constant(array if len(array) else np.zeros(self.shape))
+        return ops.convert_to_tensor(array if len(array) else np.zeros(self.shape), "float64")
 
     def assign(self, value: Any) -> Any:
         self._moments.from_array(np.asarray(value))

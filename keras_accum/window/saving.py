@@ -4,17 +4,17 @@ The inner optimizer's variables lie where Keras puts a plain optimizer's, so fil
 plain models and ours. Everything else lies in a group of its own, by name.
 """
 
+import contextlib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from keras_accum._support import checks, keras_internals
-from keras_accum.backend.tensorflow.runtime import distribute
-from keras_accum.window.accumulator import Accumulator
-from keras_accum.window.sums import read
+from keras_accum.window.accumulator import Accumulator, accumulator_of
+from keras_accum.window.variables import as_int
 
 Arrays = Sequence[np.ndarray]
 
@@ -70,7 +70,7 @@ class SavedState(keras_internals.Saveable):
         store["kind"] = self._kind()
         for variable in self._named():
             store[variable.name] = variable.numpy()
-        if read(window.pending):
+        if as_int(window.pending):
             sums = [v.numpy() for v in self._sums()] if accumulator.built else self.waiting_sums
             for i, array in enumerate(sums):
                 store[f"sum_{i}"] = array
@@ -98,7 +98,7 @@ class SavedState(keras_internals.Saveable):
             arrays = []
         if accumulator.built and not self._fits(arrays, sums):
             return
-        with distribute.scope(accumulator.strategy):
+        with accumulator.runtime.scope():
             accumulator.reset()
             if saved:
                 _assign(self._named(), [saved[v.name] for v in self._named()], "the window")
@@ -148,10 +148,10 @@ class SavedState(keras_internals.Saveable):
                 _assign(variables[first:], self.waiting_inner[first:], "the inner optimizer")
             if self.waiting_sums:
                 _assign(self._sums(), self.waiting_sums, "the unfinished window")
-            if read(accumulator.window.pending) and not accumulator.window.seen.numpy().any():
+            if as_int(accumulator.window.pending) and not accumulator.window.seen.numpy().any():
                 self._leave_behind("The window's counters were restored, but not its gradients.")
 
-        distribute.create(self.accumulator.strategy, assign)
+        self.accumulator.runtime.create(assign)
         self.waiting_inner, self.waiting_sums = [], []
 
     def _fits(self, arrays: Arrays, sums: Arrays) -> bool:
@@ -168,7 +168,7 @@ class SavedState(keras_internals.Saveable):
         return not problem
 
     def _leave_behind(self, problem: str) -> None:
-        with distribute.scope(self.accumulator.strategy):
+        with self.accumulator.runtime.scope():
             self.accumulator.reset()
         self.waiting_inner, self.waiting_sums = [], []
         warnings.warn(
@@ -212,3 +212,24 @@ def _assign(variables: Sequence[keras.Variable], arrays: Arrays, owner: str) -> 
         raise ValueError(f"{problem} {_ADVICE}")
     for variable, array in zip(variables, arrays, strict=True):
         variable.assign(array)
+
+
+def saved_state_of(optimizer: keras.Optimizer) -> SavedState:
+    return optimizer._accumulation
+
+
+def ensure_built(optimizer: keras.Optimizer, variables: Sequence[Any]) -> None:
+    """Each replica calls it. Loaded state that did not fit raises again, and is never skipped."""
+    if not optimizer.built or optimizer._accumulation.is_waiting():
+        accumulator_of(optimizer).runtime.once(lambda: optimizer.build(variables))
+
+
+@contextlib.contextmanager
+def standing_in(optimizer: keras.Optimizer, accumulator: Accumulator) -> Iterator[None]:
+    """For a while, the wrapper has another accumulator, and its own is left alone."""
+    own = {name: vars(optimizer)[name] for name in ("_accumulator", "_accumulation")}
+    optimizer.__dict__.update(_accumulator=accumulator, _accumulation=SavedState(accumulator))
+    try:
+        yield
+    finally:
+        optimizer.__dict__.update(own)

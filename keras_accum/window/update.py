@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras import ops
 
 from keras_accum._support import keras_internals
+from keras_accum._support.aliases import Tensor
 from keras_accum._support.hooks import intercept
-from keras_accum.backend.tensorflow.runtime import distribute
-from keras_accum.backend.tensorflow.window import fused
-from keras_accum.window.sums import is_overwritten
+from keras_accum.window.runtime import Runtime
+from keras_accum.window.variables import is_overwritten
 
 
 def leaves(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
@@ -38,37 +37,39 @@ def clip_adaptively(gradient: Any, weights: Any, limit: float) -> Any:
 
 
 def run_inner(
+    runtime: Runtime,
     optimizer: keras.Optimizer,
     gradients: Sequence[Any],
     variables: Sequence[Any],
-    gates: Mapping[int, tf.Tensor],
+    had_gradient: Mapping[int, Tensor],
 ) -> None:
-    """Runs across replicas.
+    """Calls the inner optimizer once. It runs across replicas.
 
     Args:
+        runtime: That of the optimizer.
         optimizer: The inner optimizer.
         gradients: One for each variable, unscaled and summed over replicas.
         variables: All that the optimizer was built for.
-        gates: For variables that may have had no gradient in the window, by index, whether they
+        had_gradient: For variables that may have had no gradient in the window, by index, whether they
             had one. If not, they and their slots stay as they are, as for a `None` gradient.
     """
     held = {
-        keras_internals.variable_key(optimizer, variables[i]): (gate, tf.identity(variables[i]))
-        for i, gate in gates.items()
+        keras_internals.variable_key(optimizer, variables[i]): (had_one, runtime.read(variables[i]))
+        for i, had_one in had_gradient.items()
     }
 
     def update_step(
         leaf: keras.Optimizer, original: Callable[..., Any], gradient: Any, variable: Any, rate: Any
     ) -> None:
         def step() -> None:
-            if not fused.update(leaf, original.func, gradient, variable, rate):  # type: ignore[attr-defined]
+            if not runtime.fused_update(leaf, original.func, gradient, variable, rate):  # type: ignore[attr-defined]
                 original(gradient, variable, rate)
 
         def undo_decay() -> None:
             variable.assign(before)
 
-        gate, before = held.get(keras_internals.variable_key(optimizer, variable), (None, None))
-        step() if gate is None else tf.cond(gate, step, undo_decay)
+        had_one, before = held.get(keras_internals.variable_key(optimizer, variable), (None, None))
+        step() if had_one is None else runtime.when(had_one, step, undo_decay)
 
     @contextlib.contextmanager
     def hooked() -> Iterator[None]:
@@ -80,17 +81,17 @@ def run_inner(
             yield
 
     def apply(gradients: Sequence[Any]) -> None:
-        with hooked(), distribute.already_summed():
+        with hooked(), runtime.already_summed():
             # As `fit` does, so that a subclass may override either this or `apply`.
             optimizer.apply_gradients(list(zip(gradients, variables, strict=True)))
 
     # Hooks belong to a thread, and the strategy decides which one runs `update_step`.
     with _unscaled(optimizer), hooked():
-        distribute.each(apply, gradients)
+        runtime.each(apply, gradients)
 
-    for i, (gate, before) in zip(gates, held.values(), strict=True):
+    for i, (had_one, before) in zip(had_gradient, held.values(), strict=True):
         if variables[i].constraint is not None or is_overwritten(variables[i]):
-            variables[i].assign(tf.where(gate, variables[i], before))
+            variables[i].assign(ops.where(had_one, variables[i], before))
 
 
 @contextlib.contextmanager

@@ -12,15 +12,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.call import Call, Rule
 from keras_accum.backend.tensorflow.classify.counting import TRUE, WHOLE
-from keras_accum.backend.tensorflow.classify.values import Pointer, Unproven, Value
+from keras_accum.backend.tensorflow.classify.values import Pointer, Value
 from keras_accum.plan import sizes
+from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
 from keras_accum.plan.sizes import Dim
 
 Names = Sequence[Hashable]
-Rule = Callable[[Call], list[Value]]
 
 
 def by_axes(
@@ -77,10 +77,8 @@ def by_axes(
         if all(own and list(own).count(name) == 1 for own in outputs):
             axes = [list(own or ()).index(name) for own in outputs]
             values = call.rows(ports, cut, axes, is_heavy=is_heavy)
-            for value, pointer in zip(values, results, strict=False):
-                value.pointer = pointer
-            return values
-        if len(outputs) == 1 and name not in (outputs[0] or ()) and not call.is_paid:
+            return [*map(Value.pointing, values, results), *values[len(results) :]]
+        if len(outputs) == 1 and name not in (outputs[0] or ()) and not call.follows_whole:
             if meet:
                 return meet(ports, cut[0])
             if way:
@@ -107,7 +105,7 @@ def _rows(
         raise Unproven
     _, name, rows = min(found, key=lambda entry: entry[0])
     # Either may turn out to have length 1, and outside a loop nothing would check that.
-    if call.is_paid and any(dim != rows for _, _, dim in found):
+    if call.follows_whole and any(dim != rows for _, _, dim in found):
         raise Unproven
     if not (isinstance(name, int) or (isinstance(name, str) and name.isupper())):
         raise Unproven

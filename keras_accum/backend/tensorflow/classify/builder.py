@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Container, Hashable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -9,12 +10,15 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.values import Unproven, Value
+from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.graph import places
-from keras_accum.backend.tensorflow.graph.actions import Constant, Given
-from keras_accum.backend.tensorflow.graph.totals import Reduced, Total
-from keras_accum.plan.assumptions import Assumption, Check, after
+from keras_accum.backend.tensorflow.graph.totals import Reduced
+from keras_accum.backend.tensorflow.graph.traced_ops import Check, after
+from keras_accum.plan.actions import Action, Constant, Given, Total
+from keras_accum.plan.assumptions import Assumption
+from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Branch, Kind, Node, Port
+from keras_accum.plan.report import Reason
 
 T = TypeVar("T")
 
@@ -31,42 +35,62 @@ class Fork(NamedTuple):
 class Note(NamedTuple):
     """Something to tell the user, if its node turns out to be needed."""
 
-    kind: str
+    kind: Reason
     node: Node
     op: tf.Operation | None
     values: Sequence[Value] = ()
 
 
-class Builder:
-    """Attributes:
-    nodes: In an order in which they could run.
-    roots: The nodes that must run, though no result needs them.
-    assumptions: What the nodes check, by the number in each check's message.
-    refused: What they may not assume.
-    salt: What is added to the seeds of `tf.random`, whose counters start anew with each plan.
-    forks: The branches that new nodes are in.
-    origin: The traced op that they are made for.
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What a plan is made for, beside the traced step itself.
+
+    Attributes:
+        in_xla: Whether the step was traced for XLA.
+        has_workers: Whether some replicas live in other processes.
+        refused: What the plan may not assume.
+        seed_offset: What is added to the seeds of `tf.random`. Each plan counts its draws from
+            zero, so two plans of one step must differ in this.
+        micro_batch_size: A number that, at the front of a shape, may stand for the rows of a
+            micro-batch.
     """
 
-    def __init__(
-        self,
-        replicas: int,
-        in_xla: bool,
-        has_workers: bool = False,
-        refused: Container[Assumption] = (),
-        salt: int = 0,
-    ) -> None:
-        self.replicas, self.in_xla, self.has_workers = replicas, in_xla, has_workers
-        self.refused, self.salt = refused, salt
+    replicas: int = 1
+    in_xla: bool = False
+    has_workers: bool = False
+    refused: Container[Assumption] = ()
+    seed_offset: int = 0
+    micro_batch_size: int | None = None
+
+
+class Builder:
+    """Collects the nodes that rules make, and takes them back if a rule fails.
+
+    Attributes:
+        nodes: All nodes, in an order in which they could run.
+        roots: The nodes that must run, though no result needs them.
+        assumptions: What the nodes check, by the number in each check's message.
+        forks: The branches that new nodes lie in.
+        origin: The traced op that new nodes are made for.
+        is_dry_run: Whether new nodes are only looked at, and then dropped.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._memories: dict[type, Any] = {}
         self.nodes: list[Node] = []
         self.roots: list[Node] = []
         self.notes: list[Note] = []
         self.assumptions: list[Assumption] = []
         self.forks: tuple[Fork, ...] = ()
         self.origin: tf.Operation | None = None
-        self.is_trial = False
+        self.is_dry_run = False
         self._cache: collections.ChainMap[Hashable, Any] = collections.ChainMap()
         self._undo: list[Callable[[], Any]] = []
+
+    def memory(self, kind: type[T]) -> T:
+        """Returns the one object of this kind, in which a family of rules keeps what it has seen."""
+        return self._memories.setdefault(kind, kind())
 
     # Changes that a failed rule takes back
 
@@ -98,7 +122,7 @@ class Builder:
 
     # Nodes
 
-    def add(self, kind: Kind, action: Any, inputs: Sequence[Port], **fields: Any) -> Port:
+    def add(self, kind: Kind, action: Action, inputs: Sequence[Port], **fields: Any) -> Port:
         guard = tuple(
             Branch(
                 fork.whole if kind is Kind.ONCE else fork.inside, fork.number, fork.ways, fork.whole
@@ -111,16 +135,16 @@ class Builder:
             self.roots.append(node if kind is Kind.ONCE else self.end_of(node))
         return Port(node)
 
-    def once(self, action: Any, *inputs: Port, **fields: Any) -> Port:
+    def once(self, action: Action, *inputs: Port, **fields: Any) -> Port:
         return self.add(Kind.ONCE, action, inputs, **fields)
 
-    def row(self, action: Any, *inputs: Port, **fields: Any) -> Port:
+    def row(self, action: Action, *inputs: Port, **fields: Any) -> Port:
         return self.add(Kind.ROW, action, inputs, **fields)
 
     def meet(self, total: Total, *inputs: Port) -> Port:
         return self.add(Kind.MEET, total, inputs, is_verbatim=False)
 
-    def compute(self, action: Any, *inputs: Port, **fields: Any) -> Port:
+    def compute(self, action: Action, *inputs: Port, **fields: Any) -> Port:
         """In a loop if any of its inputs is, and once if not."""
         in_loop = any(port.node.kind is Kind.ROW for port in inputs)
         return self.add(Kind.ROW if in_loop else Kind.ONCE, action, inputs, **fields)
@@ -155,12 +179,12 @@ class Builder:
         assert self.origin is not None
         assumption = Assumption(claim, self.origin.type, places.place_of(self.origin))
         # The body of a `while` is never rewritten, so a check has no place in it.
-        if self.is_trial or assumption in self.refused:
+        if self.is_dry_run or assumption in self.target.refused:
             raise Unproven
         self.assumptions.append(assumption)
         message = assumption.failure(len(self.assumptions) - 1)
         verdict = self.compute(holds, *ports)
-        if self.has_workers and verdict.node.kind is Kind.ROW:  # All must fail together.
+        if self.target.has_workers and verdict.node.kind is Kind.ROW:  # All must fail together.
             verdict = self.meet(Reduced("All", tf.bool, ()), verdict)
         return self.demand(message, verdict, **options)
 
@@ -190,7 +214,7 @@ class Builder:
             self.put(self._cache.maps[0], (key, self.forks), made)
         return made
 
-    def note(self, kind: str, port: Port, values: Sequence[Value] = ()) -> None:
+    def note(self, kind: Reason, port: Port, values: Sequence[Value] = ()) -> None:
         self.notes.append(Note(kind, port.node, self.origin, values))
 
     @contextlib.contextmanager
@@ -202,10 +226,10 @@ class Builder:
             self.forks = outer
 
     @contextlib.contextmanager
-    def trial(self) -> Iterator[None]:
+    def dry_run(self) -> Iterator[None]:
         """What is built here is only looked at, and then dropped."""
         outer = dict(vars(self))
-        self.nodes, self.roots, self.notes, self.forks, self.is_trial = [], [], [], (), True
+        self.nodes, self.roots, self.notes, self.forks, self.is_dry_run = [], [], [], (), True
         self._cache = self._cache.new_child()
         try:
             yield

@@ -4,85 +4,118 @@ import dataclasses
 import graphlib
 import heapq
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from keras_accum._support import messages
 from keras_accum._support.graphs import reach
-from keras_accum.backend.tensorflow.classify import rules
-from keras_accum.backend.tensorflow.classify.builder import Builder
-from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify import inputs, rules
+from keras_accum.backend.tensorflow.classify.builder import Builder, Note, Target
+from keras_accum.backend.tensorflow.classify.call import Call, Scope
 from keras_accum.backend.tensorflow.classify.fold import fold
-from keras_accum.backend.tensorflow.classify.state import PYTHON, State
-from keras_accum.backend.tensorflow.classify.values import Unproven, Value, as_numbers
-from keras_accum.backend.tensorflow.classify.views import Views, refined
-from keras_accum.backend.tensorflow.graph import markers, places
-from keras_accum.backend.tensorflow.graph.actions import CALLING
-from keras_accum.backend.tensorflow.graph.places import ConstantRows, Refused
-from keras_accum.backend.tensorflow.runtime import tf_internals
-from keras_accum.plan.nodes import Kind
-
-# Within a block, these take a count of rows for the micro-batch's, though nothing else is local.
-_COUNTING_IN_BLOCK = frozenset({"Range", *PYTHON})
+from keras_accum.backend.tensorflow.classify.state import State
+from keras_accum.backend.tensorflow.classify.values import TracedOp, Value, as_numbers
+from keras_accum.backend.tensorflow.classify.views import Views
+from keras_accum.backend.tensorflow.graph import markers, op_table, places
+from keras_accum.backend.tensorflow.trace.signature import Signature
+from keras_accum.plan.assumptions import Assumption
+from keras_accum.plan.errors import ConstantRows, Refused, Unproven
+from keras_accum.plan.nodes import Node, Port
+from keras_accum.plan.sizes import RowGroup
 
 
-class Classifier:
-    """Attributes:
-    suspects: Numbers that, at the front of a shape, are taken for the number of rows.
-    blocks: The blocks that have rows, by their number.
-    is_in_block: Whether the present op was traced within one of them.
-    calls: The ops so far, with their results.
-    selectors: Those of the branches that the present op is in.
-    cursors: The counters by which the body of a `while` has taken rows.
-    taped: The differentiated calls of `tf.py_function`, by their token.
-    captures: The tensors from outside the step that it uses.
+@dataclasses.dataclass(frozen=True)
+class Classified:
+    """A step as nodes, each of which is a row op, a meet, or one that runs once.
+
+    Attributes:
+        function: The traced step.
+        nodes: All nodes that the rules have made, in an order in which they could run.
+        roots: Those that must run, though no result needs them.
+        results: One port for each tensor that the step returns.
+        captures: The variables and tensors from outside the step that it uses.
+        variables: The variables among them, by the value of their handle.
+        written: The handles of the variables that the step changes.
+        calls: The traced ops, each with the values of its inputs and its results.
+        notes: What there is to tell the user.
+        assumptions: What each run has to check.
+        batch: The symbol for the batch's rows.
     """
 
-    def __init__(self, builder: Builder, suspects: Collection[int] = ()) -> None:
-        self.builder, self.views, self.state = builder, Views(builder), State(builder, {})
-        self.suspects = suspects
-        self.in_xla = False
-        self.captures: list[Any] = []
-        self.blocks: dict[int, rules.blocks.Block] = {}
-        self.is_in_block = False
-        self.calls: list[Call] = []
-        self.selectors: tuple[Value, ...] = ()
-        self.cursors: set[Any] = set()
-        self.taped: dict[bytes, Any] = {}
+    function: Any
+    signature: Signature
+    target: Target
+    nodes: Sequence[Node]
+    roots: Sequence[Node]
+    results: Sequence[Port]
+    captures: Sequence[Any]
+    variables: Mapping[Value, tf.Variable]
+    written: Collection[Value]
+    calls: Sequence[TracedOp]
+    notes: Sequence[Note]
+    assumptions: Sequence[Assumption]
+    batch: RowGroup
+
+
+def classify(function: Any, signature: Signature, target: Target) -> Classified:
+    """Turns a traced step into nodes. It raises `Refused` or `ConstantRows` if that cannot be."""
+    classifier = _Classifier(target)
+    builder, views, state = classifier.builder, classifier.views, classifier.state
+    arguments = [*inputs.values(views, signature), *map(state.capture, function.captured_inputs)]
+    results = list(map(views.whole, classifier.visit(function.graph, arguments, Scope())))
+    views.counting.close()
+    return Classified(
+        function,
+        signature,
+        target,
+        builder.nodes,
+        builder.roots,
+        results,
+        state.captures,
+        state.variables,
+        state.written & state.variables.keys(),
+        classifier.calls,
+        builder.notes,
+        builder.assumptions,
+        views.counting.batch,
+    )
+
+
+class _Classifier:
+    def __init__(self, target: Target) -> None:
+        self.builder = Builder(target)
+        self.views = Views(self.builder)
+        self.state = State(self.views)
+        self.calls: list[TracedOp] = []
         self._failed_rules: set[str] = set()
 
-    def capture(self, tensor: tf.Tensor) -> Value:
-        """A tensor from outside the step, such as a variable's handle."""
-        variable = tf_internals.variable_behind(tensor)
-        port = self.builder.given(Kind.ONCE, "capture", len(self.captures))
-        self.builder.append(self.captures, tensor if variable is None else variable)
-        value = self.views.complete(Value(tensor.dtype, refined(None, tensor, None), whole=port))
-        if variable is not None:
-            self.builder.put(self.state.variables, value, variable)
-        return value
-
-    def visit(self, graph: tf.Graph, arguments: Sequence[Value]) -> list[Value]:
-        """The values of a function's results."""
+    def visit(self, graph: tf.Graph, arguments: Sequence[Value], outer: Scope) -> list[Value]:
+        """Classifies the ops of a function, and returns the values of its results."""
         values = {id(tensor): value for tensor, value in zip(graph.inputs, arguments, strict=True)}
-        outer, openings = (self.builder.origin, self.is_in_block), markers.openings(graph)
+        origin, openings = self.builder.origin, markers.openings(graph)
+        in_block = replace(outer, is_in_block=True)
         try:
             for op in _in_order(graph):
                 if not (op.outputs and id(op.outputs[0]) in values):
                     self.builder.origin = op
-                    opening = op in openings and markers.marker_of(openings[op])
-                    self.is_in_block = outer[1] or bool(opening and opening.number in self.blocks)
-                    results = self._classify(op, [values[id(tensor)] for tensor in op.inputs])
+                    is_in_block = op in openings and rules.blocks.has_rows(
+                        self.builder, openings[op]
+                    )
+                    given = [values[id(tensor)] for tensor in op.inputs]
+                    results = self._classify(op, given, in_block if is_in_block else outer)
                     values.update(zip(map(id, op.outputs), results, strict=True))
         finally:
-            self.builder.origin, self.is_in_block = outer
+            self.builder.origin = origin
         return [values[id(tensor)] for tensor in graph.outputs]
 
-    def _classify(self, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-        if self.is_in_block and op.type in _COUNTING_IN_BLOCK:
+    def _classify(self, op: tf.Operation, inputs: list[Value], scope: Scope) -> list[Value]:
+        # Within a block these take a count of rows for the micro-batch's, whatever else they get.
+        if scope.is_in_block and (op.type == "Range" or op.type in op_table.PYTHON):
             inputs = list(map(self.views.counted_in_block, inputs))
-        call = Call(self, op, inputs)
+        call = Call(op, inputs, scope, self.state, self.visit)
         if _has_place(op):
             return self._apply(call)
         # Equal ops give one value, which is how two `boolean_mask`s are known to agree.
@@ -99,31 +132,29 @@ class Classifier:
         op, inputs = call.op, call.inputs
         try:
             with self.builder.attempt():
-                results = self._with_true_numbers(op, inputs, _by_rule(call))
+                results = self._with_true_numbers(call, inputs, _by_rule(call))
         except (Refused, ConstantRows):
             raise
         except Exception as error:
             if not isinstance(error, Unproven):
                 self._tell_of_bug(op)
-            call = Call(self, op, inputs)
+            call = call.anew(inputs)
             results = call.uncut()
         call.results = results
-        if not self.builder.is_trial:
+        if not self.builder.is_dry_run:
             self.builder.append(self.calls, call)
         return results
 
     def _with_true_numbers(
-        self, op: tf.Operation, inputs: list[Value], results: list[Value]
+        self, call: Call, inputs: list[Value], results: list[Value]
     ) -> list[Value]:
         """Arithmetic can make any number of a pointer, so the op also runs on its true one."""
         is_new = [value.pointer and not value.absolute and value.inside for value in results]
         if not any(is_new) or not any(value.absolute for value in inputs):
             return results
-        numbers = _by_rule(Call(self, op, [as_numbers(v) if v.absolute else v for v in inputs]))
+        numbers = _by_rule(call.anew([as_numbers(v) if v.absolute else v for v in inputs]))
         return [
-            value
-            if not new
-            else dataclasses.replace(value, absolute=self.views.aligned(plain, value))
+            value if not new else replace(value, absolute=self.views.aligned(plain, value))
             for value, plain, new in zip(results, numbers, is_new, strict=True)
         ]
 
@@ -146,7 +177,12 @@ def _by_rule(call: Call) -> list[Value]:
 
 def _has_place(op: tf.Operation) -> bool:
     """Whether it matters where among the other ops it stands, and how often."""
-    return op.op_def.is_stateful or op.type in CALLING or op.type in PYTHON or markers.is_marker(op)
+    return (
+        op.op_def.is_stateful
+        or op.type in op_table.CALLING
+        or op.type in op_table.PYTHON
+        or markers.is_marker(op)
+    )
 
 
 def _in_order(graph: tf.Graph) -> Iterator[tf.Operation]:

@@ -1,5 +1,6 @@
 """Sizes at run time: the symbols behind them, and the nodes that work them out."""
 
+import enum
 import functools
 import itertools
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -10,14 +11,22 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.builder import Builder
 from keras_accum.backend.tensorflow.classify.values import entries_array
-from keras_accum.backend.tensorflow.graph.places import Refused
 from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced
 from keras_accum.plan import sizes
+from keras_accum.plan.errors import Refused
 from keras_accum.plan.nodes import Kind, Port
-from keras_accum.plan.sizes import Dim, Lazy, Monomial, Part, Size, Space, Symbol
+from keras_accum.plan.sizes import Dim, Lazy, Monomial, Part, RowGroup, Size, Symbol
 
-# The three meanings of a size: between the loops; in a loop; in a loop, counting its own rows.
-WHOLE, TRUE, LOCAL = "whole", "true", "local"
+
+class View(enum.Enum):
+    """The three ways to read a size or a tensor that depends on the rows."""
+
+    WHOLE = "between the loops, as the large batch has it"
+    TRUE = "within a loop, with the numbers that the large batch has"
+    LOCAL = "within a loop, as if the micro-batch were the batch"
+
+
+WHOLE, TRUE, LOCAL = View
 
 
 class Counting:
@@ -27,7 +36,7 @@ class Counting:
         # What the body of a `while` assumes of sizes, which is checked ahead of the `while`.
         self.postponed: list[Callable[[], Any]] = []
         self._symbols: list[Symbol] = []
-        self.batch = self._space(
+        self.batch = self._group(
             lambda: builder.given(Kind.ONCE, "total"),
             grows=True,
             least=1,
@@ -44,12 +53,12 @@ class Counting:
 
     def symbol(self, whole: Lazy | None, inside: Lazy | None = None, **facts: Any) -> Size:
         whole, inside = (make and self.lazily(make) for make in (whole, inside))
-        self._symbols.append(Symbol(whole, inside, is_trial=self.builder.is_trial, **facts))
+        self._symbols.append(Symbol(whole, inside, is_dry_run=self.builder.is_dry_run, **facts))
         return Size.of(self._symbols[-1])
 
-    def _space(self, whole: Lazy, **facts: Any) -> Space:
-        self._symbols.append(space := Space(whole, **facts))
-        return space
+    def _group(self, whole: Lazy, **facts: Any) -> RowGroup:
+        self._symbols.append(group := RowGroup(whole, **facts))
+        return group
 
     def close(self) -> None:
         """Cuts the symbols off from the plan, once it has all its nodes.
@@ -57,7 +66,7 @@ class Counting:
         Sizes lie in NumPy's arrays, where Python finds no cycles, so no trace would be freed.
         """
         for symbol in self._symbols:
-            for own in (symbol, symbol.local) if isinstance(symbol, Space) else (symbol,):
+            for own in (symbol, symbol.local) if isinstance(symbol, RowGroup) else (symbol,):
                 vars(own).update({key: None for key, value in vars(own).items() if callable(value)})
 
     def measured(self, inside: Lazy) -> Size:
@@ -73,7 +82,7 @@ class Counting:
         """A symbol for `function(*dims)`, which is no polynomial."""
         symbols = sizes.symbols_of(dims)
 
-        def lazy(view: str) -> Lazy:
+        def lazy(view: View) -> Lazy:
             return lambda: self.builder.compute(function, *(self.of(d, view, dtype) for d in dims))
 
         def make() -> Size:
@@ -114,20 +123,22 @@ class Counting:
         self._members[result] = members[0] | members[1]
         return result
 
-    def ragged(self, count: Lazy, typical: float = 1.0, selected_from: Dim | None = None) -> Space:
+    def ragged(
+        self, count: Lazy, typical: float = 1.0, selected_from: Dim | None = None
+    ) -> RowGroup:
         """Entries whose number in each micro-batch the data decides."""
         count = self.lazily(count)
-        return self._space(
+        return self._group(
             self.lazily(lambda: self._sum(count())),
             grows=True,
             typical=typical,
-            is_trial=self.builder.is_trial,
+            is_dry_run=self.builder.is_dry_run,
             count=count,
             offset=self.lazily(lambda: self.running(count())),
             selected_from=selected_from,
         )
 
-    def even(self, total: Dim) -> Space:
+    def even(self, total: Dim) -> RowGroup:
         """The entries of a whole tensor, to be shared out again."""
         builder, batch = self.builder, self.batch
 
@@ -139,14 +150,14 @@ class Counting:
             totals = self.of(total, WHOLE), self.of(Size.of(batch), WHOLE)
             return builder.row(before, *totals, *(make() for make in first), is_verbatim=False)
 
-        def make() -> Space:
+        def make() -> RowGroup:
             offset = self.lazily(lambda: edge(batch.offset))
             count = lambda: builder.row(tf.subtract, edge(batch.offset, batch.count), offset())  # noqa: E731
-            return self._space(
+            return self._group(
                 lambda: self.of(total, WHOLE),
                 grows=True,
                 typical=sizes.estimate(total),
-                is_trial=builder.is_trial,
+                is_dry_run=builder.is_dry_run,
                 count=self.lazily(count),
                 offset=offset,
                 is_even=True,
@@ -156,7 +167,7 @@ class Counting:
 
     def varies(self, *dims: Dim) -> bool:
         """Whether replicas may disagree about it, as their shares are padded differently."""
-        return self.builder.replicas > 1 and any(s.inside for s in sizes.symbols_of(dims))
+        return self.builder.target.replicas > 1 and any(s.inside for s in sizes.symbols_of(dims))
 
     # What a run checks
 
@@ -165,11 +176,11 @@ class Counting:
         claim: str,
         holds: Callable[..., Any],
         dims: Sequence[Dim],
-        view: str = TRUE,
+        view: View = TRUE,
         guarding: Port | None = None,
     ) -> Any:
         """As `Builder.assume`, of `holds(*dims)`."""
-        if self.builder.is_trial and not any(s.is_trial for s in sizes.symbols_of(dims)):
+        if self.builder.is_dry_run and not any(s.is_dry_run for s in sizes.symbols_of(dims)):
             self.postponed.append(functools.partial(self.assume, claim, holds, dims, view))
             return guarding
         ports = [self.of(dim, view) for dim in dims]
@@ -193,7 +204,7 @@ class Counting:
     # Nodes
 
     def of(
-        self, dims: Any, view: str, dtype: tf.DType = tf.int32, local_at: Collection[int] = ()
+        self, dims: Any, view: View, dtype: tf.DType = tf.int32, local_at: Collection[int] = ()
     ) -> Port:
         """A size, or an array of them. Those `local_at` count the micro-batch's rows."""
         array = dims if isinstance(dims, np.ndarray) else entries_array(dims)
@@ -203,7 +214,7 @@ class Counting:
         key = array.shape, *array.flat, *views, dtype
         return self.builder.cached(key, lambda: self._evaluate(array, views, dtype))
 
-    def _evaluate(self, array: np.ndarray, views: Sequence[str], dtype: tf.DType) -> Port:
+    def _evaluate(self, array: np.ndarray, views: Sequence[View], dtype: tf.DType) -> Port:
         ports: dict[Port, int] = {}
         formulas = [
             [
@@ -227,21 +238,21 @@ class Counting:
             return vector if array.ndim == 1 else tf.reshape(vector, array.shape)
 
         counts_all = any(
-            symbol.grows and not (view == LOCAL and isinstance(symbol, Space))
+            symbol.grows and not (view == LOCAL and isinstance(symbol, RowGroup))
             for dim, view in zip(array.flat, views, strict=True)
             for symbol in sizes.symbols_of([dim])
         )
         return self.builder.compute(evaluate, *ports, is_verbatim=not counts_all)
 
-    def _factors(self, monomial: Monomial, view: str) -> list[Port]:
-        spaces = [symbol for symbol in monomial if isinstance(symbol, Space)]
+    def _factors(self, monomial: Monomial, view: View) -> list[Port]:
+        groups = [symbol for symbol in monomial if isinstance(symbol, RowGroup)]
         size = Size({monomial: 1}, None) if monomial else 1
-        if view != LOCAL and len(spaces) == 1 and self.varies(size):
+        if view != LOCAL and len(groups) == 1 and self.varies(size):
             return [self.builder.cached(("sum", size), lambda: self._sum(self.of(size, LOCAL)))]
         return [self._port(symbol, view) for symbol in monomial]
 
-    def _port(self, symbol: Symbol, view: str) -> Port:
-        if view == LOCAL and isinstance(symbol, Space):
+    def _port(self, symbol: Symbol, view: View) -> Port:
+        if view == LOCAL and isinstance(symbol, RowGroup):
             return symbol.count()
         if view != WHOLE and symbol.inside:
             return symbol.inside()
@@ -261,15 +272,15 @@ class Counting:
 
     def span(self, part: Part) -> tuple[Port, Port, Port]:
         """For one repeat of a part: the micro-batch's start and length, and the whole length."""
-        size = Size.of(part.space) * part.inner
+        size = Size.of(part.group) * part.inner
         length = self.of(size, LOCAL)
 
         def start() -> Port:
             if self.varies(part.inner):
                 return self.running(length)
-            return self.builder.row(tf.multiply, part.space.offset(), self.of(part.inner, TRUE))
+            return self.builder.row(tf.multiply, part.group.offset(), self.of(part.inner, TRUE))
 
-        offset = part.space.offset() if part.inner == 1 else self.builder.cached((size, 0), start)
+        offset = part.group.offset() if part.inner == 1 else self.builder.cached((size, 0), start)
         return offset, length, self.of(size, TRUE)
 
     def per_part(self, dim: Dim, combine: Callable[..., Any], *extras: Port) -> Port:

@@ -8,35 +8,20 @@ import numpy as np
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.call import Call
-from keras_accum.backend.tensorflow.classify.values import Unproven, Value, entries_array
+from keras_accum.backend.tensorflow.classify.values import Value, entries_array
 from keras_accum.backend.tensorflow.classify.views import MOST_ENTRIES
 from keras_accum.backend.tensorflow.graph import places
 from keras_accum.backend.tensorflow.runtime import tf_internals
 from keras_accum.plan import sizes
+from keras_accum.plan.errors import Unproven
 from keras_accum.plan.sizes import Dim
 
 _INTEGERS = (tf.int32, tf.int64)
 # Ops that only move entries about, and the inputs that those come from.
 _MOVES: dict[str, slice] = {
-    **dict.fromkeys(
-        [
-            "BroadcastTo",
-            "ExpandDims",
-            "GatherV2",
-            "Pad",
-            "Reshape",
-            "ReverseV2",
-            "Roll",
-            "Slice",
-            "SplitV",
-            "Squeeze",
-            "StridedSlice",
-            "Tile",
-            "Transpose",
-            "Unpack",
-        ],
-        slice(0, 1),
-    ),
+    **dict.fromkeys(("BroadcastTo", "ExpandDims", "Reshape", "Squeeze", "Transpose"), slice(0, 1)),
+    **dict.fromkeys(("GatherV2", "Slice", "SplitV", "StridedSlice", "Unpack"), slice(0, 1)),
+    **dict.fromkeys(("Pad", "ReverseV2", "Roll", "Tile"), slice(0, 1)),
     **dict.fromkeys(("Fill", "Split", "ScatterNd"), slice(1, 2)),
     "ConcatV2": slice(0, -1),
     "Pack": slice(None),
@@ -46,50 +31,6 @@ _MOVES: dict[str, slice] = {
 }
 _REDUCTIONS = {"Prod": "Mul", "Sum": "AddV2", "Max": "Maximum", "Min": "Minimum"}
 _REDUCTIONS |= {"All": "LogicalAnd", "Any": "LogicalOr"}
-_ENTRYWISE = frozenset(
-    [
-        "Abs",
-        "Add",
-        "AddV2",
-        "Cast",
-        "Equal",
-        "FloorDiv",
-        "FloorMod",
-        "Greater",
-        "GreaterEqual",
-        "Less",
-        "LessEqual",
-        "LogicalAnd",
-        "LogicalNot",
-        "LogicalOr",
-        "Maximum",
-        "Minimum",
-        "Mul",
-        "Neg",
-        "NotEqual",
-        "Select",
-        "SelectV2",
-        "Sub",
-    ]
-)
-_ON_CONSTANTS = frozenset(
-    [
-        "Cumprod",
-        "Cumsum",
-        "InvertPermutation",
-        "ListDiff",
-        "OneHot",
-        "OnesLike",
-        "Pow",
-        "Range",
-        "Sign",
-        "TopKV2",
-        "Unique",
-        "Where",
-        "ZerosLike",
-    ]
-)
-_FOLDED = {*_MOVES, *_REDUCTIONS, *_ENTRYWISE, *_ON_CONSTANTS, "DynamicStitch"}
 
 
 def fold(call: Call) -> list[Value] | None:
@@ -135,7 +76,7 @@ def _results(call: Call, arrays: list[np.ndarray]) -> list[np.ndarray]:
         for axis in axes:
             result = combine.reduce(result, axis, keepdims=True)
         return [result if call.attribute("keep_dims") else result.squeeze(tuple(axes))]
-    if call.type in _ENTRYWISE:
+    if call.type in _SIMPLER:
         function = np.frompyfunc(functools.partial(_entry, call, call.type), len(arrays), 1)
         return [entries_array(function(*arrays))]
     raise Unproven
@@ -193,7 +134,7 @@ def _entry(call: Call, kind: str, *dims: Dim) -> Dim:
     is_safe |= kind == "FloorMod" and dims[1] == 1
     # Nothing is so long that it would take such a factor to count it. A hash does, and overflows.
     is_hash = call.type == "Mul" and _may_overflow(*dims)
-    if is_safe and not is_hash and (result := _SIMPLER.get(kind, _never)(call, *dims)) is not None:
+    if is_safe and not is_hash and (result := _SIMPLER[kind](call, *dims)) is not None:
         return result
     target = call.op.outputs[0].dtype
 
@@ -213,10 +154,6 @@ def _may_overflow(first: Dim, second: Dim) -> bool:
     constants = [abs(dim) for dim in (first, second) if isinstance(dim, int)]
     factors = map(abs, sizes.terms_of(first * second).values())
     return max(constants, default=0) >= 2**24 or max(factors) >= 2**31
-
-
-def _never(*_: Any) -> None:
-    return None
 
 
 def _at_least(first: Dim, second: Dim) -> int | None:
@@ -248,7 +185,8 @@ def _divided(call: Call, dividend: Dim, divisor: Dim) -> Dim | None:
     # empty. Anywhere else the quotient itself may be used.
     guard = places.is_tensorflows_gradient(call.op) and call.inputs[1].made_by("Maximum")
     if guard and guard.inputs[1].constant is not None and (guard.inputs[1].constant == 1).all():
-        pairs = zip(call.views.entries(call.inputs[1]).flat, guard.sizes(0), strict=False)
+        guarded, lengths = (call.views.entries(v).flat for v in (call.inputs[1], guard.inputs[0]))
+        pairs = zip(guarded, lengths, strict=False)
         divisor = next((own for safe, own in pairs if safe == divisor and own != 0), divisor)
     return sizes.quotient(dividend, divisor)
 
@@ -271,6 +209,7 @@ _CONSTANTS: dict[str, Callable[..., Any]] = {
     "LogicalNot": lambda a: not a,
     "Abs": abs,
 }
+# The ops that work entry by entry. Each gives its result as a size if it can, and else None.
 _SIMPLER: dict[str, Callable[..., Dim | None]] = {
     "Add": lambda _, a, b: a + b,
     "AddV2": lambda _, a, b: a + b,
@@ -289,8 +228,15 @@ _SIMPLER: dict[str, Callable[..., Dim | None]] = {
     "LessEqual": lambda _, a, b: _at_least(b, a),
     "Less": lambda _, a, b: _not(_at_least(a, b)),
     "Greater": lambda _, a, b: _not(_at_least(b, a)),
+    "LogicalNot": lambda *_: None,
     "LogicalAnd": lambda _, a, b: _logical(a, b, 0),
     "LogicalOr": lambda _, a, b: _logical(a, b, 1),
     "Select": _selected,
     "SelectV2": _selected,
 }
+
+
+# These are folded only where all of their inputs are constants.
+_ON_CONSTANTS = {"Cumprod", "Cumsum", "InvertPermutation", "ListDiff", "OneHot", "OnesLike", "Pow"}
+_ON_CONSTANTS |= {"Range", "Sign", "TopKV2", "Unique", "Where", "ZerosLike"}
+_FOLDED = {*_MOVES, *_REDUCTIONS, *_SIMPLER, *_ON_CONSTANTS, "DynamicStitch"}

@@ -5,29 +5,19 @@ Within a block, a count of rows is the micro-batch's in the first case, and else
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.state import PYTHON
-from keras_accum.backend.tensorflow.graph import places
-from keras_accum.backend.tensorflow.graph.actions import CALLING, bodies
-
-# What TensorFlow's ops call their inputs that give a shape, or a stretch of an axis.
-_NAMES = frozenset(
-    """shape dims size sizes size_splits multiples begin end limit num_segments num_elements depth
-    element_shape output_shape input_sizes orig_input_shape dense_shape a_shape paddings s0 s1
-    image_size num_rows num_cols leading_dims repeats""".split()  # noqa: SIM905
-)
-# A count that passes through these is still that count, or a shape that holds it.
-_CARRIERS = frozenset(
-    """Identity Cast Pack ConcatV2 StridedSlice Reshape ExpandDims Squeeze AddV2 Sub Mul FloorDiv
-    Maximum Minimum""".split()  # noqa: SIM905
-)
+from keras_accum.backend.tensorflow.graph import op_table, places
+from keras_accum.backend.tensorflow.graph.traced_ops import bodies
+from keras_accum.plan import errors
 
 
 def gives_shape(op: tf.Operation, index: int) -> bool:
-    if op.type in PYTHON:
+    if op.type in op_table.PYTHON:
         return True
-    if op.type not in CALLING:
+    if op.type not in op_table.CALLING:
         arguments = op.op_def.input_arg
-        return len(arguments) == len(op.inputs) and arguments[index].name in _NAMES
+        return (
+            len(arguments) == len(op.inputs) and arguments[index].name in op_table.SHAPE_ARGUMENTS
+        )
     position = index - op.type.endswith(("If", "Case"))
     graphs = list(bodies(op)) if position >= 0 else []
     uses = {use for graph in graphs for use in _uses(graph.inputs[position])}
@@ -35,7 +25,7 @@ def gives_shape(op: tf.Operation, index: int) -> bool:
     if op.type.endswith("While") and graphs[1].inputs[position].consumers():
         uses = _uses(graphs[0].inputs[position]) | {True}
     if len(uses) > 1:
-        raise places.Refused(
+        raise errors.Refused(
             f"A `{op.type}` at {places.place_of(op)} lies within a call that is marked `row_wise`, "
             "and uses a count of rows from outside both for a shape and as a number. Take the "
             "shape from an argument, with `tf.shape(x)[0]`."
@@ -48,7 +38,7 @@ def _uses(tensor: tf.Tensor) -> set[bool]:
     found = set()
     for op in tensor.consumers():
         for index in (i for i, other in enumerate(op.inputs) if other is tensor):
-            is_carried = op.type in _CARRIERS and op.outputs[0].dtype.is_integer
+            is_carried = op.type in op_table.SHAPE_ARITHMETIC and op.outputs[0].dtype.is_integer
             is_shape = gives_shape(op, index)
             found |= _uses(op.outputs[0]) if is_carried and not is_shape else {is_shape}
     return found

@@ -1,21 +1,20 @@
 """Keeps the step's reads, writes and other effects in their order."""
 
-import copy
+import contextlib
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, KeysView
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.builder import Builder, Fork
+from keras_accum.backend.tensorflow.classify.builder import Fork
 from keras_accum.backend.tensorflow.classify.values import Value
-from keras_accum.backend.tensorflow.graph.actions import CALLING, Uncompiled, nested_ops
+from keras_accum.backend.tensorflow.classify.views import Views, refined
+from keras_accum.backend.tensorflow.graph import op_table
+from keras_accum.backend.tensorflow.graph.traced_ops import Uncompiled, nested_ops
 from keras_accum.backend.tensorflow.runtime import tf_internals
 from keras_accum.plan.nodes import Kind, Node, Port
 
-PYTHON = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
-_LOOKUPS = frozenset({"LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2"})
-_HARMLESS = CALLING | _LOOKUPS | {"Identity", "Assert", "CheckNumerics", "Empty"}
 # Stands for all that Python code and printing can reach.
 WORLD = "world"
 
@@ -29,19 +28,33 @@ class Traits(NamedTuple):
 
 
 def traits(op: tf.Operation) -> Traits:
-    if not (op.op_def.is_stateful or op.type in CALLING | PYTHON):
+    if not (op.op_def.is_stateful or op.type in op_table.CALLING | op_table.PYTHON):
         return Traits()
     draws = calls_python = has_effects = False
     for inner in nested_ops(op):
-        if inner.type in PYTHON:
+        if inner.type in op_table.PYTHON:
             calls_python = has_effects = True
-        elif inner.op_def.is_stateful and inner.type not in _HARMLESS:
-            if "seed2" in (attributes := inner.node_def.attr):
-                # cuDNN's recurrent ops take seeds, but draw only for their dropout.
-                draws = draws or not inner.type.startswith("Cudnn") or attributes["dropout"].f > 0
+        elif inner.op_def.is_stateful and inner.type not in op_table.WITHOUT_EFFECT:
+            if "seed2" in inner.node_def.attr:
+                draws = draws or op_table.draws(inner)
             elif not _is_on_variable(inner.type):
                 has_effects = True
     return Traits(draws, calls_python, has_effects)
+
+
+def written_by(
+    op: tf.Operation, inputs: Iterable[Value], variables: Container[Value]
+) -> list[Value]:
+    """Returns those of the op's inputs that are handles to something that it may change."""
+    handles = [(t, v) for t, v in zip(op.inputs, inputs, strict=True) if t.dtype == tf.resource]
+    if not handles:
+        return []
+    changed = {id(tensor) for tensor in tf_internals.written_resources(op)}
+    return [
+        value
+        for tensor, value in handles
+        if id(tensor) in changed and (value in variables or traits(op).has_effects)
+    ]
 
 
 def _is_on_variable(kind: str) -> bool:
@@ -49,22 +62,44 @@ def _is_on_variable(kind: str) -> bool:
 
 
 class State:
-    def __init__(self, builder: Builder, variables: Mapping[Value, tf.Variable]) -> None:
-        self.builder = builder
-        # By the value of their handle.
-        self.variables = dict(variables)
+    """The variables and other resources of the step, and the order in which it uses them.
+
+    Attributes:
+        captures: The variables and tensors from outside the step that it uses.
+        variables: The variables among them, by the value of their handle.
+    """
+
+    def __init__(self, views: Views) -> None:
+        self.builder, self.views = views.builder, views
+        self.captures: list[Any] = []
+        self.variables: dict[Value, tf.Variable] = {}
         self._last_write: dict[Any, Node] = {}
         self._reads: dict[Any, tuple[Node, ...]] = {}
         # What each variable is known to hold, and in which branches.
         self._held: dict[Value, tuple[tuple[Fork, ...], Value | None]] = {}
 
-    def for_trial(self) -> "State":
-        trial = copy.copy(self)
-        trial._last_write, trial._reads, trial._held = {}, {}, {}
-        return trial
+    def capture(self, tensor: tf.Tensor) -> Value:
+        """A tensor from outside the step, such as a variable's handle."""
+        variable = tf_internals.variable_behind(tensor)
+        port = self.builder.given(Kind.ONCE, "capture", len(self.captures))
+        self.builder.append(self.captures, tensor if variable is None else variable)
+        value = self.views.complete(Value(tensor.dtype, refined(None, tensor, None), whole=port))
+        if variable is not None:
+            self.builder.put(self.variables, value, variable)
+        return value
+
+    @contextlib.contextmanager
+    def dry_run(self) -> Iterator[None]:
+        """Within the block no use of a resource is known, and none is remembered afterwards."""
+        outer = self._last_write, self._reads, self._held
+        self._last_write, self._reads, self._held = {}, {}, {}
+        try:
+            yield
+        finally:
+            self._last_write, self._reads, self._held = outer
 
     @property
-    def written(self) -> Collection[Any]:
+    def written(self) -> KeysView[Any]:
         return self._last_write.keys()
 
     def read(self, handle: Value, dtype: tf.DType, shape: Any) -> Value:
@@ -73,9 +108,9 @@ class State:
         if value is None or forks != self.builder.forks[: len(forks)]:
             assert handle.whole
             read = functools.partial(_read, dtype=dtype)
-            value = Value(dtype, shape, whole=self.builder.once(read, handle.whole, is_read=True))
-            assert value.whole
-            self.order(value.whole.node, reads=[handle])
+            port = self.builder.once(read, handle.whole, is_read=True)
+            self.order(port.node, reads=[handle])
+            value = self.views.complete(Value(dtype, shape, whole=port))
             self.hold(handle, value)
         return value
 
@@ -105,16 +140,7 @@ class State:
         )
 
     def writes(self, op: tf.Operation, inputs: Iterable[Value]) -> list[Value]:
-        """The resources that the op may change."""
-        handles = [(t, v) for t, v in zip(op.inputs, inputs, strict=True) if t.dtype == tf.resource]
-        if not handles:
-            return []
-        changed = {id(tensor) for tensor in tf_internals.written_resources(op)}
-        return [
-            value
-            for tensor, value in handles
-            if id(tensor) in changed and (value in self.variables or traits(op).has_effects)
-        ]
+        return written_by(op, inputs, self.variables)
 
     def order(self, node: Node, reads: Iterable[Any] = (), writes: Iterable[Any] = ()) -> None:
         """Puts a node that uses these resources after those that it must follow."""

@@ -1,21 +1,22 @@
 """What is known of each tensor of the traced step, and where the plan has it."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tensorflow as tf
 
+from keras_accum.backend.tensorflow.graph.traced_ops import attributes_of
 from keras_accum.plan import sizes
+from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
 from keras_accum.plan.sizes import Dim
 
 Shape = tuple[Dim, ...]
-
-
-class Unproven(Exception):
-    """A rule cannot show that its op keeps rows apart, so the op runs whole."""
 
 
 class Pointer(NamedTuple):
@@ -33,42 +34,100 @@ class Pointer(NamedTuple):
     is_certain: bool = True
 
 
-class Fence(NamedTuple):
-    """Marks the row splits of a ragged tensor, or their first or last entries (a `side`)."""
+class Fact:
+    """Something that one family of rules knows of a value. Each family defines its own kinds."""
 
-    rows: Dim
-    entries: Dim
-    side: str = "both"
+    @classmethod
+    def of(cls, value: "Value | None") -> Self | None:
+        """Returns the fact of this kind that the value has, if any."""
+        return (
+            next((fact for fact in value.facts if isinstance(fact, cls)), None) if value else None
+        )
+
+    def bytes(self, rows: int) -> float | None:
+        """Returns a guess at the value's size, if this fact knows it better than the shape does."""
+        return None
 
 
-class Items(NamedTuple):
-    """What a TensorList holds. `along_rows`, it has one item for each row."""
+class Wholeness(enum.Enum):
+    """What it costs to have a tensor with rows whole."""
 
-    length: Dim | None = None
-    item: "Value | None" = None
-    along_rows: bool = False
+    # A loop has to make its parts, and to join them.
+    NEEDS_LOOP = enum.auto()
+    # It can be made from sizes alone, as zeros or random numbers can.
+    FROM_SIZES = enum.auto()
+    # Ops that ran whole have made it, so its memory is spent already.
+    RAN_WHOLE = enum.auto()
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class Value:
-    """One tensor of the large batch's step.
+class TracedOp:
+    """An op of the step with the values of its inputs. A value's `source` is one.
+
+    Its methods raise `Unproven` where the answer is not known while planning.
 
     Attributes:
-        shape: None if not even the rank is known.
+        selectors: The conditions of the `cond`s and `switch_case`s that it lies in.
+        results: Its results, once its rule has ended.
+        options: For a `cond` or a `switch_case`, what each result is in each branch.
+    """
+
+    def __init__(
+        self, op: tf.Operation, inputs: list["Value"], selectors: tuple["Value", ...]
+    ) -> None:
+        self.op, self.type, self.inputs, self.selectors = op, op.type, inputs, selectors
+        self.results: list[Value] = []
+        self.options: Sequence[Sequence[Value]] = ()
+
+    @functools.cached_property
+    def attributes(self) -> dict[str, Any]:
+        return attributes_of(self.op)
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return self.op.get_attr(name) if name in self.attributes else default
+
+    def constant(self, index: int) -> np.ndarray:
+        """Returns the numbers that an input holds."""
+        if (array := self.inputs[index].constant) is None:
+            raise Unproven
+        return array
+
+    def axes(self, index: int, rank: int) -> list[int]:
+        """Returns the axes that an input names, counted from the first."""
+        return [int(axis) % max(rank, 1) for axis in self.constant(index).flat]
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it takes a tensor that lives in a block."""
+        return any(value.is_local for value in self.inputs)
+
+    @functools.cached_property
+    def follows_whole(self) -> bool:
+        """Whether its inputs are whole already, so that cutting it up would save no memory."""
+        cut = [value for value in self.inputs if value.has_rows]
+        return all(value.whole for value in cut) and any(
+            value.ran_whole or (not value.has_rows and any(map(sizes.grows, value.shape or ())))
+            for value in self.inputs
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Value:
+    """One tensor of the large batch's step. Rules make new values, and never change one.
+
+    Attributes:
+        shape: Its lengths in the large batch, or None if not even its rank is known.
         axis: The axis that micro-batches cut, if any.
-        inside: The micro-batch's part. Without an `axis`, the tensor as a loop computes it.
-        whole: All of it, if that takes no joining.
-        is_held: Whether `whole` needs no loop: it is made from sizes, or by ops that ran whole.
-        is_paid: Whether it is the latter, so that its memory is spent anyway.
+        inside: Where a loop has the micro-batch's part. If there is no `axis`, this is the loop's
+            own copy of the tensor.
+        whole: Where all of it is, if it need not be joined first. `Views.whole` remembers here
+            what it has joined.
+        rebuild: Makes all of it, where joining the parts would give something else.
         is_local: Whether it lives in a block, where a micro-batch is all there is.
-        entries: For a few integers, what they are.
-        absolute: For a `pointer` that arithmetic made, its numbers from the batch's start.
-        source: The `Call` that made it.
-        rebuild: Gives `whole`, where joining the parts would not.
-        content: For an Optional that a branch fills, what it holds there.
-        contents: For one that several branches fill, its value in each, by their selector.
-        is_one_row: In a loop over rows, whether all but the present row are zero.
-        terms: In the body of a `while`, what must be verbatim for it to be a sum over rows.
+        entries: For a few integers, such as a shape, the sizes that they are.
+        pointer: Is set if its numbers are positions among the rows.
+        absolute: For a pointer that arithmetic has made, the same numbers as the large batch has.
+        source: The op that made it.
+        facts: What else is known of it. `Fact.of` looks one up.
     """
 
     dtype: tf.DType
@@ -76,20 +135,33 @@ class Value:
     axis: int | None = None
     inside: Port | None = None
     whole: Port | None = None
-    is_held: bool = False
-    is_paid: bool = False
+    rebuild: Callable[[], Port] | None = None
+    wholeness: Wholeness = Wholeness.NEEDS_LOOP
     is_local: bool = False
     entries: np.ndarray | None = None
     pointer: Pointer | None = None
     absolute: Port | None = None
-    fence: Fence | None = None
-    items: Items | None = None
-    source: Any = None
-    rebuild: Callable[[], Port] | None = None
-    content: "Value | None" = None
-    contents: "dict[Value, list[Value]]" = dataclasses.field(default_factory=dict)
-    is_one_row: bool = False
-    terms: list[Port] | None = None
+    source: TracedOp | None = None
+    facts: tuple[Fact, ...] = ()
+
+    def knowing(self, *facts: Fact | None) -> "Value":
+        """Returns the value with these facts in place of any others of their kinds."""
+        new = tuple(fact for fact in facts if fact is not None)
+        old = tuple(fact for fact in self.facts if type(fact) not in map(type, new))
+        return replace(self, facts=old + new) if new else self
+
+    def pointing(self, pointer: Pointer | None) -> "Value":
+        return self if pointer is self.pointer else replace(self, pointer=pointer)
+
+    @property
+    def op(self) -> tf.Operation:
+        """The traced op that made it. An input of the step has none."""
+        assert self.source
+        return self.source.op
+
+    @property
+    def ran_whole(self) -> bool:
+        return self.wholeness is Wholeness.RAN_WHOLE
 
     @property
     def dims(self) -> Shape:
@@ -141,14 +213,8 @@ class Value:
             return call.inputs[0].is_zeros
         return bool(self.made_by("ZerosLike"))
 
-    @property
-    def is_new_list(self) -> bool:
-        """Whether it is a TensorList that holds nothing yet, and would take items of any rows."""
-        call = self.made_by("TensorListReserve", "EmptyTensorList")
-        return bool(call) and call.inputs[0].entries is not None and not call.inputs[0].counts_rows
-
-    def made_by(self, *kinds: str) -> Any:
-        """Its `Call`, if that is of one of these op types."""
+    def made_by(self, *kinds: str) -> TracedOp | None:
+        """Returns its source, if that is an op of one of these types."""
         return self.source if self.source and self.source.type in kinds else None
 
     def before(self, *kinds: str) -> "Value":
@@ -157,11 +223,9 @@ class Value:
 
     def bytes(self, rows: int = 1) -> float:
         """A guess at its size in a batch of so many rows."""
-        if self.items:
-            length, item, _ = self.items
-            return (32 if length is None else sizes.estimate(length, rows)) * (
-                item.bytes(rows) if item else 1024
-            )
+        for fact in self.facts:
+            if (size := fact.bytes(rows)) is not None:
+                return size
         elements = np.prod([max(sizes.estimate(dim, rows), 1) for dim in self.shape or ()])
         return float(elements) * (32 if self.dtype == tf.string else self.dtype.size)
 
@@ -173,7 +237,7 @@ class Value:
 
 def as_numbers(pointer: Value) -> Value:
     """A pointer that has its `absolute` numbers, as a tensor like any other."""
-    return dataclasses.replace(pointer, inside=pointer.absolute, pointer=None, absolute=None)
+    return replace(pointer, inside=pointer.absolute, pointer=None, absolute=None)
 
 
 def entries_array(items: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:

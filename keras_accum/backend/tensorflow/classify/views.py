@@ -1,7 +1,7 @@
 """The ways to get at a value: whole between the loops, or a micro-batch's part within one."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -15,11 +15,19 @@ from keras_accum.backend.tensorflow.classify.counting import (
     Counting,
     is_contiguous,
 )
-from keras_accum.backend.tensorflow.classify.values import Shape, Unproven, Value, entries_array
+from keras_accum.backend.tensorflow.classify.values import (
+    Shape,
+    TracedOp,
+    Value,
+    Wholeness,
+    entries_array,
+)
 from keras_accum.backend.tensorflow.graph import places
 from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced
-from keras_accum.plan import sizes
+from keras_accum.plan import errors, sizes
+from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
+from keras_accum.plan.report import Reason
 from keras_accum.plan.sizes import Dim, Size
 
 MOST_ENTRIES = 64
@@ -39,7 +47,7 @@ class Views:
         if value.is_local:
             raise places.escaped(self.builder.origin)
         port = self.builder.cached(("whole", value), value.rebuild or (lambda: self._join(value)))
-        if value.axis is not None and not (self.builder.forks or self.builder.is_trial):
+        if value.axis is not None and not (self.builder.forks or self.builder.is_dry_run):
             self.builder.put(vars(value), "whole", port)
         return port
 
@@ -69,7 +77,7 @@ class Views:
             raise Unproven
 
         floor = value.made_by("Maximum")
-        is_size = bool(floor) and any(operand.is_zeros for operand in floor.inputs)
+        is_size = floor is not None and any(operand.is_zeros for operand in floor.inputs)
 
         def entry(index: tuple[int, ...]) -> Size:
             def lazy(port: Port | None) -> Any:
@@ -83,7 +91,9 @@ class Views:
 
         return self.builder.cached(("entries", value), make)
 
-    def of_entries(self, entries: np.ndarray, dtype: tf.DType, source: Any = None) -> Value:
+    def of_entries(
+        self, entries: np.ndarray, dtype: tf.DType, source: TracedOp | None = None
+    ) -> Value:
         is_local = not all(symbol.whole for symbol in sizes.symbols_of(entries.flat))
         key = dtype, entries.shape, *((dim, sizes.parts_of(dim)) for dim in entries.flat)
         value = Value(dtype, entries.shape, entries=entries, is_local=is_local, source=source)
@@ -108,9 +118,11 @@ class Views:
                 return counting.symbol(lazy(whole), lazy(inside), grows=grows)
             return counting.measured(lazy(inside))
 
-        if value.shape is not None and any(size is None for size in value.shape):
-            value.shape = tuple(dim(i) if d is None else d for i, d in enumerate(value.shape))
-        return value
+        if value.shape is None or None not in value.shape:
+            return value
+        return replace(
+            value, shape=tuple(dim(i) if d is None else d for i, d in enumerate(value.shape))
+        )
 
     def alike(self, port: Port, dtype: tf.DType, shape: Any) -> Value:
         """A row op's result that is the same for all micro-batches."""
@@ -118,8 +130,7 @@ class Views:
         if shape is None or not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
             raise Unproven
         total = Reduced("Any" if dtype.is_bool else "Max", dtype, value.static_shape() or ())
-        value.whole = self.builder.meet(total, port)
-        return value
+        return replace(value, whole=self.builder.meet(total, port))
 
     def counted_in_block(self, value: Value) -> Value:
         """A count of rows, taken for the micro-batch's. Any other value stays as it is."""
@@ -150,12 +161,12 @@ class Views:
         """The part that belongs to that of `like`, by way of the whole if need be."""
         assert like.axis is not None
         if value.shape is None:
-            value = dataclasses.replace(value, shape=like.shape)
+            value = replace(value, shape=like.shape)
         try:
             with self.builder.attempt():
                 return self.as_rows(value, like.axis, like.rows)
         except Unproven:
-            self.builder.note("whole", self.whole(value), [value])
+            self.builder.note(Reason.WHOLE, self.whole(value), [value])
             # Only a gradient or a block's argument comes here, and it has no other length.
             self.counting.note_equal(value.dims[like.axis], like.rows)
             return self.cut(value, like.axis, like.rows)
@@ -166,26 +177,26 @@ class Views:
         Both axes hold the same number of elements, if their entries have these `widths`.
         """
         dims, counting = (value.rows, rows), self.counting
-        spaces = [(sizes.parts_of(dim) or ())[0].space for dim in dims]
+        groups = [(sizes.parts_of(dim) or ())[0].group for dim in dims]
         elements = [dim * width for dim, width in zip(dims, widths, strict=True)]
-        # The elements of one entry of each space.
-        units = [sizes.quotient(n, Size.of(s)) for n, s in zip(elements, spaces, strict=True)]
+        # The elements of one entry of each group.
+        units = [sizes.quotient(n, Size.of(s)) for n, s in zip(elements, groups, strict=True)]
         if not all(map(is_contiguous, dims)) or units[0] is None or units[1] is None:
             raise Unproven
-        sides = list(zip(spaces, units, units[::-1], elements[::-1], strict=True))
-        if all(space.is_even for space in spaces):
+        sides = list(zip(groups, units, units[::-1], elements[::-1], strict=True))
+        if all(group.is_even for group in groups):
             # Shares agree if the numbers of entries are equal, or one is a multiple of the batch's.
             view = WHOLE
             agree = units[0] == units[1] or any(
-                space is counting.batch and sizes.quotient(own, other) is not None  # type: ignore[arg-type]
-                for space, own, other, _ in sides
+                group is counting.batch and sizes.quotient(own, other) is not None  # type: ignore[arg-type]
+                for group, own, other, _ in sides
             )
         else:
             # A mask that leaves as many elements as it found has dropped none in any micro-batch.
             view = LOCAL
             agree = any(
-                space.selected_from is not None and space.selected_from * own == others  # type: ignore[operator]
-                for space, own, _, others in sides
+                group.selected_from is not None and group.selected_from * own == others  # type: ignore[operator]
+                for group, own, _, others in sides
             )
         if not agree:
             raise Unproven
@@ -239,15 +250,15 @@ class Views:
         # What else grows is a size like any other to the ops that follow.
         dims: Any = [None if sizes.grows(dim) else dim for dim in shape]
         dims[axis] = rows
-        shared = self.complete(dataclasses.replace(value, shape=tuple(dims), inside=None))
-        shared.axis, shared.is_held, shared.is_paid = axis, True, True
-        shared.inside = self.cut(shared, axis, rows)
+        shared = self.complete(replace(value, shape=tuple(dims), inside=None))
+        shared = replace(shared, axis=axis, wholeness=Wholeness.RAN_WHOLE)
+        shared = replace(shared, inside=self.cut(shared, axis, rows))
         for before, now in zip(shape, shared.dims, strict=True):
             if before != now:
                 self.counting.note_equal(before, now)
         return shared
 
-    def reject_constant(self, rows: Dim, error: type[Exception] = places.ConstantRows) -> None:
+    def reject_constant(self, rows: Dim, error: type[Exception] = errors.ConstantRows) -> None:
         """For rows whose number has turned out to be a constant."""
         # A branch may be meant for just that number.
         if self.counting.batch not in sizes.symbols_of([rows]) or self.builder.forks:
@@ -312,7 +323,7 @@ class Views:
 
     def _stretches(self, rows: Dim) -> Port:
         """For each of the micro-batch's entries, the number of its repeat of its part."""
-        table = [[p.outer, Size.of(p.space) * p.inner] for p in sizes.parts_of(rows) or ()]
+        table = [[p.outer, Size.of(p.group) * p.inner] for p in sizes.parts_of(rows) or ()]
 
         def number(table: tf.Tensor) -> tf.Tensor:
             lengths = tf.repeat(table[:, 1], table[:, 0])

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.emit import exchange, looping
 from keras_accum.backend.tensorflow.emit.replica import Replica
-from keras_accum.backend.tensorflow.runtime import distribute
+from keras_accum.backend.tensorflow.runtime import collectives, distribute
 from keras_accum.backend.tensorflow.schedule.program import Program
 
 _RANDOM = random.SystemRandom()
@@ -29,7 +29,7 @@ def emit(
         size: The rows of a micro-batch, or None for a replica's whole share.
         after_loops: Makes an op that runs when all loops have ended, before any write that waited.
     """
-    seed = functools.cache(lambda: distribute.agreed(_RANDOM.getrandbits(62)))
+    seed = functools.cache(lambda: collectives.agreed(_RANDOM.getrandbits(62)))
     replicas: list[Replica] = []
     for device, share in zip(distribute.devices(), shares, strict=True):
         replicas.append(Replica(program, device, share, size, seed, replicas))
@@ -45,4 +45,4 @@ def emit(
     for replica in replicas:
         replica.gate = [passed]
         replica.finish()
-    return [replicas[0].scope.fetch(port) for port in program.results]
+    return [replicas[0].known.fetch(port) for port in program.results]

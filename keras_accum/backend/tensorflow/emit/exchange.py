@@ -6,23 +6,22 @@ from typing import Any
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.emit.replica import Replica
-from keras_accum.backend.tensorflow.graph.actions import Given
-from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced, Total
-from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
+from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced
+from keras_accum.backend.tensorflow.runtime import collectives, distribute, tf_internals
 from keras_accum.backend.tensorflow.schedule.program import Program
-from keras_accum.plan.nodes import Port
-from keras_accum.plan.schedule import Loop
+from keras_accum.plan.actions import Given, Total
+from keras_accum.plan.nodes import Loop, Port
 
 
 def begin(program: Program, replicas: Sequence[Replica]) -> None:
     """Tells each replica where its rows lie in the batch, and hands it the step's variables."""
     loose: dict[int, list[tf.Variable]] = {}
-    used = {node.action.key for node in program.givens if node.action.name == "capture"}
+    used = {given.key for given in program.givens.values() if given.name == "capture"}
     for key, outer in enumerate(program.captures):
         is_variable = isinstance(outer, tf.Variable)
         copies = distribute.copies(outer) if is_variable else [outer] * len(replicas)
         for replica, copy in zip(replicas, copies, strict=True):
-            replica.lent[key] = copy
+            replica.variables[key] = copy
             replica.givens[Given("capture", key)] = copy.handle if is_variable else copy
             if key in used and not is_variable and copy.dtype not in (tf.resource, tf.variant):
                 with replica.placed():  # Or a loop would have it sent over in each round.
@@ -40,7 +39,7 @@ def begin(program: Program, replicas: Sequence[Replica]) -> None:
     if distribute.replicas() == 1:
         replicas[0].givens[Given("total")] = tf.convert_to_tensor(replicas[0].rows)
         return
-    _, tables = distribute.packed([[] for _ in replicas], [own(replica) for replica in replicas])
+    _, tables = collectives.packed([[] for _ in replicas], [own(replica) for replica in replicas])
     for replica, (rows, *values) in zip(replicas, tables, strict=True):
         number = distribute.replica_number(replica.index)
         with replica.placed():
@@ -54,7 +53,7 @@ def begin(program: Program, replicas: Sequence[Replica]) -> None:
 
 def _stand_in(program: Program, replica: Replica, key: int, values: tf.Tensor) -> None:
     """The step works on one value of a variable whose copies differ, and then shares it out."""
-    variable, number = replica.lent[key], distribute.replica_number(replica.index)
+    variable, number = replica.variables[key], distribute.replica_number(replica.index)
     sharing = distribute.sharing(variable)
     combine = {"sum": tf.reduce_sum, "mean": tf.reduce_mean}.get(sharing or "")
     handle = tf_internals.scratch_variable(combine(values, axis=0) if combine else values[0])
@@ -79,7 +78,7 @@ def combine(loop: Loop, replicas: Sequence[Replica], parts: Sequence[Mapping[Tot
         uneven = [total for total in totals if None in total.shape]
         sums = [total for total in totals if _is_plain_sum(total)]
         others = [total for total in totals if total not in {*uneven, *sums}]
-        summed, tables = distribute.packed(
+        summed, tables = collectives.packed(
             *([[own[total] for total in group] for own in parts] for group in (sums, others))
         )
         for replica, own, *values in zip(replicas, results, summed, tables, strict=True):
@@ -91,7 +90,7 @@ def combine(loop: Loop, replicas: Sequence[Replica], parts: Sequence[Mapping[Tot
             for own, value in zip(results, gathered, strict=True):
                 own[total] = value
     for replica, own in zip(replicas, results, strict=True):
-        replica.scope.update({Port(meet): own[meet.action] for meet in loop.meets})
+        replica.known.update({Port(meet): own[meet.total] for meet in loop.meets})
 
 
 def _is_plain_sum(total: Total) -> bool:
@@ -104,8 +103,8 @@ def _gathered(
 ) -> list[tf.Tensor]:
     """Parts whose shapes may differ, padded to the largest."""
     if isinstance(total, Joined):
-        return distribute.gather_padded(parts, tf.zeros((), total.dtype))
-    tables = distribute.gather_padded([part[None] for part in parts], total.neutral())
+        return collectives.gather_padded(parts, tf.zeros((), total.dtype))
+    tables = collectives.gather_padded([part[None] for part in parts], total.neutral())
     merged = []
     for replica, table in zip(replicas, tables, strict=True):
         with replica.placed():

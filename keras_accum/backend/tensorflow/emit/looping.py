@@ -8,15 +8,14 @@ from typing import Any
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.emit import regions
-from keras_accum.backend.tensorflow.emit.regions import Step
+from keras_accum.backend.tensorflow.emit.regions import Instruction
 from keras_accum.backend.tensorflow.emit.replica import Replica
-from keras_accum.backend.tensorflow.graph.actions import Given
-from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced, Total
+from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced
+from keras_accum.backend.tensorflow.graph.traced_ops import Check
 from keras_accum.backend.tensorflow.runtime import buffers, distribute
 from keras_accum.backend.tensorflow.schedule import xla
-from keras_accum.plan.assumptions import Check
-from keras_accum.plan.nodes import Kind, Node, Port
-from keras_accum.plan.schedule import Loop
+from keras_accum.plan.actions import Given, Total
+from keras_accum.plan.nodes import Kind, Loop, Node, Port
 
 _ROUND = "round"
 
@@ -36,7 +35,7 @@ class _Writer:
         self.loop, self.replica = loop, replica
         self._meets: dict[Total, list[Node]] = {}
         for meet in loop.meets:
-            self._meets.setdefault(meet.action, []).append(meet)
+            self._meets.setdefault(meet.total, []).append(meet)
         self.totals = list(self._meets)
         # What passes from round to round, and the keys of each total's part of that.
         self.carried: dict[Hashable, tf.Tensor] = {}
@@ -50,23 +49,23 @@ class _Writer:
         loop, replica, carried = self.loop, self.replica, self.carried
         with replica.on_host():
             lists = {("kept", port): _Kept(count) for port in loop.keeps}
-        lists |= {("kept", port): replica.scope["kept", port] for port in loop.frees}
+        lists |= {("kept", port): replica.known["kept", port] for port in loop.frees}
         keys = list(carried)
 
         def body(i: tf.Tensor, state: Sequence[tf.Tensor], handles: Sequence[tf.Tensor]) -> Any:
-            scope = replica.scope.new_child({_ROUND: i, **dict(zip(keys, state, strict=True))})
+            known = replica.known.new_child({_ROUND: i, **dict(zip(keys, state, strict=True))})
             own = dict(zip(lists, handles, strict=True))
             with replica.on_host():
                 for port in loop.reads:
-                    kept = replica.scope["kept", port]
-                    scope[port] = kept.read(own.get(("kept", port), kept.handle), i)
+                    kept = replica.known["kept", port]
+                    known[port] = kept.read(own.get(("kept", port), kept.handle), i)
                     if port in loop.frees:
-                        own["kept", port] = kept.free(own["kept", port], i, scope[port])
-            regions.write(list(self._steps()), scope, {*keys, *loop.keeps})
+                        own["kept", port] = kept.free(own["kept", port], i, known[port])
+            regions.write(list(self._instructions()), known, {*keys, *loop.keeps})
             with replica.on_host():
                 for port in loop.keeps:
-                    own["kept", port] = lists["kept", port].write(own["kept", port], i, scope[port])
-            return i + 1, [scope[key] for key in keys], list(own.values())
+                    own["kept", port] = lists["kept", port].write(own["kept", port], i, known[port])
+            return i + 1, [known[key] for key in keys], list(own.values())
 
         any_shape = tf.TensorShape(None)
         shapes = [shape for total in self.totals for shape in self._shapes(total)]
@@ -81,40 +80,42 @@ class _Writer:
         replica.gate = [done]
         carried.update(zip(keys, state, strict=True))
         for (key, kept), handle in zip(lists.items(), handles, strict=True):
-            kept.handle, replica.scope[key] = handle, kept
+            kept.handle, replica.known[key] = handle, kept
 
     # The body
 
-    def _steps(self) -> Iterator[Step]:
+    def _instructions(self) -> Iterator[Instruction]:
         """Under XLA the cutting comes first and the combining last, and both stay outside it."""
         loop, in_xla = self.loop, self.replica.program.is_compiled
         outside = xla.cutting(loop)
         inside = {node for node in loop.nodes if node.kind is Kind.ROW} - set(outside)
         for node in loop.nodes:
             if isinstance(node.action, Given):
-                yield Step(functools.partial(self._given, node.action.name), [_ROUND], [Port(node)])
-        yield from self.replica.steps(outside, lambda _: False)
+                yield Instruction(
+                    functools.partial(self._given, node.action.name), [_ROUND], [Port(node)]
+                )
+        yield from self.replica.instructions(outside, lambda _: False)
         late = []
         for node in loop.nodes:
-            can_wait = isinstance(node.action, Check) and not node.action.guards_shapes
-            if node in inside and can_wait and in_xla:
-                yield Step(tf.identity, node.inputs, [Port(node)], node.guard, in_xla)
-                late.append(Step(node.action, node.inputs, (), node.guard))
+            check = node.action if isinstance(node.action, Check) else None
+            if node in inside and in_xla and check and not check.guards_shapes:
+                yield Instruction(tf.identity, node.inputs, [Port(node)], node.guard, in_xla)
+                late.append(Instruction(check, node.inputs, (), node.guard))
             elif node in inside:
-                for step in self.replica.steps([node], lambda _: in_xla):
-                    yield self._preferring_kept(step)
+                for instruction in self.replica.instructions([node], lambda _: in_xla):
+                    yield self._preferring_kept(instruction)
             elif node.kind is Kind.MEET and node.inputs:
-                for step in self._adding(node):
-                    if in_xla and not step.in_xla:
-                        late.append(step)
+                for instruction in self._adding(node):
+                    if in_xla and not instruction.in_xla:
+                        late.append(instruction)
                     else:
-                        yield step
+                        yield instruction
         yield from late
 
-    def _preferring_kept(self, step: Step) -> Step:
+    def _preferring_kept(self, instruction: Instruction) -> Instruction:
         """An op that runs again for one of its results must not replace another that was kept."""
-        return step._replace(
-            writes=[None if key in self.loop.reads else key for key in step.writes]
+        return instruction._replace(
+            writes=[None if key in self.loop.reads else key for key in instruction.writes]
         )
 
     def _given(self, name: str, i: tf.Tensor) -> Any:
@@ -138,30 +139,30 @@ class _Writer:
 
     # Totals
 
-    def _storage(self, total: Total) -> Any:
-        return None if total.storage is None else self.replica.lent[total.storage]
+    def _buffer(self, total: Total) -> Any:
+        return None if total.buffer is None else self.replica.variables[total.buffer]
 
     def _scatters(self, total: Total) -> list[bool]:
         return [len(meet.inputs) == 2 for meet in self._meets[total]]
 
     def _start(self, total: Total) -> list[tf.Tensor]:
-        if total.storage is None:
+        if total.buffer is None:
             return total.start()
-        if clear := self.replica.clearing.pop(total.storage, None):  # An earlier loop has used it.
+        if clear := self.replica.clearing.pop(total.buffer, None):  # An earlier loop has used it.
             clear()
         # The rows that were touched are the only ones to clear.
         return _ROW_NUMBERS.start() if all(self._scatters(total)) else []
 
     def _shapes(self, total: Total) -> list[tf.TensorShape]:
         """What holds of its state in every round."""
-        if isinstance(total, Reduced) and total.storage is None:
+        if isinstance(total, Reduced) and total.buffer is None:
             return [tf.TensorShape(total.shape)]
         return [self.carried[key].shape for key in self.keys[total]]
 
-    def _adding(self, meet: Node) -> Iterator[Step]:
+    def _adding(self, meet: Node) -> Iterator[Instruction]:
         """Those that add to a variable can be compiled, so that no gradient has to leave XLA."""
-        total, keys = meet.action, self.keys[meet.action]
-        variable, in_xla = self._storage(total), self.replica.program.is_compiled
+        total, keys = meet.total, self.keys[meet.total]
+        variable, in_xla = self._buffer(total), self.replica.program.is_compiled
 
         def carry(*tensors: tf.Tensor) -> list[tf.Tensor]:
             state, parts = list(tensors[: len(keys)]), tensors[len(keys) :]
@@ -176,16 +177,18 @@ class _Writer:
             buffers.add(variable, part, rows)
 
         if variable is not None:
-            yield Step(store, meet.inputs, (), meet.guard, in_xla)
+            yield Instruction(store, meet.inputs, (), meet.guard, in_xla)
         if keys:
-            yield Step(carry, [*keys, *meet.inputs[variable is not None :]], keys, meet.guard)
+            yield Instruction(
+                carry, [*keys, *meet.inputs[variable is not None :]], keys, meet.guard
+            )
 
     def finish(self, total: Total) -> tf.Tensor | None:
-        state, variable = [self.carried[key] for key in self.keys[total]], self._storage(total)
-        if total.storage is None:
+        state, variable = [self.carried[key] for key in self.keys[total]], self._buffer(total)
+        if total.buffer is None:
             return total.finish(state)
         numbers = _ROW_NUMBERS.finish(state) if state else None
-        self.replica.clearing[total.storage] = functools.partial(buffers.clear, variable, numbers)
+        self.replica.clearing[total.buffer] = functools.partial(buffers.clear, variable, numbers)
         value = buffers.read(variable, any(self._scatters(total)))
         return value if tuple(total.shape) == variable.shape else tf.reshape(value, total.shape)
 

@@ -1,4 +1,4 @@
-"""Writes a run of steps into the current graph, within the `cond`s and XLA functions they need."""
+"""Writes a run of instructions into the current graph, within the `cond`s and XLA functions they need."""
 
 import collections
 import contextlib
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.graph.actions import Constant
+from keras_accum.plan.actions import Constant
 from keras_accum.plan.nodes import Branch, Port
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """Takes the tensors under `reads`, and gives those for `writes`."""
 
     run: Callable[..., Any]
@@ -24,8 +24,8 @@ class Step(NamedTuple):
     is_check: bool = False
 
 
-class Scope(collections.ChainMap[Hashable, Any]):
-    """The tensors that steps have given. Constants are made when and where they are asked for."""
+class Tensors(collections.ChainMap[Hashable, Any]):
+    """The tensors that instructions have given. Constants are made when and where they are asked for."""
 
     def fetch(self, key: Hashable) -> Any:
         if isinstance(key, Port) and isinstance(key.node.action, Constant):
@@ -37,78 +37,95 @@ class Scope(collections.ChainMap[Hashable, Any]):
 
 
 def write(
-    steps: Sequence[Step],
-    scope: Scope,
+    instructions: Sequence[Instruction],
+    known: Tensors,
     wanted: Collection[Hashable],
     gate: list[Any] | None = None,
     depth: int = 0,
 ) -> None:
     """Args:
-    steps: In order.
-    scope: What they read, and where their results go.
+    instructions: In order.
+    known: What they read, and where their results go.
     wanted: The keys that are read after them.
-    gate: What the steps that wait must wait for. Checks join it.
+    gate: What the instructions that wait must wait for. Checks join it.
     depth: How many of each guard's branches the current graph is in already.
     """
-    last_read = {key: i for i, step in enumerate(steps) for key in _keys(step)}
+    last_read = {key: i for i, instruction in enumerate(instructions) for key in _keys(instruction)}
     done = 0
 
-    def region(step: Step) -> Hashable:
-        return step.in_xla or (step.guard[depth].selector if len(step.guard) > depth else None)
+    def region(instruction: Instruction) -> Hashable:
+        return instruction.in_xla or (
+            instruction.guard[depth].selector if len(instruction.guard) > depth else None
+        )
 
-    for key, members in itertools.groupby(steps, region):
+    for key, members in itertools.groupby(instructions, region):
         group = list(members)
         done += len(group)
-        written = dict.fromkeys(name for step in group for name in step.writes)
+        written = dict.fromkeys(name for instruction in group for name in instruction.writes)
         results = [name for name in written if name in wanted or last_read.get(name, -1) >= done]
-        for part in [group] if key else ([step] for step in group):
-            is_gated = gate and any(step.waits for step in part)
+        for part in [group] if key else ([instruction] for instruction in group):
+            is_gated = gate and any(instruction.waits for instruction in part)
             with tf.control_dependencies(gate) if is_gated else contextlib.nullcontext():
                 if key is None:
-                    token = _plain(part[0], scope)
+                    token = _plain(part[0], known)
                 else:
-                    token = (_compiled if key is True else _branches)(part, scope, results, depth)
-            if gate is not None and any(step.is_check for step in part):
+                    token = (_compiled if key is True else _branches)(part, known, results, depth)
+            if gate is not None and any(instruction.is_check for instruction in part):
                 gate.append(token)
 
 
-def _keys(step: Step) -> list[Hashable]:
-    return [*step.reads, *(branch.selector for branch in step.guard)]
+def _keys(instruction: Instruction) -> list[Hashable]:
+    return [*instruction.reads, *(branch.selector for branch in instruction.guard)]
 
 
-def _plain(step: Step, scope: Scope) -> Any:
-    results = step.run(*map(scope.fetch, step.reads))
+def _plain(instruction: Instruction, known: Tensors) -> Any:
+    results = instruction.run(*map(known.fetch, instruction.reads))
     tensors = results if isinstance(results, list | tuple) else [results]
-    scope.update(zip(step.writes, tensors, strict=False))
+    known.update(zip(instruction.writes, tensors, strict=False))
     return results
 
 
 def _traced(
-    steps: Sequence[Step], scope: Scope, keys: Sequence[Hashable], depth: int, **options: Any
+    instructions: Sequence[Instruction],
+    known: Tensors,
+    keys: Sequence[Hashable],
+    depth: int,
+    **options: Any,
 ) -> Any:
-    """A function that runs the steps. It returns those of `keys` that they write, and a token."""
+    """A function that runs the instructions. It returns those of `keys` that they write, and a token."""
 
     def function() -> Any:
-        inner = scope.new_child()
-        write(steps, inner, keys, [], depth)
+        inner = known.new_child()
+        write(instructions, inner, keys, [], depth)
         return {i: inner[key] for i, key in enumerate(keys) if key in inner.maps[0]}, tf.constant(0)
 
     return tf.function(function, autograph=False, **options).get_concrete_function()
 
 
-def _compiled(steps: Sequence[Step], scope: Scope, keys: Sequence[Hashable], depth: int) -> Any:
-    plain = [step._replace(in_xla=False) for step in steps]
-    results, token = _traced(plain, scope, keys, depth, jit_compile=True)()
-    scope.update({keys[i]: tensor for i, tensor in results.items()})
+def _compiled(
+    instructions: Sequence[Instruction], known: Tensors, keys: Sequence[Hashable], depth: int
+) -> Any:
+    plain = [instruction._replace(in_xla=False) for instruction in instructions]
+    results, token = _traced(plain, known, keys, depth, jit_compile=True)()
+    known.update({keys[i]: tensor for i, tensor in results.items()})
     return token
 
 
-def _branches(steps: Sequence[Step], scope: Scope, keys: Sequence[Hashable], depth: int) -> Any:
+def _branches(
+    instructions: Sequence[Instruction], known: Tensors, keys: Sequence[Hashable], depth: int
+) -> Any:
     """What a branch does not give stays as it was, or is an empty stand-in that no one reads."""
-    selector, _, ways, _ = steps[0].guard[depth]
+    selector, _, ways, _ = instructions[0].guard[depth]
     functions = [
         _traced(
-            [step for step in steps if step.guard[depth].number == number], scope, keys, depth + 1
+            [
+                instruction
+                for instruction in instructions
+                if instruction.guard[depth].number == number
+            ],
+            known,
+            keys,
+            depth + 1,
         )
         for number in range(ways or 2)
     ]
@@ -118,15 +135,15 @@ def _branches(steps: Sequence[Step], scope: Scope, keys: Sequence[Hashable], dep
         def run() -> Any:
             own, token = function()
             stand_ins = ((i, key) for i, key in enumerate(keys) if i not in own)
-            own |= {i: scope[key] if key in scope else _empty(like[i]) for i, key in stand_ins}
+            own |= {i: known[key] if key in known else _empty(like[i]) for i, key in stand_ins}
             return [own[i] for i in range(len(keys))], token
 
         return run
 
     branches = [branch(function) for function in functions]
-    choice = scope.fetch(selector)
+    choice = known.fetch(selector)
     results, token = tf.switch_case(choice, branches) if ways else tf.cond(choice, *branches)
-    scope.update(zip(keys, results, strict=True))
+    known.update(zip(keys, results, strict=True))
     return token
 
 

@@ -4,26 +4,19 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify import inputs
 from keras_accum.backend.tensorflow.emit import regions
-from keras_accum.backend.tensorflow.emit.regions import Scope, Step
-from keras_accum.backend.tensorflow.graph.actions import (
-    Constant,
-    Copy,
-    Given,
-    Merge,
-    Uncompiled,
-    bytes_of,
-)
-from keras_accum.backend.tensorflow.runtime import distribute
+from keras_accum.backend.tensorflow.emit.regions import Instruction, Tensors
+from keras_accum.backend.tensorflow.graph.traced_ops import Check, Copy, Uncompiled, bytes_of
+from keras_accum.backend.tensorflow.runtime import collectives, distribute
 from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.backend.tensorflow.schedule.sinking import SMALL
-from keras_accum.plan.assumptions import Check
+from keras_accum.backend.tensorflow.trace.signature import components
+from keras_accum.plan.actions import Given, Merge
 from keras_accum.plan.nodes import Branch, Kind, Node, Port
 
 # cuDNN's ops read their seeds as 32-bit integers.
@@ -34,7 +27,7 @@ _REPLICA_DISTANCE = 1_327_217_885
 
 class Replica:
     """Attributes:
-    scope: The tensors of the nodes that have run once, of the meets, and the kept lists.
+    known: The tensors of the nodes that have run once, of the meets, and the kept lists.
     gate: What the next loop and the next write wait for.
     givens: The tensors for `Given`s, by name and key. `exchange.begin` adds to them.
     """
@@ -50,14 +43,14 @@ class Replica:
     ) -> None:
         self.program, self.device, self._seed = program, device, seed
         self.index, self._first = len(earlier), earlier[0] if earlier else self
-        self.scope = Scope()
+        self.known = Tensors()
         self.gate: list[Any] = []
         # What puts things back in order when the step is done.
         self.clean_up: list[Callable[[], Any]] = []
         # For each variable that has held a sum, by its number, what sets it to zero again.
         self.clearing: dict[int, Callable[[], Any]] = {}
         with self.placed():
-            tensors, self.rows = inputs.components(program.signature, share)
+            tensors, self.rows = components(program.signature, share)
             self.size = tf.maximum(self.rows, 1) if size is None else size
             self.has_size = size is not None
             self.rounds = -(-self.rows // self.size)
@@ -66,7 +59,7 @@ class Replica:
                 Given("input", i): distribute.moved_here(tensor) for i, tensor in enumerate(tensors)
             }
         # The variables that hold totals, by their number among the captures.
-        self.lent: dict[int, tf.Variable] = {}
+        self.variables: dict[int, tf.Variable] = {}
         self._draws = itertools.count()
         self.first_row: Any = 0
         self.first_loop: Any = 0
@@ -77,45 +70,52 @@ class Replica:
     def on_host(self) -> contextlib.AbstractContextManager[Any]:
         return tf.device(distribute.host_of(self.device))
 
-    # From nodes to steps
+    # From nodes to instructions
 
-    def steps(self, nodes: Sequence[Node], in_xla: Callable[[Node], bool]) -> Iterator[Step]:
+    def instructions(
+        self, nodes: Sequence[Node], in_xla: Callable[[Node], bool]
+    ) -> Iterator[Instruction]:
         for node in nodes:
             action, ports = node.action, [Port(node, i) for i in range(node.outputs)]
             if isinstance(action, Merge):
                 for number, source in enumerate(node.inputs[1:]):
                     guard = (*node.guard, Branch(node.inputs[0], number, action.ways))
-                    yield Step(tf.identity, [source], ports, guard, in_xla(node))
-            elif not isinstance(action, Constant | Given):
+                    yield Instruction(tf.identity, [source], ports, guard, in_xla(node))
+            elif callable(action):
                 is_compiled = in_xla(node) or getattr(action, "in_xla", False)
                 is_compiled = is_compiled and not isinstance(action, Check)
                 flags = is_compiled, node.is_effect or _is_large(node), node.is_check
-                run = functools.partial(self._copy, node) if isinstance(action, Copy) else action
-                yield Step(run, node.inputs, ports, node.guard, *flags)
+                run = (
+                    functools.partial(self._copy, node, action)
+                    if isinstance(action, Copy)
+                    else action
+                )
+                yield Instruction(run, node.inputs, ports, node.guard, *flags)
 
-    def give(self, nodes: Sequence[Node]) -> None:
-        for node in nodes:
-            given = node.action
+    def give(self, givens: Mapping[Node, Given]) -> None:
+        for node, given in givens.items():
             is_seed = given.name == "seed"
-            self.scope[Port(node)] = (
+            self.known[Port(node)] = (
                 tf.constant(self._seed(), "int64") if is_seed else self.givens[given]
             )
 
-    def _copy(self, node: Node, *tensors: tf.Tensor) -> Sequence[tf.Tensor]:
-        copy: Copy = node.action
+    def _copy(self, node: Node, copy: Copy, *tensors: tf.Tensor) -> Sequence[tf.Tensor]:
         replicas = distribute.replicas()
         if copy.is_single and self is not self._first:
-            return [self._first.scope[Port(node, i)] for i in range(node.outputs)]
+            return [self._first.known[Port(node, i)] for i in range(node.outputs)]
         edit = None
-        if copy.draws and (replicas > 1 or self.program.salt):
+        if copy.draws and (replicas > 1 or self.program.target.seed_offset):
             offset = distribute.replica_number(self.index) if copy.draws == "apart" else 0
             edit = functools.partial(
-                _reseed, self._seed(), offset * _REPLICA_DISTANCE + self.program.salt, self._draws
+                _reseed,
+                self._seed(),
+                offset * _REPLICA_DISTANCE + self.program.target.seed_offset,
+                self._draws,
             )
         by_hand = copy.op.device if replicas == 1 else ""
         with tf.device(by_hand) if by_hand else contextlib.nullcontext():
             results = copy(*tensors, edit=edit)
-        return [distribute.from_first(result) for result in results] if copy.is_single else results
+        return [collectives.from_first(result) for result in results] if copy.is_single else results
 
     # Between the loops
 
@@ -125,9 +125,9 @@ class Replica:
         )
         is_compiled = self.program.is_compiled and _can_compile(nodes[checked:])
         with self.placed():
-            steps = list(self.steps(nodes[:checked], lambda _: False))
-            steps += self.steps(nodes[checked:], lambda _: is_compiled)
-            regions.write(steps, self.scope, self.program.wanted_after(nodes), self.gate)
+            instructions = list(self.instructions(nodes[:checked], lambda _: False))
+            instructions += self.instructions(nodes[checked:], lambda _: is_compiled)
+            regions.write(instructions, self.known, self.program.wanted_after(nodes), self.gate)
 
     def finish(self) -> None:
         graph = tf.compat.v1.get_default_graph()

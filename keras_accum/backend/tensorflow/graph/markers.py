@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from keras_accum.plan.report import Reason
+
 EDGES = ("StridedSlice", "StridedSliceGrad")
-BLOCKS = ("pooled", "stock", "vouched")
+BLOCKS = (Reason.POOLED, Reason.STOCK, Reason.VOUCHED)
 _NAME = re.compile(r"keras_accum\.(\w+)\.(\d+)\.(\d+)\.")
 
 

@@ -7,10 +7,13 @@ import re
 import traceback
 import types
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
+
+from keras_accum.plan.errors import ConstantRows, Refused
+from keras_accum.plan.report import Place
 
 _GRADIENT_SCOPE = re.compile(r"(gradient_tape|gradients)(_\d+)?/")
 _TENSORFLOW = os.path.dirname(tf.__file__) + os.sep
@@ -20,30 +23,6 @@ _LIBRARIES = (
     __file__.rpartition("backend")[0],
     "<",
 )
-
-
-class Refused(ValueError):
-    """The step cannot be split at all."""
-
-    # Or AutoGraph, in a user's `tf.function`, would raise an error of its own in its place.
-    __init__ = Exception.__init__
-
-
-class ConstantRows(ValueError):
-    """The step holds its number of rows as a constant."""
-
-
-class MaybeConstantRows(ConstantRows):
-    """The step reshapes its rows by a number that may stand for those of a micro-batch."""
-
-
-class Place(NamedTuple):
-    file: str
-    line: int
-    function: str
-
-    def __str__(self) -> str:
-        return f"{self.file}, line {self.line}"
 
 
 def _innermost(frames: Iterable[Any]) -> Place:

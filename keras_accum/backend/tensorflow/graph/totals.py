@@ -1,37 +1,13 @@
 """How the micro-batches' results of a meet combine. A total is carried through its loop."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from keras_accum.plan.actions import Carried, StaticShape, Total
 from keras_accum.statistics import moments
-
-StaticShape = Sequence[int | None]
-State = list[tf.Tensor]
-
-
-class Total:
-    """A meet that only has to have run."""
-
-    shape: StaticShape = ()
-    storage: int | None = None
-
-    def start(self) -> State:
-        return []
-
-    def add(self, state: State, *parts: tf.Tensor) -> State:
-        return state
-
-    def finish(self, state: State) -> tf.Tensor | None:
-        """One replica's result."""
-        return None
-
-    def merge(self, results: tf.Tensor) -> tf.Tensor:
-        """The result over all replicas, from theirs along a new first axis."""
-        raise NotImplementedError
-
 
 _WAYS: dict[str, tuple[Callable[..., Any], Callable[..., Any], Callable[[tf.DType], Any]]] = {
     "Sum": (tf.add, tf.reduce_sum, lambda _: 0),
@@ -55,22 +31,22 @@ class Reduced(Total):
     A sum also takes its part as rows and their numbers, which it scatters.
 
     Attributes:
-        storage: The number of the capture whose variable holds the sum, if one is lent.
+        buffer: The number of the capture whose variable holds the sum, if one is lent.
     """
 
     way: str
     dtype: tf.DType
     shape: StaticShape
-    storage: int | None = None
+    buffer: int | None = None
 
     def neutral(self) -> tf.Tensor:
         return tf.constant(_WAYS[self.way][2](self.dtype), self.dtype)
 
-    def start(self) -> State:
+    def start(self) -> Carried:
         # Where a length is unknown, the first part decides it.
         return [tf.fill([1 if dim is None else dim for dim in self.shape], self.neutral())]
 
-    def add(self, state: State, *parts: tf.Tensor) -> State:
+    def add(self, state: Carried, *parts: tf.Tensor) -> Carried:
         part = tf.cast(parts[0], self.dtype)
         if len(parts) == 2:
             return [tf.tensor_scatter_nd_add(state[0], parts[1][:, None], part)]
@@ -81,7 +57,7 @@ class Reduced(Total):
         total.set_shape(self.shape)
         return [total]
 
-    def finish(self, state: State) -> tf.Tensor:
+    def finish(self, state: Carried) -> tf.Tensor:
         return state[0]
 
     def merge(self, results: tf.Tensor) -> tf.Tensor:
@@ -94,14 +70,14 @@ class Pooled(Total):
 
     shape: StaticShape
 
-    def start(self) -> State:
+    def start(self) -> Carried:
         return [tf.zeros(self.shape, "float64")]
 
-    def add(self, state: State, *parts: tf.Tensor) -> State:
+    def add(self, state: Carried, *parts: tf.Tensor) -> Carried:
         rows = [tf.cast(tf.concat(parts[i::3], 0), "float64") for i in range(3)]
         return [moments.merge(state[0], tf.stack(rows))]
 
-    def finish(self, state: State) -> tf.Tensor:
+    def finish(self, state: Carried) -> tf.Tensor:
         return tf.ensure_shape(state[0], self.shape)
 
     def merge(self, results: tf.Tensor) -> tf.Tensor:
@@ -115,13 +91,13 @@ class Joined(Total):
     dtype: tf.DType
     shape: StaticShape
 
-    def start(self) -> State:
+    def start(self) -> Carried:
         pieces = tf.raw_ops.EmptyTensorList(
             element_shape=[-1], max_num_elements=-1, element_dtype=self.dtype
         )
         return [pieces, tf.constant([0, *(dim or 0 for dim in self.shape[1:])])]
 
-    def add(self, state: State, *parts: tf.Tensor) -> State:
+    def add(self, state: Carried, *parts: tf.Tensor) -> Carried:
         pieces, shape = state
         # Flat, so that a replica without any micro-batch can join its none.
         flat = tf.reshape(parts[0], [-1])
@@ -133,7 +109,7 @@ class Joined(Total):
             tf.maximum(rows, shape),
         ]
 
-    def finish(self, state: State) -> tf.Tensor:
+    def finish(self, state: Carried) -> tf.Tensor:
         flat, _ = tf.raw_ops.TensorListConcatV2(
             input_handle=state[0],
             element_shape=[-1],
@@ -141,3 +117,13 @@ class Joined(Total):
             element_dtype=self.dtype,
         )
         return tf.ensure_shape(tf.reshape(flat, state[1]), [None, *self.shape[1:]])
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounding:
+    """The action that rounds a total to the type that its parts had."""
+
+    dtype: tf.DType
+
+    def __call__(self, total: tf.Tensor) -> tf.Tensor:
+        return tf.cast(total, self.dtype)

@@ -10,17 +10,17 @@ import numpy as np
 import tensorflow as tf
 
 from keras_accum._support import keras_internals
-from keras_accum.backend.tensorflow.classify.inputs import Signature
-from keras_accum.backend.tensorflow.graph.places import Refused
 from keras_accum.backend.tensorflow.runtime import batching
+from keras_accum.backend.tensorflow.trace.signature import Signature
 from keras_accum.models import model_state
+from keras_accum.plan.errors import Refused
 
 
 class CannotJoin(Exception):
     """Its argument says why there is no large batch to compare with."""
 
 
-def cut(batch: Any, parts: int) -> list[Any]:
+def cut_batch(batch: Any, parts: int) -> list[Any]:
     if not has_plain_rows(batch):
         raise ValueError(
             "`verify` cannot cut this batch up, because its tensors have different numbers of "
@@ -42,7 +42,7 @@ def has_plain_rows(batch: Any) -> bool:
     return True
 
 
-def join(model: keras.Model, parts: Sequence[Any]) -> Any:
+def join_batches(model: keras.Model, parts: Sequence[Any]) -> Any:
     """The large batch. Shorter rows are padded as the data pads its own."""
     is_single = all(set(batching.lengths(part)) == {1} for part in parts)
 

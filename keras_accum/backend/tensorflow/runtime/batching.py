@@ -1,6 +1,6 @@
 """Rows of nested, ragged, sparse and masked tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -12,7 +12,7 @@ from keras_accum._support import keras_internals
 TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 
 
-def convert(data: Any) -> Any:
+def as_tensors(data: Any) -> Any:
     """Steps that are called by hand get NumPy's arrays, and SciPy's."""
 
     def one(value: Any) -> Any:
@@ -133,3 +133,14 @@ def floats(structure: Any) -> list[tf.Tensor]:
     """The leaves that a gradient can reach."""
     leaves = tf.nest.flatten(structure)
     return [leaf for leaf in leaves if isinstance(leaf, tf.Tensor) and leaf.dtype.is_floating]
+
+
+def may_have_shape(tensor: Any, shape: Sequence[int]) -> bool:
+    """Whether nothing that is known of the tensor rules this shape out."""
+    own = None if isinstance(tensor, tf.IndexedSlices) else getattr(tensor, "shape", None)
+    return tf.TensorShape(own).is_compatible_with(shape)
+
+
+def known_value(tensor: tf.Tensor) -> Any:
+    """Returns the tensor's value, or None if only a run can tell it."""
+    return tf.get_static_value(tensor)

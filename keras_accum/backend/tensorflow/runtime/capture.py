@@ -3,36 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_accum._support import keras_internals
-from keras_accum._support.hooks import intercept
-from keras_accum.statistics import moments
-
-
-class Call(NamedTuple):
-    """One call of a layer in training mode."""
-
-    layer: keras.layers.BatchNormalization
-    moments: tf.Tensor
-
-
-def batch_norms(model: keras.Layer) -> list[keras.layers.BatchNormalization]:
-    layers = keras_internals.all_layers(model)
-    return [layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization)]
-
-
-def check_poolable(layers: Iterable[keras.layers.BatchNormalization]) -> None:
-    for layer in layers:
-        if layer.trainable and getattr(layer, "renorm", False):
-            raise ValueError(
-                f"Layer '{layer.name}' has `renorm=True`, whose statistics cannot be pooled. "
-                "Compile with `micro_batch_size` and a step that can be traced, use "
-                "`renorm=False`, or freeze the layer."
-            )
+from keras_accum._support.causes import Cause, NeedsSplit
+from keras_accum.statistics import moments, norm_layers
+from keras_accum.statistics.norm_layers import LayerCall, check_poolable
 
 
 @contextlib.contextmanager
@@ -41,9 +19,9 @@ def capture(
     *,
     given: Sequence[tf.Tensor] = (),
     precise: bool = False,
-    on_call: Callable[[Sequence[Call]], None] = lambda _: None,
-    out_of_reach: Callable[[str], None] | None = None,
-) -> Iterator[list[Call]]:
+    on_call: Callable[[Sequence[LayerCall]], None] = lambda _: None,
+    out_of_reach: Callable[[Cause], None] | None = None,
+) -> Iterator[list[LayerCall]]:
     """Lists the layers' calls in training mode. Their moving statistics stay as they are.
 
     Args:
@@ -56,61 +34,54 @@ def capture(
     """
     layers = [layer for layer in layers if layer.trainable]
     check_poolable(layers)
-    calls: list[Call] = []
+    calls: list[LayerCall] = []
     measured: set[int] = set()
     graph = tf.compat.v1.get_default_graph()
 
-    def refuse(message: str) -> None:
-        if out_of_reach is None:
-            raise ValueError(message)
-        out_of_reach(message)
-
-    def hold(layer: Any, original: Callable[..., Any], value: Any) -> Any:
-        if tf.compat.v1.get_default_graph() is not graph:
-            refuse(
-                f"Layer '{layer.name}' runs inside a `cond`, a loop or a `tf.function` of the "
-                "model's own, from where its moments cannot be pooled. Move it out, freeze it, "
-                "or compile with `micro_batch_size`."
-            )
-        elif id(layer) not in measured:
-            refuse(
-                f"Layer '{layer.name}' changes its moving statistics without going through "
-                "BatchNormalization's own `call`, so they cannot be pooled. Call "
-                "`super().call(...)` in it, or compile with `micro_batch_size`."
-            )
-        else:
+    def on_update(layer: Any, assign: Callable[..., Any], value: Any) -> Any:
+        is_nested = tf.compat.v1.get_default_graph() is not graph
+        if id(layer) in measured and not is_nested:
             return value
-        return original(value)
+        cause = _why_out_of_reach(layer, is_nested)
+        if out_of_reach is None:
+            raise ValueError(cause.text())
+        out_of_reach(cause)
+        return assign(value)
 
-    def hold_updates(layer: Any) -> None:
-        for variable in (layer.moving_mean, layer.moving_variance):
-            stack.enter_context(intercept(variable, "assign", functools.partial(hold, layer)))
-
-    def measure(layer: Any, original: Callable[..., Any], inputs: Any, mask: Any) -> Any:
-        if id(layer) in unbuilt:
-            unbuilt.remove(id(layer))
-            hold_updates(layer)
-        mean, variance = original(inputs, mask)
+    def on_moments(layer: Any, inputs: Any, mask: Any, mean: Any, variance: Any) -> Any:
         if tf.compat.v1.get_default_graph() is not graph:
             return mean, variance
         measured.add(id(layer))
         if precise:
-            calls.append(Call(layer, moments.of(inputs, *_positions(layer, inputs, mask))))
+            found = moments.of(inputs, *_positions(layer, inputs, mask))
         else:
-            calls.append(Call(layer, moments.pack(count(layer, inputs, mask), mean, variance)))
+            found = moments.pack(count(layer, inputs, mask), mean, variance)
+        calls.append(LayerCall(layer, found))
         on_call(calls)
         if len(calls) <= len(given):
             return tuple(tf.cast(given[len(calls) - 1][i], inputs.dtype) for i in (1, 2))
         return mean, variance
 
-    unbuilt = {id(layer) for layer in layers if layer.moving_mean is None}
     with contextlib.ExitStack() as stack:
         for layer in layers:
-            hook = functools.partial(measure, layer)
-            stack.enter_context(keras_internals.intercept_moments(layer, hook))
-            if id(layer) not in unbuilt:
-                hold_updates(layer)
+            own = functools.partial(on_moments, layer), functools.partial(on_update, layer)
+            stack.enter_context(norm_layers.watching(layer, *own))
         yield calls
+
+
+def _why_out_of_reach(layer: keras.Layer, is_nested: bool) -> Cause:
+    split = NeedsSplit("compile with `micro_batch_size`")
+    if is_nested:
+        return Cause(
+            f"Layer '{layer.name}' runs inside a `cond`, a loop or a `tf.function` of the model's "
+            "own, from where its moments cannot be pooled.",
+            ("move it out", "freeze it", split),
+        )
+    return Cause(
+        f"Layer '{layer.name}' changes its moving statistics without going through "
+        "BatchNormalization's own `call`, so they cannot be pooled.",
+        ("call `super().call(...)` in it", split),
+    )
 
 
 def _positions(layer: Any, inputs: tf.Tensor, mask: Any) -> tuple[list[int], tf.Tensor | None]:

@@ -9,8 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_accum._support import keras_internals
-from keras_accum.backend.tensorflow.runtime import batching
+from keras_accum.backend.tensorflow.runtime import batching, keras_on_tf
 
 
 def preprocess(model: keras.Model, data: Any) -> Any:
@@ -38,8 +37,8 @@ def batches(model: keras.Model, x: Any, y: Any, sample_weight: Any, most: int = 
     found = itertools.islice(x, most) if is_stream else x if is_list else None
     if found is None:
         found = [keras.utils.pack_x_y_sample_weight(*map(_arrays, (x, y, sample_weight)))]
-    tensors = (batching.convert(without_optionals(batch)) for batch in found)
-    result = [batching.convert(preprocess(model, batch)) for batch in tensors]
+    tensors = (batching.as_tensors(without_optionals(batch)) for batch in found)
+    result = [batching.as_tensors(preprocess(model, batch)) for batch in tensors]
     if not result or not all(map(batching.lengths, result)):
         raise ValueError(
             "The data has no rows. Pass one batch of arrays, or a data set of batches."
@@ -70,7 +69,7 @@ def as_dataset(model: keras.Model, data: Any, batch_size: int | None) -> tuple[A
         # `(x, y)`, unless the model takes just that many inputs.
         inputs = len(getattr(model, "inputs", None) or ())
         data = data if 1 < len(data) == len(tf.nest.flatten(data)) == inputs else data[0]
-    dataset, batches = keras_internals.as_dataset(data, batch_size)
+    dataset, batches = keras_on_tf.as_dataset(data, batch_size)
     if hasattr(model, "preprocess_samples"):
         dataset = dataset.map(lambda *batch: preprocess(model, batch))
     return dataset, batches

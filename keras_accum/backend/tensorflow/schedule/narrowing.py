@@ -12,24 +12,26 @@ from collections.abc import Collection, Sequence
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.graph import op_table
-from keras_accum.backend.tensorflow.graph.actions import Copy, Own, bytes_of
-from keras_accum.backend.tensorflow.graph.totals import Reduced, wide
+from keras_accum.backend.tensorflow.graph.totals import Reduced, Rounding, wide
+from keras_accum.backend.tensorflow.graph.traced_ops import Copy, Own, bytes_of, type_of
 from keras_accum.backend.tensorflow.schedule import sinking
-from keras_accum.backend.tensorflow.schedule.sums import is_sum, type_of
+from keras_accum.backend.tensorflow.schedule.sums import is_sum
 from keras_accum.plan import schedule
 from keras_accum.plan.nodes import Kind, Node, Port
 
 Shape = tuple[int, ...]
 
 
-def narrow(nodes: Sequence[Node], results: Sequence[Port], lent: Collection[Shape]) -> list[Node]:
-    """Returns the nodes with those that it adds. Totals of the `lent` shapes have a storage."""
-    paths = _Paths(nodes, results, lent)
+def narrow(
+    nodes: Sequence[Node], results: Sequence[Port], buffered: Collection[Shape]
+) -> list[Node]:
+    """Returns the nodes with those that it adds. Totals of the `buffered` shapes have a buffer."""
+    paths = _Paths(nodes, results, buffered)
     moving, result = set[Node](), []
     for node in nodes:
         if node.kind is Kind.MEET and paths.is_better_later(node):
             moving.add(node)
-            total, node.kind, node.is_verbatim = node.action, Kind.ROW, False
+            total, node.kind, node.is_verbatim = node.total, Kind.ROW, False
             node.action = Own(functools.partial(_part, tuple(total.shape)))
         elif any(port.node in moving for port in node.inputs):
             node.kind = Kind.ROW
@@ -52,7 +54,7 @@ def _summed_here(node: Node, shape: Shape, dtype: tf.DType) -> list[Node]:
     part = Node(Kind.ROW, node.action, node.inputs, origin=node.origin)
     meet = Node(Kind.MEET, Reduced("Sum", wide(dtype), shape), [Port(part)], origin=node.origin)
     node.kind, node.inputs, node.is_view = Kind.ONCE, [Port(meet)], True
-    node.action = functools.partial(tf.cast, dtype=dtype)
+    node.action = Rounding(dtype)
     return [part, meet]
 
 
@@ -62,9 +64,9 @@ class _Paths:
     """
 
     def __init__(
-        self, nodes: Sequence[Node], results: Sequence[Port], lent: Collection[Shape]
+        self, nodes: Sequence[Node], results: Sequence[Port], buffered: Collection[Shape]
     ) -> None:
-        self._lent = lent
+        self._buffered = buffered
         self._readers: dict[Node, list[Node]] = collections.defaultdict(list)
         self.sums: dict[Node, tuple[Shape, tf.DType]] = {}
         self._first, self._source = schedule.first_loops(nodes), dict[Node, Node]()
@@ -88,7 +90,7 @@ class _Paths:
 
     def _as_sum(self, node: Node) -> tuple[Shape, tf.DType] | None:
         if node.kind is Kind.MEET:
-            total, self._source[node] = node.action, node
+            total, self._source[node] = node.total, node
             is_float = is_sum(node) and total.dtype.is_floating
             is_large = is_float and math.prod(total.shape) * total.dtype.size >= sinking.SMALL
             return (tuple(total.shape), total.dtype) if is_large else None
@@ -96,8 +98,8 @@ class _Paths:
         if node.kind is not Kind.ONCE or len(summed) != 1 or node.after or node.outputs != 1:
             return None
         meet = self._source[node] = self._source[summed[0]]
-        if node.is_view:  # It rounds the total to the type that its parts have.
-            return self.sums[meet][0], node.action.keywords["dtype"]
+        if isinstance(node.action, Rounding):
+            return self.sums[meet][0], node.action.dtype
         others = [port.node for port in node.inputs if port.node is not summed[0]]
         is_ready = all(self._first[n] + (n.kind is Kind.MEET) <= self._first[meet] for n in others)
         if not (is_ready and isinstance(node.action, Copy)):
@@ -112,12 +114,12 @@ class _Paths:
         return None
 
     def _cost(self, node: Node) -> float:
-        """The bytes of a total here. One that joins another's, or has a storage, counts less."""
+        """The bytes of a total here. One that joins another's, or has a buffer, counts less."""
         (shape, dtype), readers = self.sums[node], self._readers[node]
         is_added = len(readers) == 1 and type_of(readers[0]) == "AddN"
         if is_added and sum(port.node in self.sums for port in readers[0].inputs) > 1:
             return 0.0
-        return math.prod(shape) * wide(dtype).size * (0.5 if shape in self._lent else 1)
+        return math.prod(shape) * wide(dtype).size * (0.5 if shape in self._buffered else 1)
 
 
 def _is_index(dtype: tf.DType) -> bool:

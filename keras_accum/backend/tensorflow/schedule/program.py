@@ -9,33 +9,35 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.builder import Note
-from keras_accum.backend.tensorflow.classify.inputs import Signature
-from keras_accum.backend.tensorflow.graph.actions import Given
+from keras_accum.backend.tensorflow.classify.builder import Note, Target
 from keras_accum.backend.tensorflow.graph.totals import Joined
-from keras_accum.plan.assumptions import Assumption, Check
-from keras_accum.plan.nodes import Kind, Node, Port
-from keras_accum.plan.schedule import Loop
+from keras_accum.backend.tensorflow.graph.traced_ops import Check
+from keras_accum.backend.tensorflow.trace.signature import Signature
+from keras_accum.plan.actions import Given
+from keras_accum.plan.assumptions import Assumption
+from keras_accum.plan.nodes import Kind, Loop, Node, Port
 
 
 @dataclasses.dataclass
 class Program:
-    """Attributes:
-    signature: The batches that it serves.
-    function: The traced step, whose ops the nodes copy.
-    captures: The variables and tensors from outside that it uses.
-    written: The numbers of those that it changes.
-    nodes: All that it needs.
-    rest: What runs after the last loop.
-    results: One for each tensor that the step returns.
-    in_xla: Whether the step was traced for XLA.
-    obstacle: What makes it run without XLA all the same.
-    assumptions: What each run checks.
-    salt: What is added to the seeds of `tf.random`.
+    """A plan, with all that it takes to write it into a graph.
+
+    Attributes:
+        function: The traced step, whose ops the nodes copy.
+        signature: The batches that it serves.
+        captures: The variables and tensors from outside that it uses.
+        written: The numbers of those among them that it changes.
+        nodes: All the nodes that it needs.
+        rest: What runs after the last loop.
+        results: One port for each tensor that the step returns.
+        notes: What there is to tell the user.
+        obstacle: What makes it run without XLA, though it was traced for that.
+        assumptions: What each run checks.
     """
 
-    signature: Signature
     function: Any
+    signature: Signature
+    target: Target
     captures: Sequence[Any]
     written: set[int]
     nodes: Sequence[Node]
@@ -43,24 +45,23 @@ class Program:
     rest: Sequence[Node]
     results: Sequence[Port]
     notes: Sequence[Note]
-    in_xla: bool
     obstacle: Note | None
     assumptions: Sequence[Assumption]
-    salt: int
 
     @property
     def is_compiled(self) -> bool:
-        return self.in_xla and self.obstacle is None
+        return self.target.in_xla and self.obstacle is None
 
     @property
     def has_lists(self) -> bool:
         """Whether a loop keeps or joins its micro-batches' results, in lists that XLA lacks."""
-        totals = [meet.action for loop in self.loops for meet in loop.meets]
+        totals = [meet.total for loop in self.loops for meet in loop.meets]
         return any(loop.keeps for loop in self.loops) or any(isinstance(t, Joined) for t in totals)
 
     @functools.cached_property
-    def givens(self) -> list[Node]:
-        return [n for n in self.nodes if n.kind is Kind.ONCE and isinstance(n.action, Given)]
+    def givens(self) -> dict[Node, Given]:
+        once = [node for node in self.nodes if node.kind is Kind.ONCE]
+        return {node: node.action for node in once if isinstance(node.action, Given)}
 
     @functools.cached_property
     def _readers(self) -> collections.Counter[Port]:

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 from keras_accum.backend.tensorflow.classify.rules import entrywise
 from keras_accum.backend.tensorflow.graph import op_table
-from keras_accum.backend.tensorflow.graph.actions import Constant, Copy, Given, bytes_of
-from keras_accum.backend.tensorflow.schedule.sums import COMPARISONS
+from keras_accum.backend.tensorflow.graph.traced_ops import Copy, bytes_of, op_of
+from keras_accum.plan.actions import Constant, Given
 from keras_accum.plan.nodes import Kind, Node, Port, ancestry
 
 # A tensor of fewer bytes is never worth moving.
@@ -22,7 +22,7 @@ _ALLOWANCE = 0.01
 # Each micro-batch may write this many times a result's bytes to get it.
 _MOST_PASSES = 24
 # Ops that take about one pass over their result.
-_LIGHT = frozenset({*entrywise.RULES, *op_table.SUMS, "Bitcast"})
+_LIGHT = frozenset({*entrywise.RULES, *op_table.LINEAR, "Bitcast"})
 
 
 def sink(nodes: Sequence[Node], weights: float) -> list[Node]:
@@ -55,7 +55,7 @@ def sink(nodes: Sequence[Node], weights: float) -> list[Node]:
 
 
 def _size(port: Port) -> float:
-    return bytes_of(port.node.action.op.outputs[port.output])
+    return bytes_of(op_of(port.node).outputs[port.output])
 
 
 def _is_light(node: Node) -> bool:
@@ -66,7 +66,7 @@ def _is_light(node: Node) -> bool:
     made, taken = (sum(map(bytes_of, tensors)) for tensors in (op.outputs, op.inputs))
     if not (node.inputs and node.is_repeatable and made >= SMALL and taken < math.inf):
         return False
-    if op.type in COMPARISONS and op.inputs[0].dtype.is_floating:
+    if op.type in op_table.COMPARISONS and op.inputs[0].dtype.is_floating:
         return False  # Computed again, an entry might no longer equal its own maximum.
     is_product = op.type in op_table.PRODUCTS - _LIGHT
     return taken <= made if is_product else op.type in _LIGHT and made < math.inf
@@ -80,10 +80,10 @@ def _cone(port: Port, assigned: set[Port]) -> set[Node]:
     held = {
         source: bytes_of(tensor)
         for node in cone
-        for source, tensor in zip(node.inputs, node.action.op.inputs, strict=True)
+        for source, tensor in zip(node.inputs, op_of(node).inputs, strict=True)
         if source.node not in cone and source not in assigned and not _is_there(source.node)
     }
-    work = sum(bytes_of(tensor) for node in cone for tensor in node.action.op.outputs)
+    work = sum(bytes_of(tensor) for node in cone for tensor in op_of(node).outputs)
     size = _size(port)
     return cone if sum(held.values()) <= size / 2 and work <= _MOST_PASSES * size else set()
 

@@ -1,4 +1,4 @@
-"""Passes over the classified nodes that bear on meets: shared totals, their storage, their bits."""
+"""Passes over the classified nodes that bear on meets: shared totals, their buffer, their bits."""
 
 import collections
 import itertools
@@ -7,18 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.graph.actions import Copy
+from keras_accum.backend.tensorflow.graph import op_table
 from keras_accum.backend.tensorflow.graph.totals import Joined, Pooled, Reduced
-from keras_accum.plan.nodes import Kind, Node, Port, ancestry
-from keras_accum.plan.schedule import Loop
-
-COMPARISONS = frozenset({"Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual"})
-# Ops that round nothing.
-_EXACT = frozenset({"Reshape", "ExpandDims", "Squeeze", "Transpose", "Neg", "Abs", "Cast"})
-
-
-def type_of(node: Node) -> str | None:
-    return node.action.op.type if isinstance(node.action, Copy) else None
+from keras_accum.backend.tensorflow.graph.traced_ops import op_of, type_of
+from keras_accum.plan.nodes import Kind, Loop, Node, Port, ancestry
 
 
 def is_sum(node: Node) -> bool:
@@ -35,7 +27,7 @@ def _behind(port: Port, uses: dict[Node, int]) -> Node | None:
         and (node.is_view or type_of(node) in ("Reshape", "Cast"))
     ):
         node = node.inputs[0].node
-    return node if uses[node] == 1 and is_sum(node) and node.action.dtype.is_floating else None
+    return node if uses[node] == 1 and is_sum(node) and node.total.dtype.is_floating else None
 
 
 def share_totals(nodes: Sequence[Node], loops: Sequence[Loop], results: Sequence[Port]) -> None:
@@ -49,17 +41,17 @@ def share_totals(nodes: Sequence[Node], loops: Sequence[Loop], results: Sequence
             for port in list(node.inputs):
                 meet = _behind(port, uses)
                 if meet and meet.guard == node.guard:
-                    key = tuple(meet.action.shape), meet.action.dtype, loop_of[meet]
+                    key = tuple(meet.total.shape), meet.total.dtype, loop_of[meet]
                     if (leader := leaders.setdefault(key, meet)) is not meet:
-                        meet.action = leader.action
+                        meet.action = leader.total
                         node.inputs.remove(port)
                         node.action = lambda *terms: tf.add_n(list(terms))
 
 
-def lend_storage(loops: Sequence[Loop], spares: Mapping[int, tf.Variable]) -> None:
+def reuse_buffers(loops: Sequence[Loop], idle: Mapping[int, tf.Variable]) -> None:
     """Lets sums add up in variables that hold zeros, which saves a copy of the weights.
 
-    `spares` has them by their numbers among the captures. Each serves one sum in each loop.
+    `idle` has them by their numbers among the captures. Each serves one sum in each loop.
     """
 
     def kind(shape: Any, dtype: tf.DType) -> Hashable:
@@ -67,19 +59,19 @@ def lend_storage(loops: Sequence[Loop], spares: Mapping[int, tf.Variable]) -> No
 
     for loop in loops:
         free = collections.defaultdict(list)
-        for key, variable in spares.items():
+        for key, variable in idle.items():
             free[kind(variable.shape, variable.dtype)].append(key)
         # A backward pass reaches the weights from last to first.
         for meet in filter(is_sum, loop.meets):
-            total = meet.action
-            fitting = free[kind(total.shape, total.dtype)] if total.storage is None else []
-            if any(len(m.inputs) == 2 for m in loop.meets if m.action is total and fitting):
-                fitting = [key for key in fitting if spares[key].shape == total.shape]
+            total = meet.total
+            fitting = free[kind(total.shape, total.dtype)] if total.buffer is None else []
+            if any(len(m.inputs) == 2 for m in loop.meets if m.total is total and fitting):
+                fitting = [key for key in fitting if idle[key].shape == total.shape]
             if fitting:
                 device = meet.origin.device if meet.origin is not None else ""
-                nearby = [key for key in fitting if _is_on(spares[key], device)]
-                total.storage = (nearby or fitting)[-1]
-                free[kind(total.shape, total.dtype)].remove(total.storage)
+                nearby = [key for key in fitting if _is_on(idle[key], device)]
+                total.buffer = (nearby or fitting)[-1]
+                free[kind(total.shape, total.dtype)].remove(total.buffer)
 
 
 def _is_on(variable: tf.Variable, device: str) -> bool:
@@ -92,7 +84,7 @@ def side_by_side(loop: Loop) -> list[Node]:
     pooled = [meet for meet in loop.meets if isinstance(meet.action, Pooled) and not meet.guard]
     if len(pooled) < 2:
         return []
-    widths = [meet.action.shape[1] for meet in pooled]
+    widths = [meet.total.shape[1] for meet in pooled]
     merged = Node(Kind.MEET, Pooled((3, sum(widths))), [p for meet in pooled for p in meet.inputs])
     edges = itertools.pairwise(itertools.accumulate(widths, initial=0))
     for meet, (start, stop) in zip(pooled, edges, strict=True):
@@ -111,8 +103,8 @@ def compared(nodes: Sequence[Node]) -> set[Port]:
     for node in nodes:
         if (
             node.kind is Kind.ROW
-            and type_of(node) in COMPARISONS
-            and node.origin.inputs[0].dtype.is_floating
+            and type_of(node) in op_table.COMPARISONS
+            and op_of(node).inputs[0].dtype.is_floating
         ):
             for ours, theirs in itertools.permutations(node.inputs):
                 own = list(_exact_sources(ours))
@@ -125,7 +117,7 @@ def compared(nodes: Sequence[Node]) -> set[Port]:
 def _exact_sources(port: Port) -> Iterator[Port]:
     while port.node.kind is Kind.ROW:
         yield port
-        is_exact = type_of(port.node) in _EXACT | {"Max", "Min"} or port.node.is_view
+        is_exact = type_of(port.node) in op_table.WITHOUT_ROUNDING or port.node.is_view
         if not is_exact:
             return
         port = port.node.inputs[0]

@@ -11,15 +11,13 @@ import tensorflow as tf
 
 from keras_accum._support.graphs import reach
 from keras_accum.backend.tensorflow.classify.builder import Note
-from keras_accum.backend.tensorflow.classify.call import Call
-from keras_accum.backend.tensorflow.classify.values import Value
-from keras_accum.backend.tensorflow.graph.actions import Copy, Merge, Own
+from keras_accum.backend.tensorflow.classify.values import TracedOp, Value
+from keras_accum.backend.tensorflow.graph import op_table
+from keras_accum.backend.tensorflow.graph.traced_ops import Check, Copy, Own
 from keras_accum.plan import sizes
-from keras_accum.plan.assumptions import Check
-from keras_accum.plan.nodes import Kind, Node, Port
-from keras_accum.plan.schedule import Loop
-
-_SELECTING = ("Where", "Unique", "DynamicPartition", "NonMaxSuppression", "ListDiff")
+from keras_accum.plan.actions import Merge
+from keras_accum.plan.nodes import Kind, Loop, Node, Port
+from keras_accum.plan.report import Reason
 
 
 def cutting(loop: Loop) -> list[Node]:
@@ -35,22 +33,22 @@ def cutting(loop: Loop) -> list[Node]:
 
 
 def obstacles(
-    loops: Sequence[Loop], calls: Iterable[Call], notes: Iterable[Note]
+    loops: Sequence[Loop], calls: Iterable[TracedOp], notes: Iterable[Note]
 ) -> Iterator[Note]:
     inside = [node for loop in loops for node in loop.nodes if node.kind is Kind.ROW]
     feeding = reach(inside, lambda node: (port.node for port in node.ports()))
     for call in calls:
         for value in call.results:
-            port = value.whole if value.is_paid else value.inside
+            port = value.whole if value.ran_whole else value.inside
             if port and port.node in feeding and _depends_on_data(call, value):
-                yield Note("sized by data", port.node, call.op)
+                yield Note(Reason.SIZED_BY_DATA, port.node, call.op)
     for note in notes:
-        if note.kind == "whole" and note.node.guard and note.node in feeding:
-            yield Note("whole in a branch", note.node, note.op)
+        if note.kind == Reason.WHOLE and note.node.guard and note.node in feeding:
+            yield Note(Reason.WHOLE_IN_BRANCH, note.node, note.op)
     entering = [port for node in inside for port in node.inputs if port.node.kind is not Kind.ROW]
     leaving = [port for loop in loops for port in (*loop.keeps, *_across_checks(loop))]
     for port in filter(_is_list, [*entering, *leaving]):
-        yield Note("list", port.node, port.node.origin)
+        yield Note(Reason.LIST, port.node, port.node.origin)
 
 
 def _across_checks(loop: Loop) -> Iterator[Port]:
@@ -64,12 +62,12 @@ def _across_checks(loop: Loop) -> Iterator[Port]:
         latest.append(node)
 
 
-def _depends_on_data(call: Call, value: Value) -> bool:
+def _depends_on_data(call: TracedOp, value: Value) -> bool:
     if value.axis is None:
         return False
-    if value.is_paid:
-        return call.type.startswith(_SELECTING)
-    return not all(part.space.is_even for part in sizes.parts_of(value.rows) or ())
+    if value.ran_whole:
+        return call.type in op_table.SELECTING
+    return not all(part.group.is_even for part in sizes.parts_of(value.rows) or ())
 
 
 def _is_list(port: Port) -> bool:

@@ -7,8 +7,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.runtime import distribute, feeding
-from keras_accum.models.step import Run
+from keras_accum._support.aliases import Run
+from keras_accum.backend.tensorflow.runtime import collectives, distribute, feeding, tf_internals
+
+# A decorator that keeps AutoGraph from rewriting a function of ours within the user's own.
+unconverted = tf.autograph.experimental.do_not_convert
 
 
 def on_batch(
@@ -23,7 +26,7 @@ def on_batch(
     """Runs `step` on each replica. Returns logs that are the same for all, or `joins` outputs."""
     strategy = model.distribute_strategy
 
-    @tf.autograph.experimental.do_not_convert
+    @unconverted
     def run(data: Any) -> Any:
         logs = strategy.run(step, args=(feeding.without_optionals(data),))
         if strategy.num_replicas_in_sync > 1:
@@ -39,7 +42,7 @@ def _shared(model: keras.Model, logs: Any) -> Any:
     results = model.get_metrics_result()
     if isinstance(logs, dict) and logs.keys() == results.keys():
         return results
-    return tf.nest.map_structure(distribute.mean, logs)
+    return tf.nest.map_structure(collectives.mean, logs)
 
 
 def joined(outputs: Sequence[Any]) -> Any:
@@ -81,3 +84,17 @@ def on_iterator(run: Run, steps: int, in_graph: Callable[[], bool] = lambda: Fal
         return logs
 
     return function
+
+
+def function_for_replicas(model: keras.Model, phase: str) -> Run | None:
+    """Returns a function to replace Keras's own, which fails on several workers, or else None."""
+    if model.distribute_strategy.num_replicas_in_sync == 1 or phase == "predict":
+        return None
+    run = on_batch(model, getattr(model, f"{phase}_step"), is_eager=model.run_eagerly)
+    return on_iterator(run, model.steps_per_execution)
+
+
+def python_function(method: Any) -> Callable[..., Any] | None:
+    """Returns the Python code that a `tf.function` would trace, or None for any other method."""
+    python = getattr(method, "python_function", None)
+    return python and tf_internals.with_autograph(python)

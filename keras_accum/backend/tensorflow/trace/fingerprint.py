@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.graph import markers
-from keras_accum.backend.tensorflow.graph.actions import Copy, bodies
+from keras_accum.backend.tensorflow.graph.traced_ops import attributes_of, bodies
 from keras_accum.backend.tensorflow.runtime import tf_internals
 
 
@@ -30,7 +30,7 @@ def _of_graph(graph: tf.Graph) -> Hashable:
 
 
 def _of_op(op: tf.Operation) -> tuple[Hashable, ...]:
-    attributes, inner = Copy(op).attributes, tuple(map(_of_graph, bodies(op)))
+    attributes, inner = attributes_of(op), tuple(map(_of_graph, bodies(op)))
     # Each trace has new names for its functions, so their graphs stand for them.
     for function in tf_internals.called_functions(attributes) if inner else ():
         function.name = ""

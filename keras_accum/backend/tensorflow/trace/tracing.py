@@ -7,8 +7,8 @@ import keras
 import tensorflow as tf
 
 from keras_accum._support import keras_internals
-from keras_accum.backend.tensorflow.classify.inputs import Signature
 from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
+from keras_accum.backend.tensorflow.trace.signature import Signature
 
 
 def uses_xla(model: keras.Model) -> bool:
@@ -30,7 +30,7 @@ def trace(
     is_creating = False
 
     def create(next_creator: Callable[..., Any], **options: Any) -> tf.Variable:
-        """At once, which spares the second trace that `tf.function` makes for new variables."""
+        """At once, which idle the second trace that `tf.function` makes for new variables."""
         nonlocal is_creating
         if is_creating:
             return next_creator(**options)

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_accum._support import keras_internals
+from keras_accum.backend.tensorflow.runtime import keras_on_tf
 
 # A kernel takes `1 - decay` in the variable's type, where Keras takes it in Python's.
 _MOST_ROUNDING = 2e-5
@@ -29,10 +29,10 @@ def update(optimizer: Any, update_step: Any, gradient: Any, variable: Any, rate:
         return tf.reshape(tensor, ()) if tensor.shape.rank else tensor
 
     def slot(name: str) -> tf.Tensor:
-        return keras_internals.slot(optimizer, name, variable).handle
+        return keras_on_tf.slot(optimizer, name, variable).handle
 
     handle, gradient = (
-        keras_internals.tf_variable(variable).handle,
+        keras_on_tf.tf_variable(variable).handle,
         tf.cast(gradient, variable.dtype),
     )
     return kernel(optimizer, number, slot, var=handle, grad=gradient, lr=number(rate))

@@ -1,16 +1,67 @@
-"""Makes a traced step leave no trace if it fails: nothing is written until all else has run."""
+"""Makes a traced step leave no trace if it fails, by holding its writes until the rest has run.
+
+The writes wait for one barrier. `after_gradients` sets it up for the window's own writes, which is
+all that the wrapper can see. Where the mixin has traced the whole step, `hold_writes` extends that
+barrier to every other op and write.
+"""
 
 import collections
+import contextlib
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Context
 from keras_accum._support.graphs import reach
-from keras_accum.backend.tensorflow.runtime import tf_internals
-from keras_accum.window.accumulator import READY
+from keras_accum.backend.tensorflow.graph import op_table
+from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
 
 Op: TypeAlias = tf.Operation
+
+
+# The name of the op that has run when all of a micro-batch's gradients are there.
+_BARRIER = "gradients_ready"
+# A guess at the rows of a micro-batch, or at another length that a trace does not know.
+_USUAL_LENGTH = 32
+
+
+def after_gradients(gradients: Sequence[Any]) -> Context:
+    """If any of the gradients fails, nothing within this runs."""
+    if tf.executing_eagerly():
+        distribute.once(lambda: None)  # Nor if another replica fails.
+        return contextlib.nullcontext()
+    tensors = [getattr(g, "values", g) for g in gradients if g is not None]
+    tensors = list(map(tf.convert_to_tensor, tensors))
+    products = list(map(_growing_product, tensors))
+    needed = [op.inputs if op else [t] for t, op in zip(tensors, products, strict=True)]
+    with tf.control_dependencies(list(itertools.chain(*needed))):
+        ready = tf.no_op(_BARRIER)
+    for op in filter(None, products):
+        tf_internals.run_after(op, ready)
+    return tf.control_dependencies([ready])
+
+
+def _growing_product(gradient: tf.Tensor, uses: int = 0) -> tf.Operation | None:
+    """The last op of a weight's gradient, if it is better held back and its inputs kept instead.
+
+    No data can make it fail, and then the large gradients need not all be there at once.
+    """
+    is_here = getattr(gradient, "graph", None) is tf.compat.v1.get_default_graph()
+    if not is_here or len(gradient.consumers()) != uses:
+        return None
+    op = gradient.op
+    if op.type == "Cast":
+        return _growing_product(op.inputs[0], 1)
+    if op.type not in ("MatMul", "Einsum") or any(t.shape.rank is None for t in op.inputs):
+        return None
+    own, *inputs = (
+        math.prod(_USUAL_LENGTH if dim is None else dim for dim in tensor.shape)
+        for tensor in (gradient, *op.inputs)
+    )
+    return op if sum(inputs) < own else None
 
 
 def hold_writes(results: Any) -> None:
@@ -19,7 +70,7 @@ def hold_writes(results: Any) -> None:
         return
     ops = tf.compat.v1.get_default_graph().get_operations()
     parents, writes = _order(ops)
-    ready = [op for op in ops if op.type == "NoOp" and READY in op.name]
+    ready = [op for op in ops if op.type == "NoOp" and _BARRIER in op.name]
     held = writes - reach(ready, parents.__getitem__) | set(ready)
     children = collections.defaultdict(list)
     for op, own in parents.items():
@@ -27,19 +78,17 @@ def hold_writes(results: Any) -> None:
             children[parent].append(op)
     late = reach(held, children.__getitem__)
     outputs = [t.op for t in tf.nest.flatten(results) if isinstance(t, tf.Tensor)]
-    checks = [op for op in ops if op.type in _CHECKS]
+    checks = [op for op in ops if op.type in op_table.CHECKS]
     live = reach([*outputs, *writes, *checks], parents.__getitem__)
-    early = [op for op in ops if op in live and op not in late and op.type not in _CANNOT_FAIL]
+    early = [
+        op for op in ops if op in live and op not in late and op.type not in op_table.INFALLIBLE
+    ]
     last = [op for op in early if not any(c in live and c not in late for c in children[op])]
     with tf.control_dependencies(last):
         barrier = tf.no_op()
     for op in held:
         if not any(parent in late for parent in parents[op]):
             tf_internals.run_after(op, barrier)
-
-
-_CHECKS = frozenset({"Assert", "CheckNumerics"})
-_CANNOT_FAIL = frozenset({"Const", "Placeholder", "ReadVariableOp"})
 
 
 def _order(ops: Sequence[Op]) -> tuple[dict[Op, list[Op]], set[Op]]:
@@ -53,7 +102,7 @@ def _order(ops: Sequence[Op]) -> tuple[dict[Op, list[Op]], set[Op]]:
         written: list[Any] = list(map(id, tf_internals.written_resources(op))) if handles else []
         if not handles and op.op_def.is_stateful:
             handles = written = [None]
-        elif written and op.op_def.is_stateful and "LookupTableFind" not in op.type:
+        elif written and op.op_def.is_stateful and op.type not in op_table.LOOKUPS:
             writes.add(op)
         for handle in handles:
             own += filter(None, [last_write.get(handle)])

@@ -6,8 +6,7 @@ line in the table at the end of its family's file. An op without a rule runs who
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.axes import Rule
-from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.call import Call, Rule
 from keras_accum.backend.tensorflow.classify.rules import (
     blocks,
     branches,

@@ -10,26 +10,39 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_accum.backend.tensorflow.classify.builder import Builder
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import LOCAL
+from keras_accum.backend.tensorflow.classify.rules.ragged import RowSplits
 from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.graph import markers, places
 from keras_accum.backend.tensorflow.graph.totals import Pooled
 from keras_accum.plan import sizes
 from keras_accum.plan.nodes import Port
+from keras_accum.plan.report import Reason
 
 
 @dataclasses.dataclass
 class Block:
     """Attributes:
     kind: Why it is trusted.
-    lead: The first argument with rows. The results have the same rows.
+    first: The first argument with rows. The results have the same rows.
     outside: For each edge that a tensor has crossed, that tensor as it is outside the block.
     """
 
-    kind: str
-    lead: Value
+    kind: Reason
+    first: Value
     outside: dict[int, Value] = dataclasses.field(default_factory=dict)
+
+
+class _Blocks(dict[int, Block]):
+    """The blocks that have rows, by their number."""
+
+
+def has_rows(builder: Builder, opening: tf.Operation) -> bool:
+    """Whether the block that this marker opens runs on micro-batches."""
+    found = markers.marker_of(opening)
+    return found is not None and found.number in builder.memory(_Blocks)
 
 
 def marker(call: Call) -> list[Value] | None:
@@ -37,19 +50,21 @@ def marker(call: Call) -> list[Value] | None:
     if (found := markers.marker_of(call.op)) is None:
         return None
     if call.type in markers.EDGES:
-        block = None if call.builder.is_trial else call.classifier.blocks.get(found.number)
+        block = None if call.builder.is_dry_run else call.builder.memory(_Blocks).get(found.number)
         return [_edge(call, found, block)] if block else None
-    if call.builder.is_trial:
+    if call.builder.is_dry_run:
         return call.inputs
     if found.kind == "moments":
         return _moments(call) if call.is_local else call.inputs
     if found.kind in markers.BLOCKS:
-        lead = next((value for value in call.inputs if value.axis is not None), None)
-        if lead is not None and (found.kind == "pooled" or lead.axis == 0):
-            call.builder.put(call.classifier.blocks, found.number, Block(found.kind, lead))
+        first = next((value for value in call.inputs if value.axis is not None), None)
+        if first is not None and (found.kind == Reason.POOLED or first.axis == 0):
+            call.builder.put(
+                call.builder.memory(_Blocks), found.number, Block(Reason(found.kind), first)
+            )
     elif found.kind == "update":
         for value in call.inputs:
-            call.classifier.state.forget(value)
+            call.state.forget(value)
     return call.inputs
 
 
@@ -72,22 +87,22 @@ def _edge(call: Call, marker: markers.Marker, block: Block) -> Value:
 
 def _argument(call: Call, marker: markers.Marker, block: Block, value: Value) -> Value:
     """How the block is to have it: with the block's own rows, if those are its rows too."""
-    lead, axis = block.lead, block.lead.axis or 0
+    first, axis = block.first, block.first.axis or 0
     if marker.kind == "weight" or value.shape is None or value.rank <= axis:
         return value
     length = value.dims[axis]
-    if block.kind == "vouched":
-        spaces = [part.space for dim in (length, lead.rows) for part in sizes.parts_of(dim) or ()]
-        is_shared_again = value.axis == axis and len(set(spaces)) > 1
-        is_own = call.counting.are_equal(length, lead.rows) or (
-            is_shared_again and all(space.is_even for space in spaces)
+    if block.kind == Reason.VOUCHED:
+        groups = [part.group for dim in (length, first.rows) for part in sizes.parts_of(dim) or ()]
+        is_shared_again = value.axis == axis and len(set(groups)) > 1
+        is_own = call.counting.are_equal(length, first.rows) or (
+            is_shared_again and all(group.is_even for group in groups)
         )
     else:  # Keras's layers take nothing but rows, or the parts of a ragged tensor.
-        is_own = length != 1 and (value.fence is None and lead.fence is None)
-        is_own = is_own and (value.dtype.is_floating or value.dtype.is_bool or length == lead.rows)
+        is_own = length != 1 and not (RowSplits.of(value) or RowSplits.of(first))
+        is_own = is_own and (value.dtype.is_floating or value.dtype.is_bool or length == first.rows)
     if not is_own:
         return value
-    return Value(value.dtype, (*value.dims[:axis], lead.rows, *value.dims[axis + 1 :]), axis)
+    return Value(value.dtype, (*value.dims[:axis], first.rows, *value.dims[axis + 1 :]), axis)
 
 
 def _enter(call: Call, value: Value, like: Value) -> Value:
@@ -106,19 +121,19 @@ def _enter(call: Call, value: Value, like: Value) -> Value:
 
 
 def _result(call: Call, block: Block, value: Value) -> Value:
-    lead, axis = block.lead, block.lead.axis or 0
+    first, axis = block.first, block.first.axis or 0
     port = call.views.local(value)
-    if block.kind == "vouched" and value.dims[axis] != sizes.localized(lead.rows):
+    if block.kind == Reason.VOUCHED and value.dims[axis] != sizes.localized(first.rows):
         message = (
             f"A call at {places.place_of(call.op)} is marked `row_wise`, so each of its results "
             "must have one entry for each row."
         )
-        rows = call.counting.of(lead.rows, LOCAL)
+        rows = call.counting.of(first.rows, LOCAL)
         verdict = call.builder.row(lambda t, rows: tf.equal(tf.shape(t)[axis], rows), port, rows)
         port = call.builder.demand(message, verdict, port, guards_shapes=False)
     is_known = [all(s.whole and not s.grows for s in sizes.symbols_of([d])) for d in value.dims]
     shape = [dim if known else None for dim, known in zip(value.dims, is_known, strict=True)]
-    shape[axis] = lead.rows
+    shape[axis] = first.rows
     result = call.views.complete(Value(value.dtype, tuple(shape), axis, port))  # type: ignore[arg-type]
     call.builder.note(block.kind, port)
     return result
@@ -129,8 +144,8 @@ def _leave_as(call: Call, block: Block, value: Value, like: Value) -> Value:
     port = call.views.local(value)
     if like.axis is not None:
         return Value(value.dtype, like.shape, like.axis, port)
-    if not sizes.is_at_least(sizes.localized(block.lead.rows), 1):
-        port = call.builder.row(_unless_empty, port, call.counting.of(block.lead.rows, LOCAL))
+    if not sizes.is_at_least(sizes.localized(block.first.rows), 1):
+        port = call.builder.row(_unless_empty, port, call.counting.of(block.first.rows, LOCAL))
     return call.total([port], like.shape)
 
 

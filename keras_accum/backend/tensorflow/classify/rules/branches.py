@@ -1,31 +1,38 @@
 """Function calls, `cond` and `switch_case`. Their ops join the plan like any others."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.builder import Fork
-from keras_accum.backend.tensorflow.classify.call import Call
-from keras_accum.backend.tensorflow.classify.rules import loops
+from keras_accum.backend.tensorflow.classify.call import Call, Scope, SumOverRows
+from keras_accum.backend.tensorflow.classify.rules import containers, shapes
+from keras_accum.backend.tensorflow.classify.rules.containers import (
+    Content,
+    ContentByBranch,
+    Items,
+    content_of,
+)
 from keras_accum.backend.tensorflow.classify.state import traits
-from keras_accum.backend.tensorflow.classify.values import Unproven, Value
+from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.classify.views import refined
-from keras_accum.backend.tensorflow.graph.actions import Merge, bodies
+from keras_accum.backend.tensorflow.graph.traced_ops import bodies
 from keras_accum.plan import sizes
+from keras_accum.plan.actions import Merge
+from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Kind, Port
+from keras_accum.plan.report import Reason
 
 
 def inline(call: Call) -> list[Value]:
-    classifier, (body,) = call.classifier, bodies(call.op)
-    outer = classifier.in_xla
-    classifier.in_xla = outer or call.attribute("_XlaMustCompile", False)
-    try:
-        return classifier.visit(body, call.inputs)
-    finally:
-        classifier.in_xla = outer
+    (body,) = bodies(call.op)
+    must_compile = call.scope.must_compile or call.attribute("_XlaMustCompile", False)
+    return call.visit(body, call.inputs, replace(call.scope, must_compile=must_compile))
 
 
 def branch(call: Call) -> list[Value]:
@@ -33,11 +40,14 @@ def branch(call: Call) -> list[Value]:
     is_cond = call.type.endswith("If")
     graphs = list(bodies(call.op))[:: -1 if is_cond else 1]
 
-    def visit(number: int) -> list[Value]:
-        own = [v.contents[selector][number] if selector in v.contents else v for v in inputs]
+    def argument(value: Value, number: int) -> Value:
+        if (shared := ContentByBranch.of(value)) and shared.selector is selector:
+            value = shared.values[number]
         # XLA passes a branch's intermediates on as they are, and not in an Optional.
-        arguments = [v.content if v.content and v.dtype != tf.variant else v for v in own]
-        return call.classifier.visit(graphs[number], arguments)
+        return (value.dtype != tf.variant and content_of(value)) or value
+
+    def visit(number: int, scope: Scope = call.scope) -> list[Value]:
+        return call.visit(graphs[number], [argument(value, number) for value in inputs], scope)
 
     if selector.constant is not None:
         number = int(not selector.constant) if is_cond else int(selector.constant)
@@ -48,12 +58,10 @@ def branch(call: Call) -> list[Value]:
     inside = whole if selector.axis is not None else views.true(selector)
     ways = None if is_cond else len(graphs)
     forks = [(*builder.forks, Fork(whole, inside, i, ways)) for i in range(len(graphs))]
-    results = []
+    results, scope = [], replace(call.scope, selectors=(*call.selectors, selector))
     for number, within in enumerate(forks):
-        builder.put(vars(call.classifier), "selectors", (*call.selectors, selector))
         with builder.within(within):
-            results.append(visit(number))
-    call.classifier.selectors = call.selectors
+            results.append(visit(number, scope))
     merging = _Merging(call, forks)
     pairs = zip(zip(*results, strict=True), call.op.outputs, strict=True)
     call.options = list(zip(*results, strict=True))
@@ -61,15 +69,15 @@ def branch(call: Call) -> list[Value]:
 
 
 def _needs_opening(call: Call) -> bool:
-    if call.is_local and not call.builder.is_trial:
+    if call.is_local and not call.builder.is_dry_run:
         return False
-    is_special = call.builder.replicas > 1 and traits(call.op).calls_python
+    is_special = call.builder.target.replicas > 1 and traits(call.op).calls_python
     return is_special or any(
         value.has_rows
         or value.counts_rows
-        or value.content
-        or value.contents
-        or (call.builder.is_trial and value.terms)
+        or Content.of(value)
+        or ContentByBranch.of(value)
+        or (call.builder.is_dry_run and SumOverRows.of(value))
         for value in call.inputs
     )
 
@@ -91,16 +99,15 @@ class _Merging:
 
     def _intermediates(self, options: Sequence[Value], tensor: tf.Tensor) -> Value:
         """TensorFlow lets the branches share their Optionals."""
-        call, held = self.call, [option.content for option in options if option.content]
+        call, held = self.call, list(filter(None, map(content_of, options)))
         if not any(value.is_local for value in (call.inputs[0], *held)):
             value = self._either(options, tensor)
             own = [self._intermediate(options, i) for i in range(len(options))]
-            value.contents = {call.inputs[0]: own}
-            return value
+            return value.knowing(ContentByBranch(call.inputs[0], own))
         if any(value.axis is not None or value.counts_rows for value in held):
             raise Unproven
         # In a loop over rows, it is just one more tensor of the present row.
-        ports = [port for value in held for port in loops.held_ports(call, value)]
+        ports = [port for value in held for port in containers.held_ports(call, value)]
         return Value(tensor.dtype, (), inside=call.builder.row(None, *ports), is_local=True)
 
     def _either(self, options: Sequence[Value], tensor: tf.Tensor) -> Value:
@@ -108,10 +115,10 @@ class _Merging:
             with self.call.builder.attempt():
                 return self._in_loop(options, tensor)
         except Unproven:
-            value = Value(tensor.dtype, self._shape(options, tensor, None))
-            value.whole = self._join(Kind.ONCE, self.call.views.whole, options)
+            whole = self._join(Kind.ONCE, self.call.views.whole, options)
+            value = Value(tensor.dtype, self._shape(options, tensor, None), whole=whole)
             if any(option.has_rows for option in options):
-                self.call.builder.note("whole", value.whole, options)
+                self.call.builder.note(Reason.WHOLE, whole, options)
             grows = any(sizes.grows(dim) for option in options for dim in option.shape or ())
             return self.call.views.share_out(self.call.views.complete(value, grows))
 
@@ -123,9 +130,7 @@ class _Merging:
         fork = self.forks[0][-1]
         selector = fork.whole if kind is Kind.ONCE else fork.inside
         sizes = (max(option.bytes() for option in options),)
-        return self.call.builder.add(
-            kind, Merge(fork.ways), [selector, *ports], sizes=sizes, is_merge=True
-        )
+        return self.call.builder.add(kind, Merge(fork.ways), [selector, *ports], sizes=sizes)
 
     def _intermediate(self, options: Sequence[Value], number: int) -> Value:
         """What one branch computed for its gradient, which will run in that same branch."""
@@ -136,12 +141,10 @@ class _Merging:
             with builder.within(outer):
                 return self._join(Kind.ONCE, self.call.views.whole, options)
 
-        content = (
-            value.content
-            if value.dtype == tf.variant and value.made_by("OptionalFromValue")
-            else value
+        content = content_of(value) if value.made_by("OptionalFromValue") else value
+        return Value(value.dtype, value.shape, rebuild=whole).knowing(
+            Content(content) if content else None
         )
-        return Value(value.dtype, value.shape, content=content, rebuild=whole)
 
     def _shape(self, options: Sequence[Value], tensor: tf.Tensor, axis: int | None) -> Any:
         shapes = [option.shape for option in options]
@@ -169,22 +172,25 @@ class _Merging:
         call, views = self.call, self.call.views
         cut = [option for option in options if option.axis is not None]
         if call.inputs[0].is_local or any(option.is_local for option in options):
-            if cut or any(option.items for option in options):
+            if cut or any(map(Items.of, options)):
                 raise Unproven
-            value = Value(tensor.dtype, self._shape(options, tensor, None), is_local=True)
-            value.inside = self._join(Kind.ROW, views.true, options)
+            inside = self._join(Kind.ROW, views.true, options)
+            value = Value(
+                tensor.dtype, self._shape(options, tensor, None), inside=inside, is_local=True
+            )
         elif cut:
-            lead = min(cut, key=lambda option: option.whole is not None)
-            axis, rows = lead.axis or 0, lead.rows
+            first = min(cut, key=lambda option: option.whole is not None)
+            axis, rows = first.axis or 0, first.rows
             shape = self._shape(options, tensor, axis)
             if shape is None or shape[axis] != rows:
                 raise Unproven
-            value = Value(tensor.dtype, (*shape[:axis], rows, *shape[axis + 1 :]), axis)
-            value.inside = self._join(Kind.ROW, lambda o: views.as_rows(o, axis, rows), options)
-        elif any(option.items for option in options):
-            value = Value(tensor.dtype, (), inside=self._join(Kind.ROW, views.local, options))
-            value.items = loops.either_items([option.items for option in options])
-            value.rebuild = lambda: self._join(Kind.ONCE, views.whole, options)
+            inside = self._join(Kind.ROW, lambda o: views.as_rows(o, axis, rows), options)
+            value = Value(tensor.dtype, (*shape[:axis], rows, *shape[axis + 1 :]), axis, inside)
+        elif any(map(Items.of, options)):
+            inside = self._join(Kind.ROW, views.local, options)
+            whole = functools.partial(self._join, Kind.ONCE, views.whole, options)
+            items = containers.either_items(list(map(Items.of, options)))
+            value = Value(tensor.dtype, (), inside=inside, rebuild=whole).knowing(items)
         else:
             return self._without_rows(options, tensor)
         return views.complete(value)
@@ -193,13 +199,13 @@ class _Merging:
         views = self.call.views
         if any(o.has_rows or any(map(sizes.grows, o.shape or ())) for o in options):
             raise Unproven
-        value = Value(tensor.dtype, self._shape(options, tensor, None))
-        value.whole = self._join(Kind.ONCE, views.whole, options)
+        whole = self._join(Kind.ONCE, views.whole, options)
+        value = Value(tensor.dtype, self._shape(options, tensor, None), whole=whole)
         if any(map(views.has_twin, [self.call.inputs[0], *options])):
-            value.inside = self._join(Kind.ROW, views.true, options)
-        if all(option.terms or option.is_zeros for option in options):
-            terms = [port for option in options for port in option.terms or ()]
-            value.terms = [*terms, self.forks[0][-1].inside] if terms else None
+            value = replace(value, inside=self._join(Kind.ROW, views.true, options))
+        parts = [port for own in filter(None, map(SumOverRows.of, options)) for port in own.parts]
+        if parts and all(SumOverRows.of(option) or option.is_zeros for option in options):
+            value = value.knowing(SumOverRows([*parts, self.forks[0][-1].inside]))
         return views.complete(value)
 
 
@@ -208,14 +214,16 @@ def optional(call: Call) -> list[Value]:
     if content is None:
         raise Unproven
     whole = lambda: call.builder.once(call.copy, call.views.whole(content))  # noqa: E731
-    return [Value(tf.variant, (), content=content, rebuild=whole, source=call)]
+    return [Value(tf.variant, (), rebuild=whole, source=call).knowing(Content(content))]
 
 
 def from_optional(call: Call) -> list[Value]:
-    content = call.inputs[0].content
+    content = content_of(call.inputs[0])
     if content is None:
         raise Unproven
-    return [call.filled(content, tf.zeros) if call.inputs[0].made_by("ZerosLike") else content]
+    return [
+        shapes.filled(call, content, tf.zeros) if call.inputs[0].made_by("ZerosLike") else content
+    ]
 
 
 RULES = table(

@@ -7,11 +7,12 @@ import tensorflow as tf
 from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.rules import entrywise, indexing
-from keras_accum.backend.tensorflow.classify.values import Unproven, Value, entries_array
+from keras_accum.backend.tensorflow.classify.values import Value, entries_array
 from keras_accum.backend.tensorflow.classify.views import refined
 from keras_accum.backend.tensorflow.graph import places
-from keras_accum.backend.tensorflow.graph.actions import Own
+from keras_accum.backend.tensorflow.graph.traced_ops import Own
 from keras_accum.plan import sizes
+from keras_accum.plan.errors import Unproven
 
 # Variables
 
@@ -20,22 +21,19 @@ def read(call: Call) -> list[Value]:
     tensor, handle = call.op.outputs[0], call.inputs[0]
     if handle.has_rows:
         raise Unproven
-    value = call.classifier.state.read(handle, tensor.dtype, refined(None, tensor, None))
-    return [call.views.complete(value)]
+    return [call.state.read(handle, tensor.dtype, refined(None, tensor, None))]
 
 
 def assign(call: Call) -> list[Value]:
     handle, value = call.inputs
     call.uncut()
     if not value.has_rows and not sizes.symbols_of(value.shape or ()) and value.shape is not None:
-        call.classifier.state.hold(
-            handle, Value(value.dtype, value.shape, whole=call.views.whole(value))
-        )
+        call.state.hold(handle, Value(value.dtype, value.shape, whole=call.views.whole(value)))
     return []
 
 
 def variable_shape(call: Call) -> list[Value]:
-    variable = call.classifier.state.variables.get(call.inputs[0])
+    variable = call.state.variables.get(call.inputs[0])
     if variable is None or not variable.shape.is_fully_defined():
         raise Unproven
     entries = entries_array(variable.shape.as_list())
@@ -45,11 +43,11 @@ def variable_shape(call: Call) -> list[Value]:
 def look_up(call: Call) -> list[Value]:
     """From the table as it is now: a later loop must not see an update in between."""
     handle, indices = call.inputs
-    variable = call.classifier.state.variables.get(handle)
+    variable = call.state.variables.get(handle)
     if variable is None or not indices.has_rows or call.attribute("batch_dims"):
         raise Unproven
     call.inputs = [
-        call.classifier.state.read(handle, variable.dtype, tuple(variable.shape)),
+        call.state.read(handle, variable.dtype, tuple(variable.shape)),
         indices,
     ]
     call.type, call.copy = "Gather", Own(tf.gather)
@@ -59,13 +57,13 @@ def look_up(call: Call) -> list[Value]:
 def scatter_add(call: Call) -> list[Value]:
     """An optimizer's sparse update: the rows are summed first, and the variable changes once."""
     handle, indices, updates = call.inputs
-    variable = call.classifier.state.variables.get(handle)
+    variable = call.state.variables.get(handle)
     if (
         variable is None
         or indices.axis is None
         or not updates.rank
         or call.is_local
-        or call.is_paid
+        or call.follows_whole
     ):
         raise Unproven
     shape = tuple(variable.shape)
@@ -78,7 +76,7 @@ def scatter_add(call: Call) -> list[Value]:
         else tf.raw_ops.AssignSubVariableOp
     )
     action = lambda handle, value: op(resource=handle, value=value)  # noqa: E731
-    call.classifier.state.write(handle, action, call.views.whole(total))
+    call.state.write(handle, action, call.views.whole(total))
     return []
 
 
@@ -91,7 +89,7 @@ def find_in_table(call: Call) -> list[Value]:
     ports = [call.views.true(value) for value in call.inputs]
     (result,) = call.rows(ports, [shape], [keys.axis], can_run_whole=False)
     assert result.inside
-    call.classifier.state.order(result.inside.node, reads=[handle])
+    call.state.order(result.inside.node, reads=[handle])
     return [result]
 
 
@@ -101,7 +99,7 @@ def find_in_table(call: Call) -> list[Value]:
 def assert_(call: Call) -> list[Value]:
     """It prints only what it has without joining rows."""
     condition, *data = call.inputs
-    if call.builder.is_trial or (condition.constant is not None and condition.constant.all()):
+    if call.builder.is_dry_run or (condition.constant is not None and condition.constant.all()):
         return []
     view = call.views.local if condition.is_local else call.views.whole
     shown = [view(value) for value in data if not value.has_rows]
@@ -118,7 +116,7 @@ def check_numerics(call: Call) -> list[Value]:
     (result,) = entrywise.entrywise(call)
     port = result.inside if result.has_rows else result.whole
     assert port
-    if not call.builder.is_trial:
+    if not call.builder.is_dry_run:
         call.builder.compute(tf.identity, port, is_check=True)
     return [result]
 

@@ -1,6 +1,6 @@
 """Ops that work entry by entry, with broadcasting."""
 
-import dataclasses
+from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
@@ -14,11 +14,13 @@ from keras_accum.backend.tensorflow.classify.axes import (
 )
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import is_contiguous
-from keras_accum.backend.tensorflow.classify.values import Unproven, Value
+from keras_accum.backend.tensorflow.classify.rules.ragged import RowSplits
+from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.classify.views import MOST_ENTRIES, refined
 from keras_accum.backend.tensorflow.graph import places
-from keras_accum.backend.tensorflow.graph.actions import Constant
 from keras_accum.plan import sizes
+from keras_accum.plan.actions import Constant
+from keras_accum.plan.errors import Unproven
 
 
 def entrywise(call: Call, **options: object) -> list[Value]:
@@ -44,7 +46,7 @@ def identity(call: Call) -> list[Value]:
         if value.axis is not None and tensor.shape.rank and tensor.shape[value.axis] is not None:
             call.views.reject_constant(value.rows)
         if shape != value.shape and value.dtype not in (tf.variant, tf.resource):
-            value = call.views.complete(dataclasses.replace(value, shape=shape))
+            value = call.views.complete(replace(value, shape=shape))
         results.append(value)
     return results
 
@@ -65,13 +67,13 @@ def cast(call: Call) -> list[Value]:
     value = call.inputs[0]
     if call.op.outputs[0].dtype not in (tf.int32, tf.int64):
         return entrywise(call)
-    if value.fence and value.axis is None:  # Row splits count entries, so they fit either type.
+    splits = RowSplits.of(value)
+    if splits and value.axis is None:  # Row splits count entries, so they fit either type.
         port = call.builder.row(call.copy, call.views.local(value))
-        dtype = call.op.outputs[0].dtype
-        return [call.bound(Value(dtype, value.shape, inside=port, fence=value.fence, source=call))]
+        result = Value(call.op.outputs[0].dtype, value.shape, inside=port, source=call)
+        return [call.bound(result.knowing(splits))]
     (result,) = same_entries(call)
-    result.fence = value.fence if result.pointer else None
-    return [result]
+    return [result.knowing(splits if result.pointer else None)]
 
 
 def bias_add(call: Call) -> list[Value]:
@@ -113,7 +115,7 @@ def _never_negative(call: Call, value: Value) -> list[Value]:
     assert value.pointer
     if value.pointer.is_certain and not value.absolute:
         return [value]
-    return [dataclasses.replace(value, absolute=call.views.aligned(entrywise(call)[0], value))]
+    return [replace(value, absolute=call.views.aligned(entrywise(call)[0], value))]
 
 
 def equal(call: Call) -> list[Value]:
@@ -174,8 +176,9 @@ def _is_zero_column(value: Value, column: int) -> bool:
     if root.entries is not None:
         return root.rank > 0 and root.dims[-1] != 1 and not root.entries[..., column].any()
     packed = root.made_by("Pack")
-    is_last = packed and packed.attribute("axis") % root.rank == root.rank - 1
-    return bool(is_last and len(packed.inputs) > 1 and packed.inputs[column].is_zeros)
+    if not packed or packed.attribute("axis") % root.rank != root.rank - 1:
+        return False
+    return len(packed.inputs) > 1 and packed.inputs[column].is_zeros
 
 
 def add(call: Call) -> list[Value]:
@@ -196,7 +199,7 @@ def add(call: Call) -> list[Value]:
 def _on_pointer(call: Call, index: int, pointer: object) -> list[Value]:
     (result,) = entrywise(call, pointers=([index], [pointer]))
     if result.pointer:
-        result.absolute = call.views.aligned(entrywise(call)[0], result)
+        result = replace(result, absolute=call.views.aligned(entrywise(call)[0], result))
     return [result]
 
 

@@ -14,9 +14,10 @@ import tensorflow as tf
 from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import LOCAL, TRUE, is_contiguous
-from keras_accum.backend.tensorflow.classify.rules import loops, ragged
-from keras_accum.backend.tensorflow.classify.values import Pointer, Unproven, Value
+from keras_accum.backend.tensorflow.classify.rules import ragged, single_rows
+from keras_accum.backend.tensorflow.classify.values import Pointer, Value
 from keras_accum.plan import sizes
+from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
 from keras_accum.plan.sizes import Dim, Size
 
@@ -97,8 +98,10 @@ def gather(call: Call) -> list[Value]:
     shape = [*params.dims[:axis], *indices.dims[batch:], *params.dims[axis + 1 :]]
     if params.axis == axis and not batch:
         index: Any = indices.entries.ravel() if indices.entries is not None else []
-        if len(index) == 1 and loops.is_one_row(call, "index", index[0], None, 1, params.rows):
-            return loops.one_row(call, shape, [params.inside])
+        if len(index) == 1 and single_rows.is_one_row(
+            call, "index", index[0], None, 1, params.rows
+        ):
+            return single_rows.one_row(call, shape, [params.inside])
         if indices.pointer and indices.axis is not None:
             pointers = moved(call, [0], before, after)
             part = (call.views.local if pointers else call.views.true)(params)
@@ -108,8 +111,7 @@ def gather(call: Call) -> list[Value]:
                 *map(call.views.true, call.inputs[2:]),
             ]
             (result,) = call.rows(ports, [shape], [axis + indices.axis])
-            result.pointer = pointers and pointers[1][0]
-            return [result]
+            return [result.pointing(pointers and pointers[1][0])]
     is_table = not params.has_rows
     pointers = moved(call, [0], before, after)
     return by_axes(call, [before, own], [after], pointers=pointers, is_heavy=is_table)
@@ -241,13 +243,12 @@ def scatter_nd(call: Call) -> list[Value]:
 def where(call: Call) -> list[Value]:
     """The data decides how many entries each micro-batch has, but they stay in order."""
     mask, builder = call.inputs[0], call.builder
-    if mask.axis != 0 or call.is_paid:
+    if mask.axis != 0 or call.follows_whole:
         return call.uncut([[None, mask.rank]])
     found = builder.row(call.copy, call.views.true(mask))
     rows = ragged.repeated(call) or _selection(call, mask, tf.math.count_nonzero)
     (result,) = call.rows([found], [[rows, mask.rank]], [0], tf.identity, can_run_whole=False)
-    result.pointer = Pointer(mask.rows, 1 if mask.rank > 1 else None)
-    return [result]
+    return [result.pointing(Pointer(mask.rows, 1 if mask.rank > 1 else None))]
 
 
 def _selection(call: Call, mask: Value, count: Any, key: Any = None) -> Dim:
@@ -259,7 +260,7 @@ def _selection(call: Call, mask: Value, count: Any, key: Any = None) -> Dim:
     pieces = [part._replace(outer=1).size() for part in parts for _ in range(part.outer)]  # type: ignore[arg-type]
     edges = list(itertools.accumulate(pieces, initial=0))
 
-    def space(i: int) -> Size:
+    def group(i: int) -> Size:
         def in_piece(tensor: tf.Tensor, edges: tf.Tensor) -> tf.Tensor:
             piece = tensor if is_contiguous(rows) else tensor[edges[i] : edges[i + 1]]
             return tf.cast(count(piece), "int32")
@@ -269,12 +270,12 @@ def _selection(call: Call, mask: Value, count: Any, key: Any = None) -> Dim:
 
         return Size.of(call.counting.ragged(lazy, sizes.estimate(pieces[i]), pieces[i] * width))
 
-    return call.builder.cached((tensor, key), lambda: sum(space(i) for i in range(len(pieces))))
+    return call.builder.cached((tensor, key), lambda: sum(group(i) for i in range(len(pieces))))
 
 
 def dynamic_partition(call: Call) -> list[Value]:
     data, partitions = call.inputs
-    if partitions.axis != 0 or call.is_paid:
+    if partitions.axis != 0 or call.follows_whole:
         raise Unproven
     port, rest = call.views.true(partitions), data.dims[partitions.rank :]
     shapes = [
@@ -291,9 +292,7 @@ def dynamic_partition(call: Call) -> list[Value]:
     if pointer and not sizes.same_layout(data.rows, partitions.rows):
         raise Unproven
     results = call.rows([part, port], shapes, [0] * len(shapes))
-    for result in results:
-        result.pointer = pointer
-    return results
+    return [result.pointing(pointer) for result in results]
 
 
 def dynamic_stitch(call: Call) -> list[Value]:

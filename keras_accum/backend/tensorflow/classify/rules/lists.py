@@ -3,17 +3,19 @@
 A list has rows if it holds an item for each row, or if its items have rows.
 """
 
-import dataclasses
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
-from keras_accum.backend.tensorflow.classify.rules import entrywise, loops
-from keras_accum.backend.tensorflow.classify.values import Items, Unproven, Value, entries_array
+from keras_accum.backend.tensorflow.classify.rules import containers, entrywise, single_rows
+from keras_accum.backend.tensorflow.classify.rules.containers import Content, Items
+from keras_accum.backend.tensorflow.classify.rules.single_rows import OneRow
+from keras_accum.backend.tensorflow.classify.values import Value, entries_array
 from keras_accum.plan import sizes
+from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
 
 
@@ -29,34 +31,34 @@ def _run(call: Call, *given: tuple[int, Port]) -> Port:
 def _list(call: Call, items: Items, port: Port | None = None) -> Value:
     dtype = call.op.outputs[0].dtype
     shape = () if dtype == tf.variant else None
-    return call.bound(Value(dtype, shape, inside=port or _run(call), items=items, source=call))
+    return call.bound(Value(dtype, shape, inside=port or _run(call), source=call).knowing(items))
 
 
 def _items(call: Call) -> Items:
     """Those of the first input, for an op that has to do with rows."""
-    is_in_block = call.is_local and not call.builder.is_trial
+    is_in_block = call.is_local and not call.builder.is_dry_run
     if is_in_block or not any(v.has_rows or v.counts_rows for v in call.inputs):
         raise Unproven
     first = call.inputs[0]
     # What a list holds that was filled whole is not known. A `while` looks at its own first.
     if first.dtype == tf.variant and not (
-        first.items or first.is_new_list or call.builder.is_trial
+        Items.of(first) or containers.is_new_list(first) or call.builder.is_dry_run
     ):
         raise Unproven
-    return first.items or Items()
+    return Items.of(first) or Items()
 
 
-def _is_cursor(call: Call, index: int, items: Items) -> bool:
+def _is_row_counter(call: Call, index: int, items: Items) -> bool:
     entries = call.inputs[index].entries
-    if entries is None or not (rows := loops.cursor_rows(entries.item())):
+    if entries is None or not (rows := single_rows.counted_rows(entries.item())):
         return False
-    return loops.is_one_row(call, "index", entries.item(), None, 1, items.length or rows)
+    return single_rows.is_one_row(call, "index", entries.item(), None, 1, items.length or rows)
 
 
 def _zeros_with_rows(call: Call, shape: Value) -> Value | None:
     """The item that a list without any stands for, going by an `element_shape`."""
-    if shape.items:
-        return shape.items.item
+    if items := Items.of(shape):
+        return items.item
     if not shape.counts_rows:
         return None
     dims: Any = [None if dim == -1 else dim for dim in shape.entries.flat]  # type: ignore[union-attr]
@@ -93,27 +95,28 @@ def from_tensor(call: Call) -> list[Value]:
         raise Unproven
     is_numbers = tensor.made_by("Range") and tensor.pointer and tensor.pointer.stride == 1
     port = _run(call, (0, (call.views.local if is_numbers else call.views.true)(tensor)))
-    item = Value(tensor.dtype, tensor.dims[1:], tensor.axis - 1 if tensor.axis else None, port)
-    item.is_local, item.pointer = tensor.axis == 0, tensor.pointer if is_numbers else None
+    axis, pointer = tensor.axis - 1 if tensor.axis else None, tensor.pointer if is_numbers else None
+    item = Value(tensor.dtype, tensor.dims[1:], axis, port, is_local=axis is None, pointer=pointer)
     items = Items(tensor.dims[0], item, tensor.axis == 0)
     _check_element_shape(call.inputs[1], items)
     return [_list(call, items, port)]
 
 
 def stack(call: Call) -> list[Value]:
-    length, item, along_rows = items = _items(call)
+    items = _items(call)
+    length, item, along_rows = items.length, items.item, items.along_rows
     _check_element_shape(call.inputs[1], items)
     item = item or (None if along_rows else _zeros_with_rows(call, call.inputs[1]))
     static = call.op.outputs[0].shape
     if item and item.shape is not None:
-        dims = loops.outside(call, item.dims)
+        dims = containers.outside(call, item.dims)
     elif along_rows and static.rank:
         dims = [None] * (static.rank - 1)
     else:
         raise Unproven
     if item and (item.pointer or item.counts_rows or (item.is_local and not along_rows)):
         raise Unproven
-    shape = [*loops.outside(call, [length]), *dims]
+    shape = [*containers.outside(call, [length]), *dims]
     if not along_rows and item and item.axis is None:
         return [call.views.alike(_run(call), item.dtype, tuple(shape))]
     axis = 0 if along_rows or not item or item.axis is None else item.axis + 1
@@ -124,10 +127,10 @@ def stack(call: Call) -> list[Value]:
 
 
 def _taken(call: Call, items: Items, port: Port, shape: Value) -> Value:
-    item = items.item or (_zeros_with_rows(call, shape) if call.inputs[0].items else None)
-    if item is None or (not call.builder.is_trial and item.axis is None):
+    item = items.item or (_zeros_with_rows(call, shape) if Items.of(call.inputs[0]) else None)
+    if item is None or (not call.builder.is_dry_run and item.axis is None):
         raise Unproven
-    return loops.stand_in(call, item, port)
+    return containers.stand_in(call, item, port)
 
 
 def get_item(call: Call) -> list[Value]:
@@ -135,11 +138,11 @@ def get_item(call: Call) -> list[Value]:
     _check_element_shape(call.inputs[2], items)
     if not items.along_rows:
         return [_taken(call, items, _run(call, (1, _index(call))), call.inputs[2])]
-    if not _is_cursor(call, 1, items):
+    if not _is_row_counter(call, 1, items):
         raise Unproven
     if items.item and items.item.pointer:  # `map_fn` over the rows' numbers.
         return [call.views.of_entries(call.views.entries(call.inputs[1]), items.item.dtype)]
-    return loops.one_row(call, items.item and items.item.shape, [call.inputs[0].inside])
+    return single_rows.one_row(call, items.item and items.item.shape, [call.inputs[0].inside])
 
 
 def _index(call: Call) -> Port:
@@ -150,32 +153,31 @@ def _index(call: Call) -> Port:
 
 def set_item(call: Call) -> list[Value]:
     items, (handle, index, item) = _items(call), call.inputs
-    if not _is_cursor(call, 1, items):
+    if not _is_row_counter(call, 1, items):
         if items.along_rows:
             raise Unproven
         port = _run(call, (1, _index(call)))
-        return [_list(call, items._replace(item=loops.either(items.item, item)), port)]
+        return [_list(call, replace(items, item=containers.either(items.item, item)), port)]
     if item.has_rows and not item.is_local:
         raise Unproven
     port = call.builder.row(call.copy, call.views.local(handle), call.views.true(item))
-    rows = loops.cursor_rows(index.entries.item())  # type: ignore[union-attr]
+    rows = single_rows.counted_rows(index.entries.item())  # type: ignore[union-attr]
     result = _list(call, Items(rows, item, along_rows=True), port)
-    result.is_one_row = bool(handle.made_by("TensorListReserve", "ZerosLike"))
-    return [result]
+    return [result.knowing(OneRow() if handle.made_by("TensorListReserve", "ZerosLike") else None)]
 
 
 def push(call: Call) -> list[Value]:
     """A `while` keeps what its gradient needs like this, with rows or without."""
     handle, item = call.inputs
-    if not call.builder.is_trial or (handle.items and handle.items.along_rows):
+    if not call.builder.is_dry_run or (Items.of(handle) or Items()).along_rows:
         raise Unproven
-    port = call.builder.row(call.copy, call.views.local(handle), *loops.held_ports(call, item))
+    port = call.builder.row(call.copy, call.views.local(handle), *containers.held_ports(call, item))
     return [_list(call, Items(None, item), port)]
 
 
 def pop(call: Call) -> list[Value]:
     items = _items(call)
-    if not call.builder.is_trial or items.along_rows:
+    if not call.builder.is_dry_run or items.along_rows:
         raise Unproven
     _check_element_shape(call.inputs[1], items)
     node = _run(call).node
@@ -184,7 +186,7 @@ def pop(call: Call) -> list[Value]:
 
 def length(call: Call) -> list[Value]:
     items = _items(call)
-    if items.length is not None and None not in (dims := loops.outside(call, [items.length])):
+    if items.length is not None and None not in (dims := containers.outside(call, [items.length])):
         return [call.views.of_entries(entries_array(dims[0]), tf.int32, call)]
     if items.along_rows:
         raise Unproven
@@ -198,8 +200,8 @@ def element_shape(call: Call) -> list[Value]:
 
 def zeros_like(call: Call) -> list[Value]:
     value = call.inputs[0]
-    if value.content:
-        return [dataclasses.replace(value, source=call)]
+    if Content.of(value):
+        return [replace(value, source=call)]
     if value.is_local:
         raise Unproven
     return [_list(call, _items(call))]
@@ -208,20 +210,20 @@ def zeros_like(call: Call) -> list[Value]:
 def add_n(call: Call) -> list[Value]:
     if call.op.outputs[0].dtype != tf.variant:
         return entrywise.entrywise(call)
-    known: Sequence[Any] = [value.items for value in call.inputs if value.items]
-    if not known or (call.is_local and not call.builder.is_trial):
+    known = list(filter(None, map(Items.of, call.inputs)))
+    if not known or (call.is_local and not call.builder.is_dry_run):
         raise Unproven
     if len({items.along_rows for items in known}) > 1:
         raise Unproven
     if any(
-        not value.items and not value.made_by("ZerosLike", "TensorListReserve")
+        not Items.of(value) and not value.made_by("ZerosLike", "TensorListReserve")
         for value in call.inputs
     ):
         raise Unproven
     item = None
     for items in known:
-        item = items.item if items.along_rows else loops.either(item, items.item)
-    return [_list(call, known[0]._replace(item=item))]
+        item = items.item if items.along_rows else containers.either(item, items.item)
+    return [_list(call, replace(known[0], item=item))]
 
 
 RULES = table(

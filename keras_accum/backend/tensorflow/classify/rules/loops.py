@@ -6,130 +6,32 @@ through the rows, with each round touching its own row alone, or it carries tens
 Either kind may also add up sums over rows, as the gradient of a weight does.
 """
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.axes import table
-from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.call import Call, SumOverRows
 from keras_accum.backend.tensorflow.classify.counting import is_contiguous
-from keras_accum.backend.tensorflow.classify.values import Items, Unproven, Value, entries_array
+from keras_accum.backend.tensorflow.classify.rules import containers
+from keras_accum.backend.tensorflow.classify.rules.containers import Content, Items
+from keras_accum.backend.tensorflow.classify.rules.single_rows import OneRow, UsedCounters
+from keras_accum.backend.tensorflow.classify.values import Value, entries_array
 from keras_accum.backend.tensorflow.classify.views import refined
-from keras_accum.backend.tensorflow.graph.actions import bodies
-from keras_accum.backend.tensorflow.graph.places import Refused
+from keras_accum.backend.tensorflow.graph.traced_ops import bodies
 from keras_accum.plan import sizes
+from keras_accum.plan.errors import Refused, Unproven
 from keras_accum.plan.nodes import Kind, Node, Port, ancestry
-from keras_accum.plan.sizes import Dim, Size
+from keras_accum.plan.sizes import Dim
 
-_MOST_TRIALS = 5
-
-
-# For the rules of ops in the body
-
-
-def cursor_rows(dim: Any) -> Dim | None:
-    """The rows that this number counts through, if it is a loop's counter."""
-    symbols = sizes.symbols_of([dim])
-    return next((s.cursor_of for s in symbols if dim == Size.of(s) and s.cursor_of), None)
-
-
-def is_one_row(call: Call, kind: str, begin: Any, end: Any, stride: Any, rows: Dim) -> bool:
-    """Whether an index, or a range, takes just the row of this round."""
-    own = cursor_rows(begin)
-    is_one = kind == "index" or (stride == 1 and end == begin + 1 if own else False)
-    if not own or not is_one or sizes.parts_of(own) != sizes.parts_of(rows):
-        return False
-    call.classifier.cursors.add(begin)
-    return True
-
-
-def one_row(call: Call, shape: Any, ports: Sequence[Any]) -> list[Value]:
-    """What the op takes out of this round's row. Any op may work on it."""
-    tensor = call.op.outputs[0]
-    value = Value(tensor.dtype, refined(shape, tensor, None), is_local=True, source=call)
-    value.inside = call.builder.row(call.copy, *ports)
-    return [call.views.complete(value)]
-
-
-def in_one_row(call: Call, shape: Any, axis: int, ports: Sequence[Port]) -> list[Value]:
-    port, dtype = call.builder.row(call.copy, *ports), call.op.outputs[0].dtype
-    return [Value(dtype, tuple(shape), axis, port, is_one_row=True, source=call)]
-
-
-def outside(call: Call, dims: Sequence[Any]) -> list[Any]:
-    """Sizes from a body's trial, with None for those that mean nothing where the call is."""
-    if call.builder.is_trial:
-        return list(dims)
-    return [None if any(s.is_trial for s in sizes.symbols_of([dim])) else dim for dim in dims]
-
-
-def either(first: Value | None, second: Value | None) -> Value | None:
-    """What is known of a tensor that may be either. Zeros without rows give way."""
-    if first is None or second is None:
-        return first or second
-    if _form(first) != _form(second):
-        raise Unproven
-    return second
-
-
-def either_items(options: Sequence[Items | None]) -> Items:
-    known = [items for items in options if items]
-    item = None
-    for items in known:
-        item = either(item, items.item)
-    if len({items.along_rows for items in known}) > 1:
-        raise Unproven
-    is_fixed = len({items.length for items in known}) == 1
-    return Items(known[0].length if is_fixed else None, item, known[0].along_rows)
-
-
-def _form(value: Value | None) -> Any:
-    """All that must stay the same from round to round, beside sizes."""
-    if value is None:
-        return None
-    parts = value.axis is not None and [part[:2] for part in sizes.parts_of(value.rows) or ()]
-    items = value.items and (value.items.along_rows, _form(value.items.item))
-    counts = value.counts_rows and tuple(map(sizes.grows, value.entries.flat))  # type: ignore[union-attr]
-    inner = _form(value.content)
-    return value.axis, parts, value.is_local, value.pointer, value.fence, items, counts, inner
-
-
-def held_ports(call: Call, value: Value) -> list[Port]:
-    """What must be verbatim for a list or the next round to get the right tensor."""
-    if value.content:
-        return held_ports(call, value.content)
-    symbols = None if value.entries is None else sizes.symbols_of(value.entries.flat)
-    if symbols is not None and all(s.cursor_of or not s.is_trial for s in symbols):
-        return []  # They come out as the same sizes, and are looked at where they are used.
-    return [call.views.local(value)]
-
-
-def stand_in(call: Call, value: Value, port: Port) -> Value:
-    """A tensor like this one, which comes from `port`."""
-    if value.entries is not None or value.dtype == tf.resource:
-        return value
-    shape = value.shape and tuple(outside(call, value.shape))
-    if value.axis is not None and shape and shape[value.axis] is None:
-        raise Unproven
-    facts = {name: getattr(value, name) for name in ("is_local", "pointer", "fence", "items")}
-    new = Value(value.dtype, shape, value.axis, port, **facts)
-    if value.content:
-        new.content, new.inside = stand_in(call, value.content, port), None
-    if value.items or value.content or (value.fence and value.axis is None):
-        new.rebuild = lambda: call.builder.once(None, is_verbatim=False)
-    elif not value.has_rows:
-        new.whole, new.inside = port, None
-    return call.views.complete(new)
-
-
-# The rule
+_MOST_DRY_RUNS = 5
 
 
 def loop(call: Call) -> list[Value]:
     body, condition = bodies(call.op)
-    kept = [
+    unchanged = [
         _source(result) is argument
         for argument, result in zip(body.inputs, body.outputs, strict=True)
     ]
@@ -138,12 +40,12 @@ def loop(call: Call) -> list[Value]:
         if is_in_block or not any(v.has_rows or v.counts_rows for v in call.inputs):
             raise Unproven
         with call.builder.attempt():
-            results = _Proof(call, body, condition, kept).results()
+            results = _Proof(call, body, condition, unchanged).results()
     except (Unproven, Refused):  # A trial takes a row for a block, which it may well leave.
         results = call.uncut()
     return [
-        old if is_kept else new
-        for old, new, is_kept in zip(call.inputs, results, kept, strict=True)
+        old if is_unchanged else new
+        for old, new, is_unchanged in zip(call.inputs, results, unchanged, strict=True)
     ]
 
 
@@ -152,10 +54,12 @@ def _source(tensor: tf.Tensor) -> tf.Tensor:
 
 
 class _Proof:
-    def __init__(self, call: Call, body: tf.Graph, condition: tf.Graph, kept: list[bool]) -> None:
-        self.call, self.body, self.condition, self.kept = call, body, condition, kept
-        self.builder, self.views, self.classifier = call.builder, call.views, call.classifier
-        self.counters = [i for i in range(len(kept)) if self._is_counter(i)]
+    def __init__(
+        self, call: Call, body: tf.Graph, condition: tf.Graph, unchanged: list[bool]
+    ) -> None:
+        self.call, self.body, self.condition, self.unchanged = call, body, condition, unchanged
+        self.builder, self.views = call.builder, call.views
+        self.counters = [i for i in range(len(unchanged)) if self._is_counter(i)]
         self.rows: Dim | None = None
         # The carried tensors that are sums over rows.
         self.sums: set[int] = set()
@@ -167,54 +71,56 @@ class _Proof:
         counter, increment = map(_source, step.inputs)
         known = {
             id(t): v.constant
-            for t, v, kept in zip(self.body.inputs, self.call.inputs, self.kept, strict=True)
-            if kept
+            for t, v, unchanged in zip(
+                self.body.inputs, self.call.inputs, self.unchanged, strict=True
+            )
+            if unchanged
         }
         amount = known.get(id(increment), tf.get_static_value(increment))
         is_scalar = self.call.inputs[index].shape == () and counter.dtype.is_integer
         return counter is self.body.inputs[index] and is_scalar and bool(amount == 1)
 
     def results(self) -> list[Value]:
-        classifier, outer = self.classifier, (self.classifier.state, self.classifier.cursors)
-        counting, postponed = self.call.counting, self.call.counting.postponed
+        call, counting, used = self.call, self.call.counting, self.builder.memory(UsedCounters)
+        postponed, outer_counters = counting.postponed, set(used)
         try:
-            with self.builder.trial():
-                classifier.state, counting.postponed = outer[0].for_trial(), []
+            with self.builder.dry_run(), call.state.dry_run():
+                counting.postponed = []
                 self.rows = self._counted_rows()
-                facts = self._settled()
+                carried = self._settled()
         finally:
-            classifier.state, classifier.cursors = outer
+            used.clear()
+            used.update(outer_counters)
             assumptions, counting.postponed = counting.postponed, postponed
-        if not (self.rows or self.sums or any(map(_holds_rows, facts))):
+        if not (self.rows or self.sums or any(map(_holds_rows, carried))):
             raise Unproven
         for assume in assumptions:
             assume()
-        call = self.call
-        writes = classifier.state.writes(call.op, call.inputs)
+        writes = call.state.writes(call.op, call.inputs)
         # Writes must come in the order of the rows.
-        is_in_order = self.rows and is_contiguous(self.rows) and self.builder.replicas == 1
+        is_in_order = self.rows and is_contiguous(self.rows) and self.builder.target.replicas == 1
         if writes and not is_in_order:
             raise Unproven
         ports = [
-            (self.views.local if kept or i in self.counters else self._carried)(value)
-            for i, (value, kept) in enumerate(zip(call.inputs, self.kept, strict=True))
+            (self.views.local if unchanged or i in self.counters else self._port_of)(value)
+            for i, (value, unchanged) in enumerate(zip(call.inputs, self.unchanged, strict=True))
         ]
         node = call.in_loop(ports).node
-        results = [self._result(i, fact, node) for i, fact in enumerate(facts)]
+        results = [self._result(i, value, node) for i, value in enumerate(carried)]
         call.weigh(node, results, is_heavy=True)
         node.sizes = tuple(
-            float("inf") if value.items else size
+            float("inf") if Items.of(value) else size
             for value, size in zip(results, node.sizes, strict=True)
         )
         return results
 
-    def _carried(self, value: Value) -> Port:
-        return self.views.local(value) if value.items else self.views.true(value)
+    def _port_of(self, value: Value) -> Port:
+        return self.views.local(value) if Items.of(value) else self.views.true(value)
 
     def _counted_rows(self) -> Dim | None:
         """If the loop makes one round for each row, those rows."""
         arguments = self._arguments(self.call.inputs, None)
-        (test,) = self.classifier.visit(self.condition, arguments)
+        (test,) = self.call.visit(self.condition, arguments)
         tests, bounds = [test], []
         while tests:
             test = tests.pop().before("Squeeze", "Reshape")
@@ -228,95 +134,95 @@ class _Proof:
             bounds.append(None if entries is None else entries.item())
         return bounds[0] if len(set(bounds)) == 1 and sizes.parts_of(bounds[0]) else None
 
-    def _arguments(self, facts: Sequence[Value], cursor: Dim | None) -> list[Value]:
+    def _arguments(self, carried: Sequence[Value], row: Dim | None) -> list[Value]:
         arguments = []
-        for i, fact in enumerate(facts):
-            if self.kept[i] and not fact.has_rows:
-                arguments.append(fact)
-            elif cursor and i in self.counters:
-                arguments.append(self.views.of_entries(entries_array(cursor), fact.dtype))
+        for i, value in enumerate(carried):
+            if self.unchanged[i] and not value.has_rows:
+                arguments.append(value)
+            elif row and i in self.counters:
+                arguments.append(self.views.of_entries(entries_array(row), value.dtype))
             else:
-                plain = (
-                    fact if self.kept[i] else dataclasses.replace(fact, entries=None, pointer=None)
-                )
-                arguments.append(stand_in(self.call, plain, self.builder.row(None)))
+                plain = value if self.unchanged[i] else replace(value, entries=None, pointer=None)
+                arguments.append(containers.stand_in(self.call, plain, self.builder.row(None)))
         return arguments
 
     def _settled(self) -> list[Value]:
         """What holds of the carried tensors in every round."""
-        cursor = self.rows and self.call.counting.symbol(
-            None, lambda: self.builder.row(None, is_verbatim=False), cursor_of=self.rows
+        row = self.rows and self.call.counting.symbol(
+            None, lambda: self.builder.row(None, is_verbatim=False), counter_of=self.rows
         )
-        facts = list(self.call.inputs)
-        for _ in range(_MOST_TRIALS):
-            self.classifier.cursors, self.builder.roots = set(), []
-            arguments = self._arguments(facts, cursor)
-            results = self.classifier.visit(self.body, arguments)
-            self.sums = {i for i in range(len(facts)) if self._terms(i, arguments, results)}
+        carried = list(self.call.inputs)
+        for _ in range(_MOST_DRY_RUNS):
+            self.builder.memory(UsedCounters).clear()
+            self.builder.roots = []
+            arguments = self._arguments(carried, row)
+            results = self.call.visit(self.body, arguments)
+            self.sums = {i for i in range(len(carried)) if self._terms(i, arguments, results)}
             widened = [
-                self._widened(i, facts[i], arguments[i], results[i]) for i in range(len(facts))
+                self._widened(i, carried[i], arguments[i], results[i]) for i in range(len(carried))
             ]
-            is_settled = all(_is_same(*pair) for pair in zip(facts, widened, strict=True))
-            facts = widened
+            is_settled = all(_is_same(*pair) for pair in zip(carried, widened, strict=True))
+            carried = widened
             if is_settled:
                 self._verify(arguments, results)
-                return facts
+                return carried
         raise Unproven
 
     def _terms(self, index: int, arguments: list[Value], results: list[Value]) -> list[Value]:
         """What each round adds to this tensor, if it is a sum over rows."""
         total, first = arguments[index], self.call.inputs[index]
-        if self.kept[index] or index in self.counters or first.has_rows or not first.is_zeros:
+        if self.unchanged[index] or index in self.counters or first.has_rows or not first.is_zeros:
             return []
         terms = _added(results[index], total) or []
         if self.rows:
             return terms if all(t.is_local or not t.has_rows for t in terms) else []
         return (
             terms
-            if any(t.terms for t in terms) and all(t.terms or t.is_zeros for t in terms)
+            if any(map(SumOverRows.of, terms))
+            and all(SumOverRows.of(t) or t.is_zeros for t in terms)
             else []
         )
 
-    def _widened(self, index: int, fact: Value, argument: Value, result: Value) -> Value:
-        if self.kept[index] or index in self.sums or (self.rows and index in self.counters):
-            return fact
-        if fact.dtype == tf.variant:
-            if not result.items:
-                return fact
-            if not (fact.items or fact.is_new_list or not fact.source):
+    def _widened(self, index: int, value: Value, argument: Value, result: Value) -> Value:
+        if self.unchanged[index] or index in self.sums or (self.rows and index in self.counters):
+            return value
+        if value.dtype == tf.variant:
+            before, after = Items.of(value), Items.of(result)
+            if not after:
+                return value
+            if not (before or containers.is_new_list(value) or not value.source):
                 raise Unproven
-            items = result.items._replace(item=result.items.item or (fact.items or Items()).item)
-            return dataclasses.replace(result, items=items)
-        if result.axis != fact.axis or result.has_rows != fact.has_rows or result.pointer:
+            return result.knowing(replace(after, item=after.item or (before or Items()).item))
+        if result.axis != value.axis or result.has_rows != value.has_rows or result.pointer:
             raise Unproven
-        if fact.axis is not None and not sizes.same_layout(fact.rows, result.rows):
+        if value.axis is not None and not sizes.same_layout(value.rows, result.rows):
             raise Unproven
-        if fact.shape is None or result.shape is None or result.rank != fact.rank:
-            if fact.has_rows:
+        if value.shape is None or result.shape is None or result.rank != value.rank:
+            if value.has_rows:
                 raise Unproven
-            return dataclasses.replace(fact, shape=None)
+            return replace(value, shape=None)
         shape: Any = [
-            known if before == after or i == fact.axis else None
-            for i, (known, before, after) in enumerate(
-                zip(fact.dims, argument.dims, result.dims, strict=True)
+            known if old == new or i == value.axis else None
+            for i, (known, old, new) in enumerate(
+                zip(value.dims, argument.dims, result.dims, strict=True)
             )
         ]
-        return dataclasses.replace(fact, shape=tuple(shape))
+        return replace(value, shape=tuple(shape))
 
     def _verify(self, arguments: list[Value], results: list[Value]) -> None:
         views, ports = self.views, []
         for i, (argument, result) in enumerate(zip(arguments, results, strict=True)):
-            if self.kept[i] or (self.rows and i in self.counters):
+            if self.unchanged[i] or (self.rows and i in self.counters):
                 continue
             if i in self.sums:
                 terms = self._terms(i, arguments, results)
-                ports += [port for term in terms for port in term.terms or [views.true(term)]]
+                ports += [port for term in terms for port in self.call.parts_of_sum(term)]
             elif self.rows and not _is_own_row(result, argument):
                 raise Unproven
             else:
-                ports.append(self._carried(result))
+                ports.append(self._port_of(result))
         if not self.rows:
-            (test,) = self.classifier.visit(self.condition, arguments)
+            (test,) = self.call.visit(self.condition, arguments)
             ports.append(views.whole(test) if test.has_rows else views.true(test))
         own = set(self.builder.nodes)
         effects = [root for root in self.builder.roots if not root.is_check]
@@ -328,34 +234,40 @@ class _Proof:
         needed = ancestry([*(port.node for port in ports), *starts], own.__contains__)
         totals = {port.node for i in self.sums for port in [arguments[i].whole] if port}
         is_shared = not self.rows and any(_is_shared_draw(node) for node in needed & own)
-        if needed & totals or is_shared or len(self.classifier.cursors) > 1:
+        if needed & totals or is_shared or len(self.builder.memory(UsedCounters)) > 1:
             raise Unproven
         # The result of an earlier meet is handed to the `while` like any other input.
         if not all(n.is_verbatim or (n.kind is Kind.MEET and n not in own) for n in needed):
             raise Unproven
 
-    def _result(self, index: int, fact: Value, node: Node) -> Value:
+    def _result(self, index: int, value: Value, node: Node) -> Value:
         call, port = self.call, Port(node, index)
-        if self.kept[index]:
-            return fact
+        if self.unchanged[index]:
+            return value
         if self.rows and index in self.counters:
-            return self.views.of_entries(entries_array(self.rows), fact.dtype)
+            return self.views.of_entries(entries_array(self.rows), value.dtype)
         if index in self.sums:
-            return call.total([port], fact.shape, output=index)
-        if fact.dtype == tf.variant:
-            value = Value(fact.dtype, (), inside=port, items=fact.items, source=call)
-            return call.bound(value, node.inputs)
-        shape = refined(fact.shape and outside(call, fact.shape), call.op.outputs[index], fact.axis)
-        if fact.axis is None:
-            return self.views.alike(port, fact.dtype, shape)
-        return self.views.complete(Value(fact.dtype, shape, fact.axis, port, source=call))
+            return call.total([port], value.shape, output=index)
+        if value.dtype == tf.variant:
+            value = Value(value.dtype, (), inside=port, source=call)
+            return call.bound(value.knowing(Items.of(value)), node.inputs)
+        shape = refined(
+            value.shape and containers.outside(call, value.shape),
+            call.op.outputs[index],
+            value.axis,
+        )
+        if value.axis is None:
+            return self.views.alike(port, value.dtype, shape)
+        return self.views.complete(Value(value.dtype, shape, value.axis, port, source=call))
 
 
 def _holds_rows(value: Value) -> bool:
     if value.dtype != tf.variant:
         return value.has_rows
-    items = value.items or Items()
-    return items.along_rows or bool(items.item and _holds_rows(items.item)) or bool(value.content)
+    items = Items.of(value) or Items()
+    return (
+        items.along_rows or bool(items.item and _holds_rows(items.item)) or bool(Content.of(value))
+    )
 
 
 def _is_shared_draw(node: Node) -> bool:
@@ -365,31 +277,31 @@ def _is_shared_draw(node: Node) -> bool:
 
 def _is_same(first: Value, second: Value) -> bool:
     if first.dtype == tf.variant:
-        return _form(first) == _form(second)
+        return containers.form(first) == containers.form(second)
     return first.shape == second.shape
 
 
 def _added(value: Value, total: Value) -> list[Value] | None:
-    """The terms, if the value is `total` and some terms."""
+    """If the value is `total` plus some terms, returns those terms."""
     if value is total:
         return []
-    call = value.made_by("Add", "AddV2", "AddN")
-    for i, operand in enumerate(call.inputs if call else ()):
+    operands = call.inputs if (call := value.made_by("Add", "AddV2", "AddN")) else []
+    for i, operand in enumerate(operands):
         if (terms := _added(operand, total)) is not None:
-            return [*terms, *call.inputs[:i], *call.inputs[i + 1 :]]
+            return [*terms, *operands[:i], *operands[i + 1 :]]
     return None
 
 
 def _is_own_row(result: Value, argument: Value) -> bool:
     """In a loop over rows: whether a round leaves the other rows of this tensor as they were."""
-    if result is argument or result.made_by("TensorListPushBack", "TensorListPopBack"):
-        return result is argument or result.source.inputs[0] is argument
+    if result is argument:
+        return True
+    if call := result.made_by("TensorListPushBack", "TensorListPopBack"):
+        return call.inputs[0] is argument
     if call := result.made_by("TensorListSetItem"):
-        return bool(result.items and result.items.along_rows) and _is_own_row(
-            call.inputs[0], argument
-        )
+        return (Items.of(result) or Items()).along_rows and _is_own_row(call.inputs[0], argument)
     call = result.made_by("Add", "AddV2", "AddN")
-    others = [value for value in call.inputs if not value.is_one_row] if call else []
+    others = [value for value in call.inputs if not OneRow.of(value)] if call else []
     return len(others) == 1 and result.has_rows and _is_own_row(others[0], argument)
 
 

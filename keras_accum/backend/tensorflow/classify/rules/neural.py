@@ -2,7 +2,8 @@
 
 from keras_accum.backend.tensorflow.classify.axes import by_axes, table
 from keras_accum.backend.tensorflow.classify.call import Call
-from keras_accum.backend.tensorflow.classify.values import Unproven, Value
+from keras_accum.backend.tensorflow.classify.values import Value
+from keras_accum.plan.errors import Unproven
 
 
 def pool(call: Call) -> list[Value]:

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras_accum.backend.tensorflow.classify.axes import by_axes, right_aligned, table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.values import Value
-from keras_accum.backend.tensorflow.graph.actions import Own
+from keras_accum.backend.tensorflow.graph.traced_ops import Own
 
 
 def matmul(call: Call) -> list[Value]:

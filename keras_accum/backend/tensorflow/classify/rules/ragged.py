@@ -3,7 +3,9 @@
 Splits are a `Fence`. A loop has those of its micro-batch, counted from its own first entry.
 """
 
+import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -11,21 +13,29 @@ import tensorflow as tf
 from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import TRUE, is_contiguous
-from keras_accum.backend.tensorflow.classify.values import (
-    Fence,
-    Pointer,
-    Unproven,
-    Value,
-    entries_array,
-)
+from keras_accum.backend.tensorflow.classify.values import Fact, Pointer, Value, entries_array
 from keras_accum.backend.tensorflow.classify.views import Views
 from keras_accum.backend.tensorflow.graph import places
 from keras_accum.backend.tensorflow.graph.totals import Reduced
 from keras_accum.plan import sizes
+from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
 from keras_accum.plan.sizes import Dim, Size
 
 _VIEWS = ("ExpandDims", "Reshape")
+
+
+@dataclasses.dataclass(frozen=True)
+class RowSplits(Fact):
+    """The value is the row splits of a ragged tensor, which has so many rows and entries.
+
+    Attributes:
+        side: "both" for all splits, "starts" without the last, or "ends" without the first.
+    """
+
+    rows: Dim
+    entries: Dim
+    side: str = "both"
 
 
 def splits(views: Views, port: Port, dtype: tf.DType, rows: Dim, entries: Dim) -> Value:
@@ -34,27 +44,28 @@ def splits(views: Views, port: Port, dtype: tf.DType, rows: Dim, entries: Dim) -
         joined = views.whole(Value(dtype, (rows,), 0, lengths))
         return views.builder.once(lambda lengths: tf.pad(tf.cumsum(lengths), [[1, 0]]), joined)
 
-    return Value(dtype, (rows + 1,), inside=port, fence=Fence(rows, entries), rebuild=whole)
+    return Value(dtype, (rows + 1,), inside=port, rebuild=whole).knowing(RowSplits(rows, entries))
 
 
-def _side(call: Call, port: Port, fence: Fence, side: str) -> Value:
-    value = Value(call.op.outputs[0].dtype, (fence.rows,), 0, port, source=call)
+def _side(call: Call, port: Port, known: RowSplits, side: str) -> Value:
+    value = Value(call.op.outputs[0].dtype, (known.rows,), 0, port, source=call)
     # An end lies past its row, and so does the start of an empty row.
-    value.pointer, value.fence = Pointer(fence.entries, is_certain=False), fence._replace(side=side)
-    return value
+    pointer = Pointer(known.entries, is_certain=False)
+    return value.pointing(pointer).knowing(replace(known, side=side))
 
 
-def slice_fence(call: Call, kind: str, begin: Any, end: Any, stride: Any) -> list[Value]:
+def slice_splits(
+    call: Call, known: RowSplits, kind: str, begin: Any, end: Any, stride: Any
+) -> list[Value]:
     value = call.inputs[0]
-    assert value.fence
     if kind == "index" and begin in (0, -1) and not call.op.outputs[0].shape.rank:
-        number = entries_array(value.fence.entries if begin else 0)
+        number = entries_array(known.entries if begin else 0)
         return [call.views.of_entries(number, value.dtype, call)]
     sides = {(1, None): "ends", (None, -1): "starts", (0, -1): "starts"}
     if kind != "range" or stride != 1 or (begin, end) not in sides or call.type == "Slice":
         raise Unproven
     port = call.builder.row(call.copy, *map(call.views.local, call.inputs))
-    return [_side(call, port, value.fence, sides[begin, end])]
+    return [_side(call, port, known, sides[begin, end])]
 
 
 def _plain(value: Value) -> Value:
@@ -75,8 +86,8 @@ def _plain(value: Value) -> Value:
 def _between_splits(lengths: Value) -> Dim | None:
     """If these are the lengths of a ragged tensor's rows, the number of its entries."""
     difference = lengths.made_by("Sub")
-    ends, starts = (value.fence for value in difference.inputs) if difference else (None, None)
-    is_own = ends and (ends.side, starts) == ("ends", ends._replace(side="starts"))
+    ends, starts = map(RowSplits.of, difference.inputs) if difference else (None, None)
+    is_own = ends and (ends.side, starts) == ("ends", replace(ends, side="starts"))
     return ends.entries if ends and is_own else None
 
 
@@ -104,7 +115,12 @@ def are_lengths(value: Value) -> bool:
 def running_sum(call: Call) -> list[Value] | None:
     """`cumsum` of one integer for each row. Each micro-batch goes on from the sum before it."""
     numbers, builder = call.inputs[0], call.builder
-    if call.attribute("reverse") or call.is_paid or numbers.rank != 1 or not are_lengths(numbers):
+    if (
+        call.attribute("reverse")
+        or call.follows_whole
+        or numbers.rank != 1
+        or not are_lengths(numbers)
+    ):
         return None
     own, axis = map(call.views.true, call.inputs)
     before = call.counting.running(builder.row(tf.reduce_sum, own), numbers.dtype)
@@ -112,18 +128,18 @@ def running_sum(call: Call) -> list[Value] | None:
     return call.rows([own, axis, before], [numbers.dims], [0], add)
 
 
-def close_fence(call: Call) -> Value | None:
+def close_splits(call: Call) -> Value | None:
     """`concat([[0], ends])`, where `ends` are those of rows, or a running sum of their lengths."""
     first, *rest = call.inputs[:-1]
     if len(rest) != 1 or first.shape != (1,) or not first.is_zeros:
         return None
     ends, builder = rest[0], call.builder
     running = ends.made_by("Cumsum")
-    if ends.fence and ends.fence.side == "ends":
-        port, rows, entries = call.views.local(ends), ends.fence.rows, ends.fence.entries
+    if (known := RowSplits.of(ends)) and known.side == "ends":
+        port, rows, entries = call.views.local(ends), known.rows, known.entries
     elif running and not (running.attribute("exclusive") or running.attribute("reverse")):
         lengths = running.inputs[0]
-        if running.is_paid or not are_lengths(lengths):
+        if running.follows_whole or not are_lengths(lengths):
             return None
         port = builder.row(tf.cumsum, _as_lengths(call, lengths))
         rows, entries = lengths.rows, counted_by(call, lengths)
@@ -149,7 +165,7 @@ def repeated(call: Call) -> Dim | None:
     """`tf.repeat` selects by `sequence_mask(lengths, max(lengths))`, which keeps `sum(lengths)`."""
     less = call.inputs[0].before(*_VIEWS).made_by("Less")
     counter = less and less.inputs[0].made_by("Range")
-    if not counter or not counter.inputs[0].is_zeros or counter.inputs[2].constant != 1:
+    if not less or not counter or not counter.inputs[0].is_zeros or counter.inputs[2].constant != 1:
         return None
     longest, lengths = counter.inputs[1], less.inputs[1]
     while guard := longest.made_by("Maximum"):
@@ -165,7 +181,13 @@ def unpadded(call: Call, ids: Value) -> Value:
     picked = ids.made_by("GatherV2")
     padded = picked and picked.inputs[0].before("Reshape").made_by("RaggedTensorToTensor")
     pointer = padded and padded.inputs[1].pointer
-    if not pointer or ids.whole or ids.axis is None or not is_contiguous(pointer.target):
+    if (
+        not picked
+        or not pointer
+        or ids.whole
+        or ids.axis is None
+        or not is_contiguous(pointer.target)
+    ):
         return ids
     start = call.counting.span((sizes.parts_of(pointer.target) or ())[0])[0]
     port = call.builder.row(lambda at, by: at - tf.cast(by, at.dtype), call.views.true(ids), start)
@@ -221,12 +243,12 @@ def to_tensor(call: Call) -> list[Value]:
 
 def _by_splits(call: Call, values: Value, partitions: list[Value]) -> tuple[Dim, list[Port]]:
     """The rows, and for each ragged axis the micro-batch's lengths."""
-    fences = [value.fence for value in partitions if value.fence and value.axis is None]
-    inner = [*(fence.rows for fence in fences[1:]), values.rows]
-    if len(fences) != len(partitions) or [fence.entries for fence in fences] != inner:
+    levels = [own for v in partitions if (own := RowSplits.of(v)) and v.axis is None]
+    inner = [*(known.rows for known in levels[1:]), values.rows]
+    if len(levels) != len(partitions) or [known.entries for known in levels] != inner:
         raise Unproven
     ports = map(call.views.local, partitions)
-    return fences[0].rows, [call.builder.row(lambda s: s[1:] - s[:-1], port) for port in ports]
+    return levels[0].rows, [call.builder.row(lambda s: s[1:] - s[:-1], port) for port in ports]
 
 
 def _by_row_numbers(call: Call, values: Value, partitions: list[Value]) -> tuple[Dim, list[Port]]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -9,10 +10,11 @@ import tensorflow as tf
 from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import LOCAL, TRUE, WHOLE
-from keras_accum.backend.tensorflow.classify.values import Unproven, Value
-from keras_accum.backend.tensorflow.graph.actions import Own
+from keras_accum.backend.tensorflow.classify.values import Value, Wholeness
+from keras_accum.backend.tensorflow.graph.traced_ops import Own
 from keras_accum.backend.tensorflow.runtime import distribute
 from keras_accum.plan import sizes
+from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Kind, Port
 
 _STATELESS = {
@@ -36,17 +38,17 @@ def stateless(call: Call) -> list[Value]:
 
 def stateful(call: Call) -> list[Value]:
     """The same numbers from a counter of our own, so that a later loop can draw them again."""
-    builder, state, dims = call.builder, call.classifier.state, call.sizes(0)
+    builder, state, dims = call.builder, call.state, call.sizes(0)
     has_rows = call.is_local or any(map(sizes.parts_of, dims))
     if not has_rows or any(value.has_rows for value in call.inputs[1:]):
         return call.uncut([dims])
-    if builder.is_trial:
+    if builder.is_dry_run:
         if call.is_local:
             return call.uncut([dims])
         axis, ports = _axis(dims), [call.views.local(value) for value in call.inputs]
         return call.rows(ports, [dims], [axis], can_run_whole=False)
     counter = distribute.afresh(functools.partial(_counter, state.variables.values()))
-    handle = call.classifier.capture(counter.handle)
+    handle = call.state.capture(counter.handle)
     used = state.read(handle, tf.int64, ()).whole
     assert used
     numbers = 2**32 if call.is_local else sizes.product(dims)
@@ -55,7 +57,7 @@ def stateful(call: Call) -> list[Value]:
 
     def stream(used: tf.Tensor, *fresh: tf.Tensor) -> list[tf.Tensor]:
         key, high = seeds if any(seeds) else (fresh[0], number)
-        high += builder.salt
+        high += builder.target.seed_offset
         pair = tf.stack([tf.cast(key, "int64")]), tf.stack([used, high])
         return [*(tf.bitcast(tensor, "uint64") for tensor in pair), tf.constant(_PHILOX)]
 
@@ -90,22 +92,22 @@ def _draw(call: Call, kind: str, ports: list[Port], whole: Any) -> list[Value]:
         return getattr(tf.raw_ops, kind)(shape=shape, key=key, counter=counter, alg=alg, **more)
 
     def own_key() -> list[Port]:
-        return [builder.row(_salted, ports[0], builder.given(Kind.ROW, "ordinal")), *ports[1:]]
+        return [builder.row(_own_key, ports[0], builder.given(Kind.ROW, "ordinal")), *ports[1:]]
 
     if call.is_local:
-        if builder.is_trial:
+        if builder.is_dry_run:
             return call.uncut([dims])
         dims = [sizes.localized(dim) for dim in dims]
-        value = Value(dtype, tuple(dims), is_local=True, source=call)
-        value.inside = builder.row(Own(draw), counting.of(dims, LOCAL), *own_key())
-        call.weigh(value.inside.node, [value])
+        port = builder.row(Own(draw), counting.of(dims, LOCAL), *own_key())
+        value = Value(dtype, tuple(dims), inside=port, is_local=True, source=call)
+        call.weigh(port.node, [value])
         return [value]
     try:
         axis = _axis(dims)
     except Unproven:
         return call.uncut([dims])
     shape = counting.of(dims, TRUE, local_at=[axis])
-    if builder.in_xla or call.classifier.in_xla or counting.varies(*dims):
+    if builder.target.in_xla or call.scope.must_compile or counting.varies(*dims):
         # XLA has another generator, and padded shares have no place in one batch.
         return call.rows([shape, *own_key()], [dims], [axis], Own(draw), can_run_whole=False)
 
@@ -140,8 +142,8 @@ def _draw(call: Call, kind: str, ports: list[Port], whole: Any) -> list[Value]:
 
     port = counting.per_part(dims[axis], part, shape, around, *ports)
     (value,) = call.rows([port], [dims], [axis], tf.identity, can_run_whole=False)
-    value.whole, value.is_held = builder.once(draw, counting.of(dims, WHOLE), *whole()), True
-    return [value]
+    all_rows = builder.once(draw, counting.of(dims, WHOLE), *whole())
+    return [replace(value, whole=all_rows, wholeness=Wholeness.FROM_SIZES)]
 
 
 def _stretch(
@@ -169,7 +171,7 @@ def _stretch(
     return draw([skipped + length * width], key, counter, *rest)[skipped:]
 
 
-def _salted(key: tf.Tensor, ordinal: tf.Tensor) -> tf.Tensor:
+def _own_key(key: tf.Tensor, ordinal: tf.Tensor) -> tf.Tensor:
     return tf.bitcast(tf.bitcast(key, "int64") + tf.cast(ordinal, "int64") * _ODD, "uint64")
 
 

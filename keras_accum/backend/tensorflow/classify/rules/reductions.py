@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -10,9 +11,10 @@ from keras_accum.backend.tensorflow.classify.axes import by_axes, table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import LOCAL, WHOLE
 from keras_accum.backend.tensorflow.classify.rules.shapes import was_broadcast
-from keras_accum.backend.tensorflow.classify.values import Unproven, Value
+from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.graph.totals import Pooled, Reduced, wide
 from keras_accum.plan import sizes
+from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
 
 _WAYS = {"Sum", "Prod", "Max", "Min", "All", "Any"}
@@ -39,7 +41,7 @@ def _unbroadcast(call: Call) -> list[Value]:
     source = axes.made_by("BroadcastGradientArgs")
     if not source or not call.attribute("keep_dims"):
         raise Unproven
-    answers = was_broadcast(source, source.results.index(axes))
+    answers = was_broadcast(call.views, source, source.results.index(axes))
     names = [f"u{i}" if answer is None else i for i, (_, answer) in enumerate(answers)]
     output = [
         name if answer is False else f"r{name}"
@@ -67,15 +69,16 @@ def _mean(call: Call, axes: list[int], ports: list[Port], shape: Any) -> list[Va
         count = tf.cast(count, total.dtype)
         return tf.truncatediv(total, count) if dtype.is_integer else tf.cast(total / count, dtype)
 
-    result.whole = builder.once(divide, total, call.counting.of(count, WHOLE))
-    return [call.views.share_out(result)]
+    whole = builder.once(divide, total, call.counting.of(count, WHOLE))
+    return [call.views.share_out(replace(result, whole=whole))]
 
 
 def _variance(call: Call, axes: list[int], result: Value) -> Value | None:
     """`mean((x - mean(x))**2)` needs no second loop: moments can be merged."""
     squares = call.inputs[0].made_by("SquaredDifference")
-    mean = squares and squares.inputs[1].made_by("Mean")
-    if not mean or mean.inputs[0] is not squares.inputs[0] or not mean.attribute("keep_dims"):
+    if not squares or not (mean := squares.inputs[1].made_by("Mean")):
+        return None
+    if mean.inputs[0] is not squares.inputs[0] or not mean.attribute("keep_dims"):
         return None
     x, builder, shape = mean.inputs[0], call.builder, result.static_shape() or []
     is_wide = x.dtype in (tf.float32, tf.float64)
@@ -90,14 +93,13 @@ def _variance(call: Call, axes: list[int], result: Value) -> Value | None:
     width = sizes.product(result.dims)
     count = call.counting.of(sizes.product(x.dims[axis] for axis in axes), LOCAL)
     node = builder.row(moments, call.views.true(x), count, outputs=3, work=3 * x.bytes()).node
-    pooled = builder.meet(Pooled((3, width)), *(Port(node, i) for i in range(3)))  # type: ignore[arg-type]
+    pooled = builder.meet(Pooled((3, width)), *(Port(node, i) for i in range(3)))
 
     def variance(moments: tf.Tensor) -> tf.Tensor:
         """That of no rows at all is NaN, as any mean of none is."""
         return tf.reshape(tf.cast(moments[2] * (moments[0] / moments[0]), x.dtype), shape)
 
-    result.whole = builder.once(variance, pooled)
-    return result
+    return replace(result, whole=builder.once(variance, pooled))
 
 
 def arg_extreme(call: Call) -> list[Value]:

@@ -1,19 +1,28 @@
 """Ops that take a tensor's shape, change it, or make a tensor from one."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, right_aligned, table
 from keras_accum.backend.tensorflow.classify.call import Call
-from keras_accum.backend.tensorflow.classify.counting import TRUE, WHOLE
-from keras_accum.backend.tensorflow.classify.rules import lists
-from keras_accum.backend.tensorflow.classify.values import Pointer, Unproven, Value, entries_array
-from keras_accum.backend.tensorflow.graph import places
-from keras_accum.backend.tensorflow.graph.actions import Own
-from keras_accum.plan import sizes
+from keras_accum.backend.tensorflow.classify.counting import LOCAL, TRUE, WHOLE, View
+from keras_accum.backend.tensorflow.classify.rules import lists, ragged
+from keras_accum.backend.tensorflow.classify.values import (
+    Pointer,
+    TracedOp,
+    Value,
+    Wholeness,
+    entries_array,
+)
+from keras_accum.backend.tensorflow.classify.views import Views
+from keras_accum.backend.tensorflow.graph.traced_ops import Own
+from keras_accum.plan import errors, sizes
+from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
 from keras_accum.plan.sizes import Dim, Size
 
@@ -31,26 +40,27 @@ def _of_shape(function: Any) -> Any:
     return rule
 
 
-def _aligned(call: Call) -> list[tuple[Dim, Dim]]:
-    pairs = itertools.zip_longest(call.sizes(0)[::-1], call.sizes(1)[::-1], fillvalue=1)
-    return list(pairs)[::-1]
+def _aligned(views: Views, call: TracedOp) -> list[tuple[Dim, Dim]]:
+    """Pairs the lengths in the two shapes that the op takes, as broadcasting does."""
+    first, second = (list(views.entries(value).flat)[::-1] for value in call.inputs)
+    return list(itertools.zip_longest(first, second, fillvalue=1))[::-1]
 
 
 def broadcast_args(call: Call) -> list[Value]:
-    shape = [call.counting.broadcast(*pair) for pair in _aligned(call)]
+    shape = [call.counting.broadcast(*pair) for pair in _aligned(call.views, call)]
     return [call.views.of_entries(entries_array(shape), call.op.outputs[0].dtype)]
 
 
-def was_broadcast(call: Call, side: int) -> list[tuple[Dim, bool | None]]:
+def was_broadcast(views: Views, call: TracedOp, side: int) -> list[tuple[Dim, bool | None]]:
     """For one input of a `BroadcastGradientArgs`, each length and whether it is stretched."""
 
     def answer(ours: Dim, theirs: Dim) -> bool | None:
         if ours == 1 or ours == theirs or theirs == 1 or isinstance(ours, int):
             return ours == 1 and theirs != 1
-        fits = sizes.same_layout(ours, theirs) or call.counting.stretches_to(theirs, ours)
+        fits = sizes.same_layout(ours, theirs) or views.counting.stretches_to(theirs, ours)
         return False if fits else None
 
-    return [(pair[side], answer(pair[side], pair[1 - side])) for pair in _aligned(call)]
+    return [(pair[side], answer(pair[side], pair[1 - side])) for pair in _aligned(views, call)]
 
 
 def broadcast_gradient_args(call: Call) -> list[Value]:
@@ -62,7 +72,7 @@ def broadcast_gradient_args(call: Call) -> list[Value]:
         else call.builder.once(call.copy, *map(views.whole, call.inputs), outputs=2)
     )
     for side, tensor in enumerate(call.op.outputs):
-        answers = [answer for _, answer in was_broadcast(call, side)]
+        answers = [answer for _, answer in was_broadcast(views, call, side)]
         if None not in answers:
             results.append(
                 views.of_entries(
@@ -70,10 +80,8 @@ def broadcast_gradient_args(call: Call) -> list[Value]:
                 )
             )
             continue
-        value = Value(tensor.dtype, None, is_local=call.is_local, source=call)
-        value.whole = whole and Port(whole.node, side)
-        value.inside = Port(inside.node, side)
-        results.append(value)
+        ports = Port(inside.node, side), whole and Port(whole.node, side)
+        results.append(Value(tensor.dtype, None, None, *ports, is_local=call.is_local, source=call))
     return results
 
 
@@ -111,8 +119,7 @@ def reshape(call: Call) -> list[Value]:
     part = part or (call.views.local if pointer else call.views.true)(value)
     ports = part, call.counting.of(local, TRUE, local_at=[axis])
     (result,) = call.rows(ports, [shape], [axis], _on_int32(call))
-    result.pointer = pointer if part is value.inside else None
-    return [result]
+    return [result.pointing(pointer if part is value.inside else None)]
 
 
 def _on_int32(call: Call) -> Any:
@@ -157,8 +164,8 @@ def _rows_after_reshape(
     else:
         outer = sizes.quotient(before[0] * parts[0].outer, before[1])
         if outer is None:
-            if not growing and cut == 0 and target[0] in call.classifier.suspects:
-                call.views.reject_constant(value.rows, places.MaybeConstantRows)
+            if not growing and cut == 0 and target[0] == call.builder.target.micro_batch_size:
+                call.views.reject_constant(value.rows, errors.MaybeConstantRows)
             raise Unproven
         parts = (parts[0]._replace(outer=outer),)
 
@@ -169,9 +176,9 @@ def _rows_after_reshape(
 
     if growing and len(parts) == 1:
         (wanted, *others), ours = sizes.parts_of(target[axis]) or (), parts[0]
-        if wanted.space is not ours.space and not others and ours.outer == 1:
+        if wanted.group is not ours.group and not others and ours.outer == 1:
             return axis, target[axis], call.views.realigned(value, target[axis], widths())
-        inner = sizes.quotient(target[axis], ours.outer * Size.of(ours.space))
+        inner = sizes.quotient(target[axis], ours.outer * Size.of(ours.group))
         if inner is None or sizes.grows(inner):
             raise Unproven
         return axis, sizes.laid_out([ours._replace(inner=inner)]), None
@@ -261,8 +268,7 @@ def tile(call: Call) -> list[Value]:
     part = (call.views.local if pointer else call.views.true)(value)
     times = call.counting.of(multiples, TRUE, call.inputs[1].dtype, local_at=growing)
     (result,) = call.rows([part, times], [shape], [axis])
-    result.pointer = pointer
-    return [result]
+    return [result.pointing(pointer)]
 
 
 def _repeated(rows: Dim, times: Dim) -> Dim:
@@ -322,7 +328,26 @@ def from_shape(call: Call) -> list[Value]:
 def like(call: Call) -> list[Value]:
     if call.inputs[0].dtype == tf.variant:
         return lists.zeros_like(call)
-    return [call.filled(call.inputs[0], tf.zeros if call.type == "ZerosLike" else tf.ones)]
+    return [filled(call, call.inputs[0], tf.zeros if call.type == "ZerosLike" else tf.ones)]
+
+
+def filled(call: Call, like: Value, fill: Callable[..., tf.Tensor]) -> Value:
+    """Makes a tensor from the shape of `like` alone, so that no later loop needs `like` for it."""
+    if ragged.RowSplits.of(like) and like.axis is None:
+        raise Unproven
+
+    def make(view: View) -> Port:
+        shape = call.counting.of(list(like.dims), view)
+        action = functools.partial(fill, dtype=like.dtype)
+        return call.builder.compute(action, shape, sizes=(like.bytes(),))
+
+    value = Value(like.dtype, like.dims, like.axis, is_local=like.is_local, source=call)
+    if like.has_rows or any(symbol.inside for symbol in sizes.symbols_of(like.dims)):
+        value = replace(value, inside=make(LOCAL if like.has_rows else TRUE))
+    if like.is_local:
+        return value
+    wholeness = Wholeness.NEEDS_LOOP if like.axis is None else Wholeness.FROM_SIZES
+    return replace(value, whole=make(WHOLE), wholeness=wholeness)
 
 
 def range_(call: Call) -> list[Value]:
@@ -338,8 +363,7 @@ def range_(call: Call) -> list[Value]:
     if length is None or not sizes.parts_of(length) or not sizes.parts_of(limit):
         return call.uncut([[length]])
     (result,) = call.rows([call.views.local(value) for value in call.inputs], [[length]], [0])
-    result.pointer = Pointer(length * step, stride=step)
-    return [result]
+    return [result.pointing(Pointer(length * step, stride=step))]
 
 
 def one_hot(call: Call) -> list[Value]:

@@ -15,10 +15,11 @@ import tensorflow as tf
 from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, same_pointer, table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import TRUE, WHOLE
-from keras_accum.backend.tensorflow.classify.rules import loops, ragged
-from keras_accum.backend.tensorflow.classify.values import Pointer, Unproven, Value
+from keras_accum.backend.tensorflow.classify.rules import ragged, single_rows
+from keras_accum.backend.tensorflow.classify.values import Pointer, Value
 from keras_accum.backend.tensorflow.graph.places import is_within
 from keras_accum.plan import sizes
+from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
 from keras_accum.plan.sizes import Dim
 
@@ -43,8 +44,8 @@ def concat(call: Call) -> list[Value]:
     values = call.inputs[:-1]
     rank = values[0].rank
     (axis,) = call.axes(len(values), rank)
-    if fence := ragged.close_fence(call):
-        return [fence]
+    if splits := ragged.close_splits(call):
+        return [splits]
     dims = [value.dims[axis] for value in values]
     if all(value.axis != axis for value in values):
         names = _but(rank, axis)
@@ -62,8 +63,7 @@ def concat(call: Call) -> list[Value]:
         pointer = None
     ports = [(call.views.local if pointer else call.views.true)(value) for value in call.inputs]
     (result,) = call.rows(ports, [shape], [axis])
-    result.pointer = pointer
-    return [result]
+    return [result.pointing(pointer)]
 
 
 def _pointer_among(call: Call, values: Sequence[Value], axis: int, dims: Sequence[Dim]) -> Any:
@@ -285,16 +285,16 @@ def _sliced(call: Call, dims: Sequence[Dim], axis: int | None) -> tuple[list[Cut
 def slice_(call: Call) -> list[Value]:
     value, axis = call.inputs[0], call.inputs[0].axis
     cuts, shape, places = _sliced(call, value.dims, axis)
-    if value.fence and axis is None and len(shape) <= 1:
-        return ragged.slice_fence(call, cuts[0].kind, *cuts[0][2:])
+    if (splits := ragged.RowSplits.of(value)) and axis is None and len(shape) <= 1:
+        return ragged.slice_splits(call, splits, cuts[0].kind, *cuts[0][2:])
     if len(shape) == len(cuts) and all(map(Cut.is_all, cuts, value.dims)):
         return [value]
     if axis is None:
         return call.uncut([shape])
-    if loops.is_one_row(call, cuts[axis].kind, *cuts[axis][2:], value.rows):
+    if single_rows.is_one_row(call, cuts[axis].kind, *cuts[axis][2:], value.rows):
         if axis in places:
             shape[places[axis]] = 1
-        return loops.one_row(call, shape, [value.inside, *_bounds_at_cursor(call, cuts[axis])])
+        return single_rows.one_row(call, shape, [value.inside, *_bounds_at_row(call, cuts[axis])])
     # Where it does not know the number of images, Keras takes it to be 1.
     if cuts[axis].kind == "index" and is_within(call.op, "elastic_transform"):
         call.views.reject_constant(value.rows)
@@ -314,11 +314,10 @@ def slice_(call: Call) -> list[Value]:
             taken = [columns[begin]] if kind == "index" else columns[begin:end:stride]  # type: ignore[index]
             pointer = _column(value, column, taken, places.get(column))
     (result,) = call.rows([part, *bounds], [shape], [places[axis]])
-    result.pointer = pointer
-    return [result]
+    return [result.pointing(pointer)]
 
 
-def _bounds_at_cursor(call: Call, cut: Cut) -> list[Port]:
+def _bounds_at_row(call: Call, cut: Cut) -> list[Port]:
     """What must be verbatim about the bounds, besides the row's own number."""
     indices = (1, 2) if call.type == "Slice" else (1, 2, 3)
     others = [dim for i in indices for at, dim in enumerate(call.sizes(i)) if at != cut.at]
@@ -333,9 +332,9 @@ def unslice(call: Call) -> list[Value]:
     growing = [i for i, dim in enumerate(dims) if sizes.grows(dim)]
     if len(growing) != 1 or not sizes.parts_of(rows := dims[axis := growing[0]]):
         return call.uncut([dims])
-    if is_gradient and loops.is_one_row(call, cuts[axis].kind, *cuts[axis][2:], rows):
-        ports = [call.views.true(piece), *_bounds_at_cursor(call, cuts[axis])]
-        return loops.in_one_row(call, dims, axis, ports)
+    if is_gradient and single_rows.is_one_row(call, cuts[axis].kind, *cuts[axis][2:], rows):
+        ports = [call.views.true(piece), *_bounds_at_row(call, cuts[axis])]
+        return single_rows.in_one_row(call, dims, axis, ports)
     with contextlib.suppress(Unproven), call.builder.attempt():
         if axis not in places:
             raise Unproven

@@ -4,8 +4,9 @@ from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import TRUE, is_contiguous
 from keras_accum.backend.tensorflow.classify.rules.indexing import pointing
-from keras_accum.backend.tensorflow.classify.values import Unproven, Value
+from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.plan import sizes
+from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
 from keras_accum.plan.sizes import Dim
 
@@ -45,8 +46,7 @@ def matmul(call: Call) -> list[Value]:
 def reorder(call: Call) -> list[Value]:
     ports, _ = _parts(call, 0, 1, 2)
     indices, values = call.rows(ports, [call.inputs[0].dims, call.inputs[0].dims[:1]], [0, 0])
-    indices.pointer = call.inputs[0].pointer
-    return [indices, values]
+    return [indices.pointing(call.inputs[0].pointer), values]
 
 
 def dense_entrywise(call: Call) -> list[Value]:

@@ -4,9 +4,9 @@ With rows in and rows out it is trusted to treat each row by itself. Its results
 they might not come out the same again.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -15,30 +15,32 @@ from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import LOCAL
 from keras_accum.backend.tensorflow.classify.rules import entrywise
-from keras_accum.backend.tensorflow.classify.values import Unproven, Value
+from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.classify.views import refined, static_shape
 from keras_accum.backend.tensorflow.runtime import tf_internals
 from keras_accum.plan import sizes
+from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
+from keras_accum.plan.report import Reason
 
 
 def trusted(call: Call) -> list[Value]:
     python = call.type == "EagerPyFunc" and tf_internals.python_function(call.attribute("token"))
     if python and python.gradient_of:
-        if (tapes := call.classifier.taped.get(python.gradient_of)) is None:
+        if (tapes := call.builder.memory(_TapesByToken).get(python.gradient_of)) is None:
             raise Unproven
         return tapes.backward(call)
     shapes = [refined(None, t, None) for t in call.outputs] if call.is_local else _with_rows(call)
     ports = call.in_block() if call.is_local else list(map(call.views.true, call.inputs))
-    if python and python.is_differentiated and not call.builder.is_trial:
+    if python and python.is_differentiated and not call.builder.is_dry_run:
         tapes = _Tapes(call, python.function)
-        call.builder.put(call.classifier.taped, call.attribute("token"), tapes)
+        call.builder.put(call.builder.memory(_TapesByToken), call.attribute("token"), tapes)
         node = tapes.forward(ports).node
     elif call.is_local:
         raise Unproven
     else:
         node = call.in_loop(ports).node
-    call.builder.note("trusted", Port(node))
+    call.builder.note(Reason.UNSEEN, Port(node))
     values = [
         Value(tensor.dtype, shape, inside=Port(node, i), is_local=call.is_local, source=call)
         for i, (tensor, shape) in enumerate(zip(call.outputs, shapes, strict=True))
@@ -50,7 +52,7 @@ def _with_rows(call: Call) -> list[Any]:
     """The results' shapes, if the call has rows in and out."""
     cut = [value for value in call.inputs if value.has_rows]
     # A count of rows could mean the micro-batch's or the batch's.
-    if not cut or call.is_paid or any(value.counts_rows for value in call.inputs):
+    if not cut or call.follows_whole or any(value.counts_rows for value in call.inputs):
         raise Unproven
     rows = cut[0].rows
     if any(value.axis != 0 or not sizes.same_layout(value.rows, rows) for value in cut):
@@ -97,7 +99,7 @@ def _checked(call: Call, value: Value) -> Value:
     if shape[-1] is ...:
         shape = shape[0], None
         port = call.builder.row(lambda tensor: tf.reshape(tensor, [tf.shape(tensor)[0], -1]), port)
-    return dataclasses.replace(value, shape=shape, axis=0, inside=port)
+    return replace(value, shape=shape, axis=0, inside=port)
 
 
 class _Tapes:
@@ -146,6 +148,10 @@ class _Tapes:
             else call.total([Port(node, i)], like.shape, output=i)
             for i, like in enumerate(self._call.inputs)
         ]
+
+
+class _TapesByToken(dict[bytes, _Tapes]):
+    """The differentiated calls of `tf.py_function`. A gradient names its call by a token."""
 
 
 RULES = table({trusted: "PyFunc PyFuncStateless EagerPyFunc"})

@@ -6,53 +6,48 @@ import functools
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_accum._support import hooks, keras_internals, messages
-from keras_accum.backend.tensorflow.classify.builder import Builder
-from keras_accum.backend.tensorflow.classify.call import Call
-from keras_accum.backend.tensorflow.classify.inputs import Signature
-from keras_accum.backend.tensorflow.classify.values import Value
+from keras_accum._support import causes, keras_internals, messages
+from keras_accum._support.aliases import Data, Run
+from keras_accum._support.causes import SPLIT, Cause
+from keras_accum.backend.tensorflow.classify.builder import Target
+from keras_accum.backend.tensorflow.classify.classifier import Classified, classify
+from keras_accum.backend.tensorflow.classify.state import written_by
+from keras_accum.backend.tensorflow.classify.values import TracedOp, Value
 from keras_accum.backend.tensorflow.graph import markers, places
-from keras_accum.backend.tensorflow.graph.actions import nested_ops
-from keras_accum.backend.tensorflow.runtime import batching, distribute, tf_internals
-from keras_accum.backend.tensorflow.runtime.capture import batch_norms
-from keras_accum.backend.tensorflow.schedule import scheduler
+from keras_accum.backend.tensorflow.graph.traced_ops import nested_ops
+from keras_accum.backend.tensorflow.runtime import batching, distribute, keras_on_tf, tf_internals
 from keras_accum.backend.tensorflow.schedule.findings import finding
 from keras_accum.backend.tensorflow.steps.across import scaling
-from keras_accum.backend.tensorflow.steps.across.scaling import FIXED_ROWS, ONE, Factor, Fault
+from keras_accum.backend.tensorflow.steps.across.scaling import FIXED_ROWS, ONE, Factor, Fault, Flaw
 from keras_accum.backend.tensorflow.steps.weighing.terms import ROWS, SUM, watching_losses
 from keras_accum.backend.tensorflow.trace import blocks, tracing
+from keras_accum.backend.tensorflow.trace.signature import Signature
 from keras_accum.models import model_state
-from keras_accum.models.step import Run, has_own_step, is_keras, running, wrappers
-from keras_accum.optimizer import accumulator_of
-from keras_accum.window.sums import is_overwritten
-
-if TYPE_CHECKING:
-    from keras_accum.backend.tensorflow.steps.across.step import AcrossSteps
+from keras_accum.models.step import Step, has_own_step, is_keras, running, wrappers
+from keras_accum.plan import errors
+from keras_accum.statistics.norm_layers import batch_norms
+from keras_accum.window.accumulator import Accumulator, accumulator_of
+from keras_accum.window.variables import is_overwritten
 
 # A basis beside `ROWS`, `SUM` and the number of a Keras loss: what `count_samples` counts.
 SAMPLES = "samples"
-_SPLIT = "Compile with `micro_batch_size`, which is exact."
-MIXED_TERMS = (
-    "The loss has terms that are averaged over different things, such as outputs with different "
-    "masks, or a sum beside a mean. Across steps a micro-batch has one weight, that of the first "
-    f"term, so the update may not be the large batch's. {_SPLIT}"
-)
-_FAULTS = {
-    "mixes": "An op mixes rows{layer}: {op}. Its result for one depends on the others, and across "
-    "steps it sees only a micro-batch. {fix}",
-    "nonlinear": "The step couples rows: {op} is not linear in a sum or a mean over them, such as "
-    "a loss or a gradient. Across steps it acts on each micro-batch's own, so the update is not "
-    "the large batch's. {fix}",
-    "padded": "A mean ({op}) includes the padding up to the batch's longest row, and a micro-batch "
-    "may have less of that. Mask the padding, or pad to a fixed length. {fix}",
-    "updated": "A gradient depends on weights that the step has just updated (at {place}). Across "
-    "steps they move only once per window, so the update is not the large batch's. {fix}",
+
+_PROBLEMS = {
+    Flaw.MIXES_ROWS: "An op mixes rows{layer}: {op}. Its result for one depends on the others, and "
+    "across steps it sees only a micro-batch.",
+    Flaw.NONLINEAR: "The step couples rows: {op} is not linear in a sum or a mean over them, such "
+    "as a loss or a gradient. Across steps it acts on each micro-batch's own, so the update is not "
+    "the large batch's.",
+    Flaw.PADDED: "A mean ({op}) includes the padding up to the batch's longest row, and a "
+    "micro-batch may have less of that. Mask the padding, or pad to a fixed length.",
+    Flaw.UPDATED: "A gradient depends on weights that the step has just updated (at {place}). "
+    "Across steps they move only once per window, so the update is not the large batch's.",
 }
 _LOSS_SCOPE = re.compile(r"accum\.loss\.(\d+)\.")
 
@@ -66,7 +61,7 @@ class Diagnosis:
     """
 
     bases: list[Any] = dataclasses.field(default_factory=list)
-    causes: list[str] = dataclasses.field(default_factory=list)
+    causes: list[Cause] = dataclasses.field(default_factory=list)
     obstacle: str | None = None
 
     @property
@@ -77,14 +72,14 @@ class Diagnosis:
         return self.bases[number] if number < len(self.bases) else None
 
 
-def diagnose(step: "AcrossSteps", method: Run, shares: Sequence[Any]) -> Diagnosis:
+def diagnose(step: Step, method: Run, shares: Sequence[Data], counts_samples: bool) -> Diagnosis:
     """Analyses the step and says what it finds. Runs across replicas."""
     if step.model.run_eagerly and not has_own_step(step.model):
         found = Diagnosis(obstacle="the model runs eagerly")
     else:
         try:
             with model_state.keeping_pythons_generators():
-                found = analyse(step.model, method, shares, step.counter.is_users)
+                found = analyse(step.model, method, shares, counts_samples)
         except Exception:
             text = "keras_accum: The diagnosis failed, and training goes on without it. %s"
             messages.logger.warning(text, messages.OUR_BUG, exc_info=True)
@@ -92,12 +87,19 @@ def diagnose(step: "AcrossSteps", method: Run, shares: Sequence[Any]) -> Diagnos
     for cause in found.causes:
         step.messages.warn(cause)
     if found.obstacle:
-        step.messages.notice(
-            f"`train_step` cannot be analysed, because {found.obstacle}. So it is not known "
-            "whether a window gives the large batch's update. `keras_accum.verify` can tell.",
-            "not analysed",
-        )
+        step.obstacle = found.obstacle
+        advice = "`keras_accum.verify` can tell."
+        step.messages.notice(f"{causes.not_analysed(found.obstacle)} {advice}", "not analysed")
     return found
+
+
+def mixed_terms(details: str = "") -> Cause:
+    return Cause(
+        "The loss has terms that are averaged over different things, such as outputs with "
+        "different masks, or a sum beside a mean. Across steps a micro-batch has one weight, that "
+        f"of the first term, so the update may not be the large batch's.{details}",
+        (SPLIT,),
+    )
 
 
 @dataclasses.dataclass
@@ -122,7 +124,7 @@ def analyse(
             in_stock.pop()
 
     def receive(
-        accumulator: Any, _: Any, gradients: Sequence[Any], variables: Sequence[Any], weight: Any
+        accumulator: Accumulator, gradients: Sequence[Any], variables: Sequence[Any], weight: Any
     ) -> None:
         pairs = [
             pair for pair in zip(gradients, variables, strict=True) if not is_overwritten(pair[1])
@@ -130,11 +132,14 @@ def analyse(
         tensors = [
             tf.convert_to_tensor(getattr(gradient, "values", gradient)) for gradient, _ in pairs
         ]
-        handles = [keras_internals.tf_variable(variable).handle for _, variable in pairs]
+        handles = [keras_on_tf.tf_variable(variable).handle for _, variable in pairs]
         markers.mark("update", [*tensors, *handles], len(applies))
         applies.append(
             _Apply(
-                weight is not None, accumulator.reduction == "sum", any(in_stock), id(accumulator)
+                weight is not None,
+                accumulator.options.reduction == "sum",
+                any(in_stock),
+                id(accumulator),
             )
         )
 
@@ -148,22 +153,18 @@ def analyse(
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(running(model, inherited))
-            stack.enter_context(blocks.marking(model, lambda _: True))
-            for layer in batch_norms(model):
-                stock, sketch = keras.layers.BatchNormalization, functools.partial(_sketch, layer)
-                stack.enter_context(hooks.intercept(layer, "call", sketch, stock))
+            stack.enter_context(blocks.marking(model, lambda _: blocks.Normalizing.SKETCHED))
             stack.enter_context(watching_losses(model, name))
             for accumulator in map(accumulator_of, wrappers(model)):
-                hook = functools.partial(receive, accumulator)
-                stack.enter_context(hooks.intercept(accumulator, "receive", hook))
+                stack.enter_context(accumulator.redirected(functools.partial(receive, accumulator)))
             return method(data)
 
     try:
         signature = Signature.of(shares)
-    except places.Refused:
+    except errors.Refused:
         return Diagnosis(obstacle="its inputs have different numbers of rows")
     rows = [batching.lengths(share) for share in shares]
-    suspects = {
+    row_counts = {
         n * k
         for own in rows
         for n in own
@@ -172,30 +173,19 @@ def analyse(
     }
     try:
         function = tracing.trace(model, step, signature)
-        with messages.blaming_us(places.Refused, places.ConstantRows):
-            classifier, _ = scheduler.classified(function, signature, Builder(1, False))
+        with messages.blaming_us(errors.Refused, errors.ConstantRows):
+            classified = classify(function, signature, Target())
     except messages.OurBug:
         raise
     except Exception as error:
         return Diagnosis(causes=list(_stateful(model)), obstacle=places.why_untraceable(error))
-    return _Analysis(model, classifier, suspects, counts_samples).diagnosis(applies)
+    return _Analysis(model, classified, row_counts, counts_samples).diagnosis(applies)
 
 
-def _sketch(layer: keras.Layer, _: Any, inputs: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
-    """A pooled layer is trusted, so any row op on its weights will do, and is quicker to trace."""
-    weights = list(map(tf.convert_to_tensor, layer.trainable_weights))
-    if not weights:
-        return tf.identity(inputs)
-    shift, trailing = tf.cast(tf.add_n(weights), inputs.dtype), ~layer.axis % inputs.shape.rank
-    if trailing:
-        return inputs + tf.reshape(shift, [-1, *[1] * trailing])
-    return tf.nn.bias_add(inputs, shift)
-
-
-def _stateful(model: keras.Model) -> Iterator[str]:
+def _stateful(model: keras.Model) -> Iterator[Cause]:
     for layer in keras_internals.all_layers(model):
         if isinstance(layer, keras.layers.RNN) and layer.stateful:
-            yield (
+            yield Cause(
                 f"Layer '{layer.name}' is stateful, so each micro-batch goes on from the one "
                 "before it, and a window is not one large batch. Use `stateful=False` if it "
                 "should be."
@@ -204,37 +194,42 @@ def _stateful(model: keras.Model) -> Iterator[str]:
 
 class _Analysis:
     def __init__(
-        self, model: keras.Model, classifier: Any, suspects: Any, counts_samples: bool
+        self,
+        model: keras.Model,
+        classified: Classified,
+        row_counts: Collection[int],
+        counts_samples: bool,
     ) -> None:
-        self.model, self.classifier, self.counts_samples = model, classifier, counts_samples
-        self.scaling = scaling.Scaling(classifier, suspects)
-        self.causes: dict[Any, str] = {}
+        self.model, self.classified, self.counts_samples = model, classified, counts_samples
+        self.scaling = scaling.Scaling(classified, row_counts)
+        self.causes: dict[Hashable, Cause] = {}
 
     def where(self, op: tf.Operation) -> str:
-        return str(finding(self.model, op, ""))
+        return str(finding(self.model, op))
 
     def diagnosis(self, applies: Sequence[_Apply]) -> Diagnosis:
         bases: list[Any] = [None] * len(applies)
-        for call in self.classifier.calls:
+        for call in self.classified.calls:
             marker = markers.marker_of(call.op)
             if marker and marker.kind == "update":
                 bases[marker.number] = self._basis(call, applies[marker.number])
         if len({apply.place for apply in applies}) < len(applies):
-            self.causes["twice"] = (
+            self.causes["twice"] = Cause(
                 "The step applies one optimizer several times, and each time counts as another "
-                f"micro-batch of its window. {_SPLIT}"
+                "micro-batch of its window.",
+                (SPLIT,),
             )
         self._check_writes()
         return Diagnosis(bases, list(self.causes.values()))
 
     def _fault(self, fault: Fault) -> None:
         op = places.forward_of(fault.op)
-        found = finding(self.model, op, "")
+        found = finding(self.model, op)
         layer = f" ('{found.layer}')" if found.layer else ""
-        words = {"op": found, "layer": layer, "place": places.place_of(op), "fix": _SPLIT}
-        self.causes.setdefault(fault.kind, _FAULTS[fault.kind].format(**words))
+        words = {"op": found, "layer": layer, "place": places.place_of(op)}
+        self.causes.setdefault(fault.kind, Cause(_PROBLEMS[fault.kind].format(**words), (SPLIT,)))
 
-    def _basis(self, call: Call, apply: _Apply) -> Any:
+    def _basis(self, call: TracedOp, apply: _Apply) -> Any:
         gradients = [
             value for value in call.inputs if value.dtype != tf.resource and not value.is_zeros
         ]
@@ -248,7 +243,7 @@ class _Analysis:
                 # A sparse gradient still has its rows, which the window sums.
                 (sums if term.total or value.has_rows else others).add(term.factor)
         if sums == {frozenset([(FIXED_ROWS, -1)])} and not (apply.is_weighed or apply.is_summed):
-            self.causes["fixed"] = (
+            self.causes["fixed"] = Cause(
                 "The loss is a sum that is divided by a constant number of rows, where the large "
                 "batch would have more. It is taken for a mean. Use `keras.ops.mean`, or divide "
                 "by `keras.ops.shape(x)[0]`."
@@ -265,22 +260,23 @@ class _Analysis:
         ]
         totals = [count for count in counts if isinstance(count, Value)]
         if counts:
-            op = min((t.source.op for t in totals), key=places.is_gradient, default=call.op)
-            self.causes["product"] = (
+            op = min((t.op for t in totals), key=places.is_gradient, default=call.op)
+            self.causes["product"] = Cause(
                 f"A sum or a mean over the rows ({self.where(op)}) is multiplied or divided by "
                 "another, as in a Dice loss or a product of means. That couples rows, so the "
-                f"update is not the large batch's. {_SPLIT}"
+                "update is not the large batch's.",
+                (SPLIT,),
             )
         elif others - {ONE} or len(sums) > 1 or (sums == {ONE} and others and not apply.is_stock):
             if not (apply.is_summed and apply.is_stock):
-                self.causes["mixed"] = MIXED_TERMS + self._divisors(sums)
+                self.causes["mixed"] = mixed_terms(self._divisors(sums))
         elif sums:
             return self._single(dict(sums.pop()), apply)
         return None
 
     def _divisors(self, sums: set[Factor]) -> str:
         counts = [count for factor in sums for count, _ in factor if isinstance(count, Value)]
-        places = sorted({self.where(count.source.op) for count in counts})
+        places = sorted({self.where(count.op) for count in counts})
         return f" The counts come from {' and '.join(places)}." if places else ""
 
     def _single(self, factor: dict[Any, int], apply: _Apply) -> Any:
@@ -288,54 +284,45 @@ class _Analysis:
         if not factor:
             return SUM
         (count,) = factor
-        if count is self.classifier.views.counting.batch:
+        if count is self.classified.batch:
             return ROWS
         is_total = isinstance(count, Value)
-        if (
-            is_total
-            and (found := _LOSS_SCOPE.search(count.source.op.name))
-            and not self._is_users(count)
-        ):
+        if is_total and (found := _LOSS_SCOPE.search(count.op.name)) and not self._is_users(count):
             return int(found[1])
         if not (self.counts_samples or apply.is_weighed or apply.is_summed):
-            where = f" ({self.where(count.source.op)})" if is_total else self._selection()
-            self.causes["count"] = (
+            where = f" ({self.where(count.op)})" if is_total else self._selection()
+            self.causes["count"] = Cause(
                 f"The loss is divided by a count of its own{where}, as a mean over tokens is, but "
-                "micro-batches are weighed by their rows. Override `count_samples` to return that "
-                f"count. Or compile with `micro_batch_size`, which is exact."
+                "micro-batches are weighed by their rows.",
+                ("override `count_samples` to return that count", SPLIT),
             )
         return SAMPLES
 
     def _is_users(self, count: Value) -> bool:
         """Within a Keras loss, only its reduction's count is watched."""
         base, stock = map(inspect.getfile, (keras.Loss, keras.losses.Dice))
-        frames = [frame.filename for frame in count.source.op.traceback.get_user_frames()]
+        frames = [frame.filename for frame in count.op.traceback.get_user_frames()]
         inner = frames[len(frames) - frames[::-1].index(base) :] if base in frames else frames
         return stock in inner or places.has_users_frame(inner)
 
     def _selection(self) -> str:
         calls = [
-            call for call in self.classifier.calls if call.type in ("Where", "DynamicPartition")
+            call for call in self.classified.calls if call.type in ("Where", "DynamicPartition")
         ]
         return f" ({self.where(calls[-1].op)})" if calls else ""
 
     def _check_writes(self) -> None:
-        model, variables = self.model, self.classifier.state.variables
+        model, variables = self.model, self.classified.variables
         accumulators = [accumulator_of(optimizer) for optimizer in wrappers(model)]
         signals = _handles(v for a in accumulators for v in (a.updated, a.window.pending))
         statistics = _handles(
             v for layer in batch_norms(model) for v in layer.non_trainable_weights
         )
         harmless = statistics | _handles(a.loss_scale.outstanding for a in accumulators)
-        harmless |= _handles([*keras_internals.seed_states(model), *keras_internals.global_seeds()])
-        harmless |= _handles(
-            v
-            for layer in keras_internals.all_layers(model)
-            for v in keras_internals.metric_variables(layer)
-        )
+        harmless |= _handles([*model_state.seeds(model), *model_state.metric_variables(model)])
         compiled = _handles(keras_internals.compiled_metric_variables(model))
         gated = {value for value, variable in variables.items() if id(variable.handle) in signals}
-        for call in self.classifier.calls:
+        for call in self.classified.calls:
             is_gated = not gated.isdisjoint([*call.inputs, *call.selectors])
             if is_gated:
                 gated.update(result for result in call.results if result not in call.inputs)
@@ -346,30 +333,33 @@ class _Analysis:
                 or markers.is_marker(call.op)
             ):
                 continue
-            for handle in self.classifier.state.writes(call.op, call.inputs):
+            for handle in written_by(call.op, call.inputs, variables):
                 key = id(variables[handle].handle) if handle in variables else None
                 if key in compiled:
                     self._check_metric(call)
                 elif key not in harmless and not call.type.startswith("Rng"):
                     self._assigned(call)
 
-    def _check_metric(self, call: Call) -> None:
+    def _check_metric(self, call: TracedOp) -> None:
         form = self.scaling.of_result(call.inputs[-1])
         is_ratio = not isinstance(form, Fault) and any(
             isinstance(c, Value) for t in form for c, _ in t.factor
         )
-        if is_ratio or (isinstance(form, Fault) and form.kind != "updated" and not self.causes):
+        if is_ratio or (
+            isinstance(form, Fault) and form.kind is not Flaw.UPDATED and not self.causes
+        ):
             op = (
                 form.op
                 if isinstance(form, Fault)
-                else next(c for t in form for c, _ in t.factor if isinstance(c, Value)).source.op
+                else next(c for t in form for c, _ in t.factor if isinstance(c, Value)).op
             )
-            self.causes["metric"] = (
+            self.causes["metric"] = Cause(
                 f"A metric is a function of the whole batch ({self.where(op)}). Across steps its "
-                f"logs are a mean over micro-batches, and not the large batch's. {_SPLIT}"
+                "logs are a mean over micro-batches, and not the large batch's.",
+                (SPLIT,),
             )
 
-    def _assigned(self, call: Call) -> None:
+    def _assigned(self, call: TracedOp) -> None:
         writes = [op for op in nested_ops(call.op) if tf_internals.written_resources(op)]
         if all(
             places.is_made_by(op, keras.random.SeedGenerator, keras.metrics.Mean) for op in writes
@@ -378,22 +368,24 @@ class _Analysis:
         if any(places.is_made_by(op, keras.optimizers.SGD) for op in writes):
             self.causes.setdefault(
                 "unwrapped",
-                f"The optimizer that the step applies at {places.place_of(call.op)} is not "
-                "wrapped, so it updates with each micro-batch. Make it an `AccumulatingOptimizer`, "
-                "or compile with `micro_batch_size`, which is exact.",
+                Cause(
+                    f"The optimizer that the step applies at {places.place_of(call.op)} is not "
+                    "wrapped, so it updates with each micro-batch.",
+                    ("make it an `AccumulatingOptimizer`", SPLIT),
+                ),
             )
             return
-        where = finding(self.model, call.op, "")
+        where = finding(self.model, call.op)
         self.causes.setdefault(
             (where.file, where.line),
-            f"State is assigned on every call ({where}), and so several times per window, where "
-            "the large batch would assign it once. Assign it only if `optimizer.has_updated`, or "
-            "compile with `micro_batch_size`, which is exact.",
+            Cause(
+                f"State is assigned on every call ({where}), and so several times per window, "
+                "where the large batch would assign it once.",
+                ("assign it only if `optimizer.has_updated`", SPLIT),
+            ),
         )
 
 
 def _handles(variables: Any) -> set[int]:
-    copies = (
-        distribute.all_copies(keras_internals.tf_variable(variable)) for variable in variables
-    )
+    copies = (distribute.all_copies(keras_on_tf.tf_variable(variable)) for variable in variables)
     return {id(own[0].handle) for own in copies}

@@ -3,14 +3,16 @@
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
-from keras_accum._support import hooks
+from keras_accum._support.aliases import Data, Run
 from keras_accum.backend.tensorflow.runtime import batching, distribute
-from keras_accum.backend.tensorflow.runtime.capture import Call, batch_norms, capture
-from keras_accum.backend.tensorflow.steps.across.diagnosis import SAMPLES, Diagnosis
+from keras_accum.backend.tensorflow.runtime.capture import capture
+from keras_accum.backend.tensorflow.steps.across.diagnosis import Diagnosis
+from keras_accum.backend.tensorflow.steps.across.samples import SampleCounter
+from keras_accum.backend.tensorflow.steps.weighing import weighting
 from keras_accum.backend.tensorflow.steps.weighing.terms import (
     ROWS,
     SUM,
@@ -19,16 +21,22 @@ from keras_accum.backend.tensorflow.steps.weighing.terms import (
     keeping_added_losses,
     watching_losses,
 )
-from keras_accum.models.step import Run, wrappers
-from keras_accum.optimizer import accumulator_of
-from keras_accum.window.accumulator import Accumulator
-
-if TYPE_CHECKING:
-    from keras_accum.backend.tensorflow.steps.across.step import AcrossSteps
+from keras_accum.models.step import Step, wrappers
+from keras_accum.statistics.norm_layers import LayerCall, batch_norms
+from keras_accum.window.accumulator import Accumulator, accumulator_of
+from keras_accum.window.pending_moments import PendingMoments
 
 
-def train(step: "AcrossSteps", diagnosis: Diagnosis, method: Run, data: Any) -> Any:
-    model, own = step.model, _OwnStep(step, diagnosis, batching.convert(data))
+def train(
+    step: Step,
+    counter: SampleCounter,
+    diagnosis: Diagnosis,
+    windowless: PendingMoments,
+    method: Run,
+    data: Data,
+) -> Any:
+    """Runs `method(data)` on one replica. `windowless` takes its moments if it uses no wrapper."""
+    model, own = step.model, _OwnStep(counter, diagnosis, batching.as_tensors(data))
     with contextlib.ExitStack() as stack:
         stack.enter_context(keeping_added_losses(model))
         stack.enter_context(distribute.as_one_replica())
@@ -37,10 +45,10 @@ def train(step: "AcrossSteps", diagnosis: Diagnosis, method: Run, data: Any) -> 
             capture(batch_norms(model), out_of_reach=step.messages.warn)
         )
         for accumulator in map(accumulator_of, wrappers(model)):
-            receive = functools.partial(own.receive, accumulator)
-            stack.enter_context(hooks.intercept(accumulator, "receive", receive))
+            stack.enter_context(accumulator.redirected(functools.partial(own.receive, accumulator)))
         logs = method(data)
-    own.finish()
+    step.tell_of_pooling(call.layer.name for call in own.calls)
+    own.finish(windowless)
     return logs
 
 
@@ -51,10 +59,10 @@ class _OwnStep:
     far, and `finish` those of the later ones.
     """
 
-    def __init__(self, step: "AcrossSteps", diagnosis: Diagnosis, data: Any) -> None:
-        self.step, self.diagnosis, self.data = step, diagnosis, data
+    def __init__(self, counter: SampleCounter, diagnosis: Diagnosis, data: Any) -> None:
+        self.counter, self.diagnosis, self.data = counter, diagnosis, data
         self.graph = tf.compat.v1.get_default_graph()
-        self.calls: list[Call] = []
+        self.calls: list[LayerCall] = []
         self._terms: list[Term] = []
         self._applies = self._terms_used = self._calls_used = self._rows_used = 0
         self._host: Accumulator | None = None
@@ -70,17 +78,20 @@ class _OwnStep:
     def receive(
         self,
         accumulator: Accumulator,
-        _: Any,
         gradients: Sequence[Any],
         variables: Sequence[Any],
         weight: Any,
     ) -> None:
-        step, window = self.step, accumulator.window
-        basis, count = (SAMPLES, weight) if weight is not None else self._averaged_over()
+        window, is_given, rows = (
+            accumulator.window,
+            weight is not None,
+            batching.count_rows(self.data),
+        )
+        count = weight if is_given else self._count()
         self._applies, self._terms_used = self._applies + 1, len(self._terms)
-        factor, share = self._weighed(accumulator, basis, count, is_given=weight is not None)
+        factor, share = weighting.of_applied(accumulator, count, rows, is_given)
         is_budgeted = accumulator.sized_by is not None
-        is_full = step.counter.filling(window, self.data) if is_budgeted else None
+        is_full = self.counter.filling(window, self.data) if is_budgeted else None
         is_host = self._host is None and tf.compat.v1.get_default_graph() is self.graph
         with accumulator.when_ready(gradients), contextlib.ExitStack() as stack:
             added = accumulator.add(gradients, variables, accumulator.unscaling(gradients, factor))
@@ -93,49 +104,31 @@ class _OwnStep:
                 stack.enter_context(window.moments.committing(self._rows_used))
             accumulator.end_step(added, is_full)
 
-    def _averaged_over(self) -> tuple[Any, Any]:
-        basis, recent = (
-            self.diagnosis.basis(self._applies),
-            self._terms[self._terms_used :] or self._terms,
-        )
+    def _count(self) -> Any:
+        """Returns what the loss behind the next `apply` was averaged over, or None for a sum."""
+        basis = self.diagnosis.basis(self._applies)
+        recent = self._terms[self._terms_used :] or self._terms
         if isinstance(basis, int) and basis < len(self._terms) and self._terms[basis].basis:
-            return SAMPLES, self._terms[basis].count
+            return self._terms[basis].count
         term = recent[0] if recent and recent[0].basis and not recent[0].may_couple_rows else None
         if basis == SUM:
-            return SUM, None
+            return None
         if basis == ROWS:
-            return ROWS, term.count if term and term.is_per_element else batching.count_rows(
-                self.data
-            )
+            return term.count if term and term.is_per_element else batching.count_rows(self.data)
         if basis is None and term and term.basis != SUM:
-            return SAMPLES, term.count
-        return SAMPLES, self.step.counter.weight(self.data)
+            return term.count
+        return self.counter.weight(self.data)
 
-    def _weighed(
-        self, accumulator: Accumulator, basis: Any, count: Any, is_given: bool
-    ) -> tuple[Any, Any]:
-        """What to multiply the gradients by, and what to add to the window's weight."""
-        # A replica without rows may have NaN for a gradient.
-        present = tf.cast(tf.sign(batching.count_rows(self.data)), "float64")
-        once = accumulator.window.once_per_window()
-        if basis == SUM:
-            return present, once
-        count = tf.cast(count, "float64")
-        if accumulator.reduction == "sum":
-            return (count if is_given else present) / distribute.replicas(), once
-        return count * present, count * present
-
-    def finish(self) -> None:
-        self.step.tell_of_pooling(list(dict.fromkeys(call.layer for call in self.calls)))
+    def finish(self, windowless: PendingMoments) -> None:
+        """Sees to the moments of the layers that ran after the first `apply`."""
         late = self.calls[self._calls_used :]
         host = self._host
         if not late:
             return
         if host is None:  # No window waits for anything.
-            moments = self.step.unpooled
-            moments.add(late)
-            moments.commit()
-            moments.clear()
+            windowless.add(late)
+            windowless.commit()
+            windowless.clear()
             return
         moments, first = host.window.moments, self._rows_used
         moments.add(late, first)

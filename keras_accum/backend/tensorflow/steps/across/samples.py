@@ -8,11 +8,11 @@ import keras
 import tensorflow as tf
 
 from keras_accum._support.settings import Settings
-from keras_accum.backend.tensorflow.runtime import batching, distribute, feeding
+from keras_accum.backend.tensorflow.runtime import batching, collectives, feeding
 from keras_accum.window.sums import Window
 
 
-class Counter:
+class SampleCounter:
     """Attributes:
     is_watching: Whether `check` must see each batch, because a trace cannot see its shapes.
     """
@@ -49,7 +49,7 @@ class Counter:
         self._rely_on(data)
         count = self.samples(data)
         count = tf.round(count) if count.dtype.is_floating else count
-        total = distribute.total(tf.cast(count, "int64"))
+        total = collectives.total(tf.cast(count, "int64"))
         return lambda: window.rows.assign_add(total) >= self._budget
 
     def _rely_on(self, data: Any) -> None:
@@ -61,7 +61,7 @@ class Counter:
     def check(self, shares: Sequence[Any]) -> None:
         """Weights need only be in proportion. A budget needs the very number."""
         for data in map(feeding.without_optionals, shares):
-            if (rivals := _rivals(batching.convert(data))) is None:
+            if (rivals := _rivals(batching.as_tensors(data))) is None:
                 continue
             proportions = [fractions.Fraction(other, rivals[0]) for other in rivals[1:]]
             if self._budget or proportions != (self._proportions or proportions):

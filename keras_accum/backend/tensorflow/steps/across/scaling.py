@@ -6,17 +6,19 @@ weight. So each tensor is described as a sum of terms, or by the op that made th
 """
 
 import collections
+import enum
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.call import Call
-from keras_accum.backend.tensorflow.classify.classifier import Classifier
-from keras_accum.backend.tensorflow.classify.values import Value
+from keras_accum.backend.tensorflow.classify.call import SumOverRows
+from keras_accum.backend.tensorflow.classify.classifier import Classified
+from keras_accum.backend.tensorflow.classify.values import TracedOp, Value
 from keras_accum.backend.tensorflow.graph import markers, op_table, places
 from keras_accum.plan import sizes
+from keras_accum.plan.report import Reason
 
 # Counts, each with its power. A count is a size that grows, or the `Value` of a sum over rows.
 Factor = frozenset[tuple[Hashable, int]]
@@ -25,26 +27,32 @@ ONE: Factor = frozenset()
 FIXED_ROWS = "fixed rows"
 
 
-class Term(NamedTuple):
+class Summand(NamedTuple):
     """A factor times a constant, a row's own value, or the `total` of those."""
 
     total: Value | None
     factor: Factor = ONE
 
 
-class Fault(NamedTuple):
-    """`kind` is "mixes", "nonlinear", "padded" or "updated"."""
+class Flaw(enum.Enum):
+    """Why a tensor of the large batch cannot be put together from those of its micro-batches."""
 
-    kind: str
+    MIXES_ROWS = enum.auto()
+    NONLINEAR = enum.auto()
+    PADDED = enum.auto()
+    UPDATED = enum.auto()
+
+
+class Fault(NamedTuple):
+    """The first op that has a flaw, on the way to a tensor."""
+
+    kind: Flaw
     op: tf.Operation
 
 
-Form = frozenset[Term] | Fault
-PLAIN: Form = frozenset([Term(None)])
+Form = frozenset[Summand] | Fault
+PLAIN: Form = frozenset([Summand(None)])
 _HINGE = "convert_binary_labels_to_hinge"
-_GUARDS = frozenset({"Greater", "NotEqual", "Equal", "Less"})
-# A step that updates only if all is finite differs only where the large batch would not train.
-_FINITE_TESTS = frozenset({"IsFinite", "IsInf", "IsNan"})
 
 
 def times(first: Factor, second: Iterable[tuple[Hashable, int]], sign: int = 1) -> Factor:
@@ -54,20 +62,20 @@ def times(first: Factor, second: Iterable[tuple[Hashable, int]], sign: int = 1) 
 
 
 class Scaling:
-    """`suspects` are numbers that may stand for the rows."""
+    """`row_counts` are numbers that may stand for the rows."""
 
-    def __init__(self, classifier: Classifier, suspects: Collection[int] = ()) -> None:
-        self._suspects = suspects
-        self._whole = {note.op for note in classifier.builder.notes if note.kind == "whole"}
+    def __init__(self, classified: Classified, row_counts: Collection[int] = ()) -> None:
+        self._row_counts = row_counts
+        self._whole = {note.op for note in classified.notes if note.kind == Reason.WHOLE}
         self._forms: dict[Value, Form] = {}
         # For each value, the comparisons of a total with zero that it depends on.
         self._guards: dict[Value, frozenset[tuple[tf.Operation, Value]]] = {}
-        for call in classifier.calls:
+        for call in classified.calls:
             self._visit(call)
 
     def of(self, value: Value) -> Form:
         if value.entries is not None and value.entries.size == 1 and value.counts_rows:
-            return frozenset([Term(None, _size_factor(value.entries.item()))])
+            return frozenset([Summand(None, _size_factor(value.entries.item()))])
         return self._forms.get(value, PLAIN)
 
     def of_result(self, value: Value, selectors: Sequence[Value] = ()) -> Form:
@@ -80,12 +88,12 @@ class Scaling:
         if isinstance(form, Fault):
             return form
         for fault in map(self.of, selectors):
-            if isinstance(fault, Fault) and fault.op.type not in _FINITE_TESTS:
+            if isinstance(fault, Fault) and fault.op.type not in op_table.FINITE_TESTS:
                 return fault
         divisors = {count for term in form for count, power in term.factor if power < 0}
         guards = [guard for own in (value, *selectors) for guard in self._guards.get(own, ())]
         unmatched = [op for op, count in guards if not self._is_among(count, divisors)]
-        return Fault("nonlinear", min(unmatched, key=lambda op: op.name)) if unmatched else form
+        return Fault(Flaw.NONLINEAR, min(unmatched, key=lambda op: op.name)) if unmatched else form
 
     def _is_among(self, count: Value, divisors: set[Hashable]) -> bool:
         form = self.of(count)
@@ -97,11 +105,11 @@ class Scaling:
         is_selection = any(getattr(own, "selected_from", None) for own in divisors)
         return total in divisors or (is_selection and _counts_a_mask(total))
 
-    def _visit(self, call: Call) -> None:
+    def _visit(self, call: TracedOp) -> None:
         marker = markers.marker_of(call.op)
         if marker and marker.kind == "update":
             handles = [value for value in call.inputs if value.dtype == tf.resource]
-            self._forms.update(dict.fromkeys(handles, Fault("updated", call.op)))
+            self._forms.update(dict.fromkeys(handles, Fault(Flaw.UPDATED, call.op)))
         elif call.type == "AssignVariableOp":
             self._forms[call.inputs[0]] = self.of(call.inputs[1])
         for i, result in enumerate(call.results):
@@ -114,15 +122,15 @@ class Scaling:
                 else:
                     self._forms[result] = self._form(call, result)
 
-    def _merged(self, call: Call, options: Sequence[Value]) -> Form:
+    def _merged(self, call: TracedOp, options: Sequence[Value]) -> Form:
         forms = [self.of(option) for option in options if not option.is_zeros]
         selector = self.of(call.inputs[0])
         if selector != PLAIN:
-            return selector if isinstance(selector, Fault) else Fault("nonlinear", call.op)
+            return selector if isinstance(selector, Fault) else Fault(Flaw.NONLINEAR, call.op)
         faults = [form for form in forms if isinstance(form, Fault)]
         return faults[0] if faults else frozenset().union(*forms) or PLAIN  # type: ignore[arg-type]
 
-    def _form(self, call: Call, result: Value) -> Form:
+    def _form(self, call: TracedOp, result: Value) -> Form:
         is_trivial = call.type == "Equal" and call.inputs[0] is call.inputs[1]
         # Keras's hinge losses look whether the labels are all 0 and 1, as they are in every batch.
         is_trivial |= call.type == "All" and places.is_within(call.op, _HINGE)
@@ -135,57 +143,57 @@ class Scaling:
         if call.type == "ReadVariableOp":
             return forms[0]
         if call.type == "Mean" and _longest(call.inputs[0]) - _longest(result):
-            return Fault("padded", call.op)
+            return Fault(Flaw.PADDED, call.op)
         if call.op in self._whole and any(value.grows for value in call.inputs):
-            return Fault("mixes", call.op)
+            return Fault(Flaw.MIXES_ROWS, call.op)
         is_meet = any(value.has_rows for value in inputs) and not result.has_rows
         is_mean = is_meet and call.type == "Mean"
-        if is_meet and not (result.terms or is_mean):
+        if is_meet and not (SumOverRows.of(result) or is_mean):
             # What a `while` carries without rows is no meet.
-            return PLAIN if result.inside else Fault("nonlinear", call.op)
+            return PLAIN if result.inside else Fault(Flaw.NONLINEAR, call.op)
         form = self._combined(call, result, inputs, forms)  # type: ignore[arg-type]
         if isinstance(form, Fault) or not is_meet:
             return form
         share = _size_factor(call.inputs[0].rows) if is_mean else ONE
-        return frozenset(Term(result, times(term.factor, share, -1)) for term in form)
+        return frozenset(Summand(result, times(term.factor, share, -1)) for term in form)
 
     def _combined(
-        self, call: Call, result: Value, inputs: list[Value], forms: list[frozenset[Term]]
+        self, call: TracedOp, result: Value, inputs: list[Value], forms: list[frozenset[Summand]]
     ) -> Form:
         kind = call.type
         if (
             kind in op_table.QUOTIENTS
             and result.shape == ()
-            and _number(call.inputs[1]) in self._suspects
+            and _number(call.inputs[1]) in self._row_counts
         ):
-            forms[1] = frozenset([Term(None, frozenset([(FIXED_ROWS, 1)]))])
+            forms[1] = frozenset([Summand(None, frozenset([(FIXED_ROWS, 1)]))])
         pairs = list(zip(inputs, forms, strict=True))
         varying = [(value, form) for value, form in pairs if not _is_plain(form)]
         if not varying:
             return PLAIN
         if _only_guards(call, varying[0][0]):
-            if kind not in _GUARDS:
+            if kind not in op_table.ZERO_TESTS:
                 return varying[0][1]
             self._guards[result] |= {(call.op, varying[0][0])}
             return PLAIN
         is_rows = result.has_rows or any(value.has_rows for value in inputs)
-        fault = Fault("nonlinear", call.op)
+        fault = Fault(Flaw.NONLINEAR, call.op)
         data = [(v, form) for v, form in pairs if v.dtype == result.dtype or kind == "Cast"]
         if kind in op_table.PRODUCTS | op_table.QUOTIENTS and len(forms) == 2:
             return (
                 _product(forms[0], forms[1], -1 if kind in op_table.QUOTIENTS else 1, is_rows)
                 or fault
             )
-        if kind in op_table.SUMS and all(pair in data for pair in varying):
+        if kind in op_table.LINEAR and all(pair in data for pair in varying):
             terms = frozenset().union(*(form for value, form in data if not value.is_zeros))
             if is_rows and any(term.total for term in terms):
                 # Spreading a total over the rows, as a gradient does, makes it their factor.
                 return (len(data) == 1 and _product(PLAIN, terms, 1, True)) or Fault(
-                    "mixes", call.op
+                    Flaw.MIXES_ROWS, call.op
                 )
             return terms
         is_linear = (
-            kind in op_table.CARRIERS
+            kind in op_table.PASSING_ON
             or markers.marker_of(call.op)
             or places.is_tensorflows_gradient(call.op)
         )
@@ -200,7 +208,7 @@ def _longest(value: Value) -> set[sizes.Symbol]:
     return {symbol for symbol in sizes.symbols_of(value.shape or ()) if symbol.is_longest}
 
 
-def _is_plain(form: frozenset[Term]) -> bool:
+def _is_plain(form: frozenset[Summand]) -> bool:
     return all(term.total is None and not {c for c, _ in term.factor} for term in form)
 
 
@@ -213,7 +221,7 @@ def _size_factor(size: sizes.Dim) -> Factor:
     return frozenset(collections.Counter(growing.pop()).items())
 
 
-def _is_shape(call: Call, value: Value) -> bool:
+def _is_shape(call: TracedOp, value: Value) -> bool:
     is_number = value.dtype.is_floating or call.type in op_table.PRODUCTS | op_table.QUOTIENTS | {
         "Cast",
         "AddV2",
@@ -226,10 +234,10 @@ def _number(value: Value) -> float | None:
     if root.constant is not None:
         return float(root.constant) if root.shape == () else None
     is_scalar = root.made_by("Const") and root.shape == () and root.dtype.is_floating
-    return float(tf.get_static_value(root.source.op.outputs[0])) if is_scalar else None
+    return float(tf.get_static_value(root.op.outputs[0])) if is_scalar else None
 
 
-def _only_guards(call: Call, count: Value) -> bool:
+def _only_guards(call: TracedOp, count: Value) -> bool:
     """`count + 1e-7`, `maximum(count, 1)` and `count > 0` only keep a division from zero."""
     numbers = [_number(value) for value in call.inputs if value is not count]
     if len(numbers) != 1 or numbers[0] is None or count.has_rows:
@@ -238,7 +246,7 @@ def _only_guards(call: Call, count: Value) -> bool:
     limit = (
         1e-3 if call.type in ("Add", "AddV2") else 1 if call.type == "Maximum" and is_count else 0
     )
-    return (call.type in _GUARDS or limit > 0) and 0 <= numbers[0] <= limit
+    return (call.type in op_table.ZERO_TESTS or limit > 0) and 0 <= numbers[0] <= limit
 
 
 def _is_count(value: Value) -> bool:
@@ -246,7 +254,7 @@ def _is_count(value: Value) -> bool:
 
 
 def _counts_a_mask(total: Value) -> bool:
-    return total.source.inputs[0].before("Cast").dtype == tf.bool
+    return total.source is not None and total.source.inputs[0].before("Cast").dtype == tf.bool
 
 
 def _product(first: Any, second: Any, sign: int, is_rows: bool) -> Form | None:
@@ -263,5 +271,5 @@ def _product(first: Any, second: Any, sign: int, is_rows: bool) -> Form | None:
                 total = totals.pop(0)[0]
             for count, power in totals:
                 factor = times(factor, [(count, power)])
-            terms.add(Term(total, factor))
+            terms.add(Summand(total, factor))
     return frozenset(terms)

@@ -6,50 +6,50 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_accum._support.aliases import Run
 from keras_accum._support.settings import Settings
 from keras_accum.backend.tensorflow.runtime import batching, distribute
-from keras_accum.backend.tensorflow.runtime.capture import batch_norms
+from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
 from keras_accum.backend.tensorflow.steps import runner
 from keras_accum.backend.tensorflow.steps.across import own_step
 from keras_accum.backend.tensorflow.steps.across.diagnosis import (
-    MIXED_TERMS,
     SAMPLES,
     Diagnosis,
     diagnose,
+    mixed_terms,
 )
-from keras_accum.backend.tensorflow.steps.across.samples import Counter
+from keras_accum.backend.tensorflow.steps.across.samples import SampleCounter
 from keras_accum.backend.tensorflow.steps.split.step import Split
 from keras_accum.backend.tensorflow.steps.weighing import weighting
 from keras_accum.backend.tensorflow.steps.weighing.logs import LossLog
-from keras_accum.backend.tensorflow.steps.weighing.stock_step import Learner
+from keras_accum.backend.tensorflow.steps.weighing.stock_step import StockStep
 from keras_accum.backend.tensorflow.steps.weighing.terms import ROWS, SUM, Loss
 from keras_accum.backend.tensorflow.window import write_order
-from keras_accum.models import model_state
-from keras_accum.models.step import Run, Step, has_own_step, is_keras, running
-from keras_accum.optimizer import AccumulatingOptimizer
+from keras_accum.backend.tensorflow.window.runtime import Runtime
+from keras_accum.models.step import Step, has_own_step, is_keras, running
+from keras_accum.statistics.norm_layers import batch_norms
 from keras_accum.window.pending_moments import PendingMoments
 
 
 class AcrossSteps(Step):
     def __init__(self, model: keras.Model, settings: Settings) -> None:
         super().__init__(model, settings)
-        is_wrapped = isinstance(self.optimizer, AccumulatingOptimizer)
-        self.learner = Learner(model, self.messages) if is_wrapped else None
-        self.counter = Counter(model, settings)
+        self.stock = StockStep(model, self.messages) if self.accumulator else None
+        self.counter = SampleCounter(model, settings)
         self._diagnoses: dict[Any, Diagnosis] = {}
         # Replicas' shares of a batch need combining just as micro-batches do.
         is_shared = model.distribute_strategy.num_replicas_in_sync > 1
         self._evaluator = Split(model, Settings(batch_norm="pooled")) if is_shared else None
 
     @functools.cached_property
-    def unpooled(self) -> PendingMoments:
+    def _windowless(self) -> PendingMoments:
         """For the moments of a step that uses no window."""
-        moments = PendingMoments(self.model.distribute_strategy)
+        moments = PendingMoments(Runtime(self.model.distribute_strategy))
         moments.layers = functools.partial(batch_norms, self.model)
         return moments
 
     def logs(self) -> list[LossLog]:
-        own_step = [self.learner.log] if self.learner else []
+        own_step = [self.stock.log] if self.stock else []
         return own_step + (self._evaluator.logs() if self._evaluator else [])
 
     def function(self, phase: str) -> Run | None:
@@ -82,55 +82,50 @@ class AcrossSteps(Step):
                 return method(data)
         if not tf.executing_eagerly():
             return self._train(method, data)
-        rollback = distribute.once(
-            lambda: model_state.Rollback(model, model.non_trainable_variables)
-        )
-        try:
+        snapshot = distribute.once(lambda: Snapshot(model.non_trainable_variables, model))
+        with snapshot.restored_on_error():
             return self._train(method, data)
-        except BaseException:
-            rollback.restore()
-            raise
 
     def _train(self, method: Run, data: Any) -> Any:
-        key, tensors = getattr(method, "__func__", method), batching.convert(data)
+        key, tensors = getattr(method, "__func__", method), batching.as_tensors(data)
 
         def look(shares: Any) -> None:
-            self._diagnoses[key] = diagnose(self, method, distribute.local(shares))
+            self._diagnoses[key] = diagnose(
+                self, method, distribute.local(shares), self.counter.is_users
+            )
 
         if key not in self._diagnoses:
             distribute.once(look, tensors)
         diagnosis = self._diagnoses[key]
 
         def inherited(phase: str, run: Run, data: Any) -> Any:
-            is_stock = phase == "train" and is_keras(run, phase) and self.learner
-            return self._stock(diagnosis, batching.convert(data)) if is_stock else run(data)
+            is_stock = phase == "train" and is_keras(run, phase) and self.stock
+            return self._stock(diagnosis, batching.as_tensors(data)) if is_stock else run(data)
 
         with running(self.model, inherited):
             if has_own_step(self.model):
-                return own_step.train(self, diagnosis, method, data)
+                return own_step.train(self, self.counter, diagnosis, self._windowless, method, data)
             return method(data)
 
     def _stock(self, diagnosis: Diagnosis, data: Any) -> dict[str, Any]:
-        learner = self.learner
-        assert learner is not None
-        learner.added = set()
-        is_full = self.counter.filling(learner.window, data)
-        logs, _ = learner.learn(
-            data, functools.partial(self._weigh, diagnosis, data), learner.forward
-        )
-        learner.check_gradients()
-        self.tell_of_pooling(learner.norms)
-        learner.accumulator.end_step(learner.added, is_full, learner.log.close)
-        return learner.with_losses(logs)
+        stock = self.stock
+        assert stock is not None
+        stock.added = set()
+        is_full = self.counter.filling(stock.window, data)
+        logs, _ = stock.learn(data, functools.partial(self._weigh, diagnosis, data), stock.forward)
+        stock.check_gradients()
+        self.tell_of_pooling(layer.name for layer in stock.norms)
+        stock.accumulator.end_step(stock.added, is_full, stock.log.close)
+        return stock.with_losses(logs)
 
-    def _weigh(self, diagnosis: Diagnosis, data: Any, loss: Loss) -> weighting.Share:
-        learner = self.learner
-        assert learner is not None
-        is_summed = learner.optimizer.reduction == "sum"
+    def _weigh(self, diagnosis: Diagnosis, data: Any, loss: Loss) -> weighting.Contribution:
+        stock = self.stock
+        assert stock is not None
+        is_summed = stock.optimizer.reduction == "sum"
         if not diagnosis.is_known:
-            learner.warn_of_coupling(loss)
+            stock.warn_of_coupling(loss)
             if len(loss.bases()) > 1 and not is_summed:
-                self.messages.warn(MIXED_TERMS)
+                self.messages.warn(mixed_terms())
         self._rebase(loss, diagnosis.basis(0), data)
         replicas = distribute.replicas()
         if is_summed:
@@ -139,8 +134,8 @@ class AcrossSteps(Step):
             samples = tf.maximum(tf.cast(self.counter.samples(data), "float64"), 1.0) * replicas
             parts = tf.math.ceil(self.settings.samples_per_update / samples) * replicas
         else:
-            parts = tf.cast(learner.accumulator.steps(), "float64") * replicas
-        return weighting.by_main_term(loss, learner.window.once_per_window(), parts, is_summed)
+            parts = tf.cast(stock.accumulator.steps(), "float64") * replicas
+        return weighting.by_main_term(loss, stock.window.once_per_window(), parts, is_summed)
 
     def _rebase(self, loss: Loss, basis: Any, data: Any) -> None:
         """The graph, or `count_samples`, knows better than the losses that could be watched."""

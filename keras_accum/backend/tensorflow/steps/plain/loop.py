@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from keras_accum._support.messages import Messages
 from keras_accum._support.settings import Settings
-from keras_accum.backend.tensorflow.runtime import batching, distribute
-from keras_accum.backend.tensorflow.runtime.capture import batch_norms, capture
+from keras_accum.backend.tensorflow.runtime import batching, collectives, distribute
+from keras_accum.backend.tensorflow.runtime.capture import capture
 from keras_accum.backend.tensorflow.steps.plain import passes, whole_batch
 from keras_accum.backend.tensorflow.steps.plain.micro_batches import (
     MicroBatches,
@@ -19,14 +19,15 @@ from keras_accum.backend.tensorflow.steps.plain.micro_batches import (
 )
 from keras_accum.backend.tensorflow.steps.plain.survey import Survey, survey
 from keras_accum.backend.tensorflow.steps.weighing import weighting
-from keras_accum.backend.tensorflow.steps.weighing.stock_step import Forward, Learner
+from keras_accum.backend.tensorflow.steps.weighing.stock_step import Forward, StockStep
 from keras_accum.backend.tensorflow.steps.weighing.terms import Loss, restore_added_losses
 from keras_accum.models import model_state
+from keras_accum.statistics.norm_layers import batch_norms
 
-Weigh = Callable[[Loss, tf.Tensor], weighting.Share]
+Weigh = Callable[[Loss, tf.Tensor], weighting.Contribution]
 
 
-class PlainLoop(Learner):
+class PlainLoop(StockStep):
     """`size` gives the rows of a micro-batch, and `after_loops` runs ahead of the update."""
 
     def __init__(
@@ -121,10 +122,7 @@ class PlainLoop(Learner):
     ) -> Weigh:
         # Gradients that go on to other stages must come out at their final size.
         if not found.needs_totals and inputs is None:
-            rows = tf.cast(batches.total_rows, "float64")
-            return lambda loss, once: weighting.by_main_term(
-                loss, once, rows / tf.maximum(loss.rows, 1.0)
-            )
+            return lambda loss, once: weighting.by_rows(loss, once, batches.total_rows)
 
         def count(data: Any, _: tf.Tensor, inputs: Any) -> tf.Tensor:
             with (
@@ -133,7 +131,7 @@ class PlainLoop(Learner):
             ):
                 return weighting.counts(self._loss(data, forward, inputs, training)[1])
 
-        totals = distribute.total(tf.reduce_sum(batches.map(count, inputs).stack(), axis=0))
+        totals = collectives.total(tf.reduce_sum(batches.map(count, inputs).stack(), axis=0))
         return lambda loss, once: weighting.by_totals(loss, once, totals)
 
     def _extra(self, logs: Any) -> Any:

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.inputs import Signature, components, tensors
-from keras_accum.backend.tensorflow.runtime import batching, distribute
+from keras_accum.backend.tensorflow.runtime import batching, collectives, distribute
+from keras_accum.backend.tensorflow.trace.signature import Signature, components, tensors_of
 
 _HOST = "/device:CPU:0"
 
@@ -61,15 +61,15 @@ class MicroBatches:
     """
 
     def __init__(self, data: Any, size: int | None, jit_compile: bool) -> None:
-        self.data = batching.convert(data)
+        self.data = batching.as_tensors(data)
         if size is not None:
-            components(Signature.of([self.data]), tensors(self.data))  # It checks the rows.
+            components(Signature.of([self.data]), tensors_of(self.data))  # It checks the rows.
         self._jit_compile = jit_compile
         # Ready when the latest loop has run to its end.
         self.last_loop: list[tf.Tensor] = []
         self.rows = self.total_rows = most = batching.count_rows(self.data)
         if distribute.replicas() > 1:
-            by_replica = distribute.gather(tf.reshape(self.rows, [1]))
+            by_replica = collectives.gather(tf.reshape(self.rows, [1]))
             self.total_rows, most = tf.reduce_sum(by_replica), tf.reduce_max(by_replica)
         self._size = most if size is None else size
         if isinstance(most, int):

@@ -7,13 +7,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.runtime import batching, distribute
-from keras_accum.backend.tensorflow.runtime.capture import Call, batch_norms, capture
+from keras_accum.backend.tensorflow.runtime import batching, collectives, distribute
+from keras_accum.backend.tensorflow.runtime.capture import capture
+from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
 from keras_accum.backend.tensorflow.steps.plain.micro_batches import MicroBatches, Pieces
 from keras_accum.backend.tensorflow.steps.plain.survey import Survey
-from keras_accum.backend.tensorflow.steps.weighing.stock_step import Learner
-from keras_accum.models import model_state
+from keras_accum.backend.tensorflow.steps.weighing.stock_step import StockStep
 from keras_accum.statistics import moments
+from keras_accum.statistics.norm_layers import LayerCall, batch_norms
 
 
 class _Reached(BaseException):
@@ -21,15 +22,15 @@ class _Reached(BaseException):
 
 
 def train(
-    step: Learner, batches: MicroBatches, found: Survey, fit_outputs: Callable[..., Any]
+    step: StockStep, batches: MicroBatches, found: Survey, fit_outputs: Callable[..., Any]
 ) -> Any:
     """Adds the whole batch to the window, and returns the metrics' logs."""
-    norms, first = batch_norms(step.model), model_state.Snapshot(found.written)
+    norms, first = batch_norms(step.model), distribute.once(lambda: Snapshot(found.written))
 
     def next_moments(data: Any, given: Sequence[tf.Tensor]) -> tf.Tensor:
         """The micro-batch's own, at the first call after those that are given theirs."""
 
-        def stop(calls: Sequence[Call]) -> None:
+        def stop(calls: Sequence[LayerCall]) -> None:
             if len(calls) > len(given):
                 raise _Reached
 
@@ -43,8 +44,8 @@ def train(
     pooled: list[tf.Tensor] = []
     for _ in found.norms:
         parts = batches.map(lambda data, _: next_moments(data, pooled)).stack()
-        pooled.append(moments.pool(distribute.gather(moments.pool(parts)[None])))
-        first.restore()
+        pooled.append(moments.pool(collectives.gather(moments.pool(parts)[None])))
+        distribute.once(first.restore)
 
     def forward(x: Any, given: Sequence[tf.Tensor]) -> Any:
         with capture(norms, given=given):
@@ -57,9 +58,9 @@ def train(
         return backward.input_gradients
 
     logs, parts = fit_outputs(batches, found, forward, pooled)
-    last, gradients = model_state.Snapshot(found.written), _totals(parts)
+    last, gradients = distribute.once(lambda: Snapshot(found.written)), _totals(parts)
     while gradients:
-        first.restore()
+        distribute.once(first.restore)
         gradient = gradients.pop()
         more = _totals(
             batches.map(
@@ -67,10 +68,10 @@ def train(
             )
         )
         gradients = [ours + theirs for ours, theirs in zip(gradients, more, strict=True)]
-    last.restore()
-    step.window.moments.add(list(map(Call, found.norms, pooled)))
+    distribute.once(last.restore)
+    step.window.moments.add(list(map(LayerCall, found.norms, pooled)))
     return logs
 
 
 def _totals(gradients: Sequence[Pieces | None]) -> list[Any]:
-    return [0.0 if g is None else distribute.total(tf.reduce_sum(g.stack(), 0)) for g in gradients]
+    return [0.0 if g is None else collectives.total(tf.reduce_sum(g.stack(), 0)) for g in gradients]

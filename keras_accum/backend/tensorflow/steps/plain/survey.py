@@ -7,15 +7,15 @@ import keras
 import tensorflow as tf
 
 from keras_accum._support.settings import Settings
+from keras_accum.backend.tensorflow.graph import op_table
 from keras_accum.backend.tensorflow.runtime import batching
-from keras_accum.backend.tensorflow.runtime.capture import batch_norms, capture
+from keras_accum.backend.tensorflow.runtime.capture import capture
 from keras_accum.backend.tensorflow.steps.plain.micro_batches import MicroBatches
 from keras_accum.backend.tensorflow.steps.weighing import weighting
-from keras_accum.backend.tensorflow.steps.weighing.stock_step import Learner
+from keras_accum.backend.tensorflow.steps.weighing.stock_step import StockStep
 from keras_accum.backend.tensorflow.steps.weighing.terms import Loss
 from keras_accum.models import model_state
-
-_RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial", "ParameterizedTruncatedNormal")
+from keras_accum.statistics.norm_layers import batch_norms
 
 
 @dataclasses.dataclass
@@ -28,7 +28,7 @@ class Survey:
     written: list[keras.Variable] = dataclasses.field(default_factory=list)
 
 
-def survey(step: Learner, settings: Settings, batches: MicroBatches, training: bool) -> Survey:
+def survey(step: StockStep, settings: Settings, batches: MicroBatches, training: bool) -> Survey:
     model, found = step.model, Survey()
     replays = training and (settings.whole_batch_loss or settings.exact)
 
@@ -60,7 +60,7 @@ def _check_repeatable() -> None:
     if tf.executing_eagerly():
         return
     for operation in tf.compat.v1.get_default_graph().get_operations():
-        if operation.type.startswith(_RANDOM_OPS) and operation.outputs[0].consumers():
+        if op_table.draws(operation) and operation.outputs[0].consumers():
             raise ValueError(
                 f"The model draws random numbers with `tf.random` (in '{operation.name}'). This "
                 "mode runs each micro-batch more than once and needs the same numbers each time. "

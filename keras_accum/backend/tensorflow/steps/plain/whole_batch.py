@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.runtime import batching, distribute
-from keras_accum.backend.tensorflow.runtime.capture import batch_norms, capture
+from keras_accum.backend.tensorflow.runtime import batching, collectives, distribute
+from keras_accum.backend.tensorflow.runtime.capture import capture
+from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
 from keras_accum.backend.tensorflow.steps.plain.micro_batches import (
     MicroBatches,
     Pieces,
@@ -14,9 +15,10 @@ from keras_accum.backend.tensorflow.steps.plain.micro_batches import (
     map_pieces,
 )
 from keras_accum.backend.tensorflow.steps.plain.survey import Survey
-from keras_accum.backend.tensorflow.steps.weighing.stock_step import Forward, Learner
+from keras_accum.backend.tensorflow.steps.weighing import weighting
+from keras_accum.backend.tensorflow.steps.weighing.stock_step import Forward, StockStep
 from keras_accum.backend.tensorflow.steps.weighing.terms import Added, Loss, restore_added_losses
-from keras_accum.models import model_state
+from keras_accum.statistics.norm_layers import batch_norms
 
 
 class _Outputs(NamedTuple):
@@ -28,25 +30,25 @@ class _Outputs(NamedTuple):
 
 
 def train(
-    step: Learner, batches: MicroBatches, found: Survey, forward: Forward, inputs: Any
+    step: StockStep, batches: MicroBatches, found: Survey, forward: Forward, inputs: Any
 ) -> tuple[Any, list[Pieces | None]]:
     """Returns the logs, and the gradients with respect to `inputs`."""
-    before = model_state.Snapshot(found.written)
+    before = distribute.once(lambda: Snapshot(found.written))
     outputs = _run_forward(step, batches, forward, inputs)
-    before.restore()
+    distribute.once(before.restore)
     of_outputs, of_added = _differentiate_loss(step, batches, outputs)
     gradients = _push_back(step, batches, forward, inputs, outputs, of_outputs, of_added)
     return step.measure(batches.data, batching.unpack(outputs.joined)), gradients
 
 
-def test(step: Learner, batches: MicroBatches, forward: Forward) -> Any:
+def test(step: StockStep, batches: MicroBatches, forward: Forward) -> Any:
     outputs = _run_forward(step, batches, forward, None)
-    y_pred = batching.map_tensors(distribute.gather, outputs.joined)
+    y_pred = batching.map_tensors(collectives.gather, outputs.joined)
     step.log.add(_whole_loss(step, batches, y_pred, outputs.added, training=False))
     return step.measure(batches.data, batching.unpack(outputs.joined))
 
 
-def _run_forward(step: Learner, batches: MicroBatches, forward: Forward, inputs: Any) -> _Outputs:
+def _run_forward(step: StockStep, batches: MicroBatches, forward: Forward, inputs: Any) -> _Outputs:
     added: list[Added] = []
 
     def body(data: Any, _: tf.Tensor, inputs: Any) -> Any:
@@ -55,48 +57,43 @@ def _run_forward(step: Learner, batches: MicroBatches, forward: Forward, inputs:
             y_pred, added[:] = forward(x, inputs)
         y_pred = batching.pack(y_pred)
         lengths = [tf.shape(leaf)[:1] for leaf in batching.floats(y_pred)]
-        return y_pred, lengths, [_portion(item, x, batches) for item in added]
+        return (
+            y_pred,
+            lengths,
+            [
+                weighting.portion(item, batching.count_rows((x,)), batches.total_rows)
+                for item in added
+            ],
+        )
 
     pieces, lengths, portions = batches.map(body, inputs)
-    totals = [distribute.total(tf.reduce_sum(portion.stack())) for portion in portions]
+    totals = [collectives.total(tf.reduce_sum(portion.stack())) for portion in portions]
     whole = [item._replace(value=total) for item, total in zip(added, totals, strict=True)]
     joined = map_pieces(lambda own: own.concat(batches.count), pieces)
     return _Outputs(joined, map_pieces(Pieces.concat, lengths), whole)
 
 
-def _portion(item: Added, x: Any, batches: MicroBatches) -> tf.Tensor:
-    """A micro-batch's part of an added loss of the whole batch."""
-    value = tf.reduce_sum(item.value)
-    value = tf.cast(value, "float64" if value.dtype == "float64" else "float32")
-    if item.is_sum:
-        return value
-    share = tf.cast(batching.count_rows((x,)), value.dtype) / tf.cast(
-        batches.total_rows, value.dtype
-    )
-    return tf.math.multiply_no_nan(value, share)
-
-
 def _whole_loss(
-    step: Learner, batches: MicroBatches, y_pred: Any, added: list[Added], training: bool
+    step: StockStep, batches: MicroBatches, y_pred: Any, added: list[Added], training: bool
 ) -> Loss:
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batches.data)
     if type(step.model).compute_loss is keras.Model.compute_loss:
         x = None  # It is not used, and may be large.
     packed = batching.pack((x, y, sample_weight))
-    data = batching.map_tensors(lambda v: distribute.gather(v) if v.shape.rank else v, packed)
+    data = batching.map_tensors(lambda v: collectives.gather(v) if v.shape.rank else v, packed)
     restore_added_losses(step.model, added)
     return Loss(step.model, batching.unpack(data), batching.unpack(y_pred), batches.rows, training)
 
 
 def _differentiate_loss(
-    step: Learner, batches: MicroBatches, outputs: _Outputs
+    step: StockStep, batches: MicroBatches, outputs: _Outputs
 ) -> tuple[list[Any], list[Any]]:
     """The gradients with respect to this replica's outputs, and to the added losses.
 
     Every replica computes the same loss, so each adds a share of the gradient of the variables
     that the loss uses directly.
     """
-    y_pred = batching.map_tensors(lambda v: tf.identity(distribute.gather(v)), outputs.joined)
+    y_pred = batching.map_tensors(lambda v: tf.identity(collectives.gather(v)), outputs.joined)
     watched = batching.floats(y_pred)
     with step.taped(1, [*watched, *(item.value for item in outputs.added)]) as backward:
         loss = _whole_loss(step, batches, y_pred, outputs.added, training=True)
@@ -113,13 +110,13 @@ def _differentiate_loss(
 def _own_rows(gradient: tf.Tensor | None, own: tf.Tensor) -> tf.Tensor | None:
     if gradient is None or distribute.replicas() == 1:
         return gradient
-    lengths = distribute.gather(tf.shape(own)[:1])
+    lengths = collectives.gather(tf.shape(own)[:1])
     start = tf.reduce_sum(lengths[: distribute.replica_id()])
     return gradient[start : start + tf.shape(own)[0]]
 
 
 def _push_back(
-    step: Learner,
+    step: StockStep,
     batches: MicroBatches,
     forward: Forward,
     inputs: Any,
@@ -138,7 +135,10 @@ def _push_back(
         with step.taped(batching.count_rows((x,)), batching.floats(inputs)) as backward:
             y_pred, added = forward(x, inputs)
             targets = batching.floats(batching.pack(y_pred))
-            targets += [_portion(item, x, batches) for item in added]
+            targets += [
+                weighting.portion(item, batching.count_rows((x,)), batches.total_rows)
+                for item in added
+            ]
             backward.start(targets, [*shares, *of_added])
         return backward.input_gradients
 

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.runtime import distribute
-from keras_accum.models.model_state import Backup
+from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
 
 # On a GPU, running out of memory also comes as other errors, with words like these.
 _NO_MEMORY = re.compile(
@@ -43,17 +43,19 @@ class AutoSize:
         one = tf.constant(1, "int64")
         return tf.raw_ops.AssignVariableOp(resource=self._is_past_loops.handle, value=one)
 
-    def run(self, attempt: Callable[[], Any], back_up: Callable[[], Backup], rows: int) -> Any:
+    def run(
+        self, attempt: Callable[[], Any], take_snapshot: Callable[[], Snapshot], rows: int
+    ) -> Any:
         """Calls `attempt`, and anew at half the size for as long as memory runs out."""
         while True:
-            backup = back_up()
+            snapshot = take_snapshot()
             self._is_past_loops.assign(0)
             try:
                 result = attempt()
             except tf.errors.OpError as error:
                 if self._is_past_loops.numpy() or not is_out_of_memory(error):
                     raise
-                backup.restore()
+                snapshot.restore()
                 self._halve(rows, error)
             else:
                 self._report(rows)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
@@ -9,28 +10,24 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_accum._support import hooks, keras_internals, messages
+from keras_accum._support import keras_internals, messages
+from keras_accum._support.aliases import Data, Run
 from keras_accum._support.settings import Settings
-from keras_accum.backend.tensorflow.classify import inputs
-from keras_accum.backend.tensorflow.classify.inputs import Signature
+from keras_accum.backend.tensorflow.classify import classifier
+from keras_accum.backend.tensorflow.classify.builder import Target
 from keras_accum.backend.tensorflow.graph import places
-from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
-from keras_accum.backend.tensorflow.runtime.capture import batch_norms
-from keras_accum.backend.tensorflow.schedule import scheduler
+from keras_accum.backend.tensorflow.runtime import batching, distribute, keras_on_tf, tf_internals
+from keras_accum.backend.tensorflow.schedule import findings, scheduler
 from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.backend.tensorflow.trace import blocks, tracing
-from keras_accum.models.step import Run, has_own_step, is_keras, running
-from keras_accum.optimizer import AccumulatingOptimizer, accumulator_of
+from keras_accum.backend.tensorflow.trace.signature import Signature, with_shape
+from keras_accum.models.step import has_own_step, is_keras, running
+from keras_accum.plan import errors
 from keras_accum.plan.assumptions import Assumption
-from keras_accum.window.accumulator import Accumulator
-
-
-class NoPlan(Exception):
-    """The step takes the plain loop. Its argument says why."""
-
-
-class TwoReadings(NoPlan):
-    """The step may be written for micro-batches, though it is valid on the whole batch too."""
+from keras_accum.plan.errors import NoPlan, TwoReadings
+from keras_accum.plan.report import PlanReport, Reason
+from keras_accum.statistics.norm_layers import batch_norms
+from keras_accum.window.accumulator import Accumulator, accumulator_of, is_wrapper
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,7 +35,7 @@ class Traced:
     """One trace of a step, of which several plans can be made.
 
     Attributes:
-        spares: The accumulators of the variables that it updates. They are idle in split mode.
+        idle: The accumulators of the variables that it updates. They are idle in split mode.
         has_plain_loop: Whether the step can do without a plan.
         is_valid_whole: Tells whether the step's shapes fit the batch's true number of rows.
     """
@@ -47,31 +44,31 @@ class Traced:
     settings: Settings
     signature: Signature
     function: Any
-    spares: Sequence[tf.Variable]
+    idle: Sequence[tf.Variable]
     has_plain_loop: bool
     is_valid_whole: Callable[[], bool]
 
-    def planned(self, refused: Container[Assumption] = (), salt: int = 0) -> Program:
-        """Raises `NoPlan`, or an error for a step that has no other path."""
-        size = self.settings.micro_batch_size
+    def planned(self, refused: Container[Assumption] = (), seed_offset: int = 0) -> Program:
+        """Makes one plan. It raises `NoPlan`, or an error for a step that has no other path."""
+        size, strategy = self.settings.micro_batch_size, self.model.distribute_strategy
         # A step that could be written for the plain loop may hold the size of its micro-batches.
-        suspects = [size] if self.has_plain_loop and isinstance(size, int) and size > 1 else []
+        held = size if self.has_plain_loop and isinstance(size, int) and size > 1 else None
+        target = Target(
+            strategy.num_replicas_in_sync,
+            tracing.uses_xla(self.model),
+            distribute.has_workers(strategy),
+            refused,
+            seed_offset,
+            held,
+        )
         try:
-            with messages.blaming_us(places.Refused, places.ConstantRows):
-                return scheduler.make_program(
-                    self.model,
-                    self.function,
-                    self.signature,
-                    self.settings.keep_every,
-                    suspects,
-                    self.spares,
-                    refused,
-                    salt,
-                )
-        except places.ConstantRows as error:
+            with messages.blaming_us(errors.Refused, errors.ConstantRows):
+                classified = classifier.classify(self.function, self.signature, target)
+                return scheduler.make_program(classified, self.settings.keep_every, self.idle)
+        except errors.ConstantRows as error:
             if not self.has_plain_loop:
                 raise _no_other_path(self.model, str(error)) from None
-            is_ambiguous = isinstance(error, places.MaybeConstantRows) and self.is_valid_whole()
+            is_ambiguous = isinstance(error, errors.MaybeConstantRows) and self.is_valid_whole()
             raise (TwoReadings if is_ambiguous else NoPlan)(str(error)) from error
 
 
@@ -93,8 +90,8 @@ def trace(
     if model.run_eagerly and not is_own:
         raise NoPlan("the model runs eagerly")
     reached: list[bool] = []
-    spares: dict[int, tf.Variable] = {}
-    kinds: list[str] = []
+    idle: dict[int, tf.Variable] = {}
+    kinds: list[Reason] = []
 
     def inherited(name: str, run: Run, data: Any) -> Any:
         reached.append(is_keras(run, name) and name == phase)
@@ -106,8 +103,8 @@ def trace(
         nonlocal kinds
         with (
             running(model, inherited),
-            blocks.marking(model, is_pooled(model, settings)) as kinds,
-            _updating_at_once(model, spares) if settings.split else contextlib.nullcontext(),
+            blocks.marking(model, functools.partial(_normalizing, model, settings)) as kinds,
+            _updating_at_once(model, idle) if settings.split else contextlib.nullcontext(),
         ):
             return method(data)
 
@@ -117,14 +114,14 @@ def trace(
         nonlocal hooked
         earlier, hooked = hooked, _hooked(model)
         # A marked function takes in the weights that the model had when it was called.
-        return not for_one_batch or hooked != earlier or "vouched" in kinds
+        return not for_one_batch or hooked != earlier or Reason.VOUCHED in kinds
 
     def is_valid_whole() -> bool:
         return _traces(model, step, signature, rows)
 
     try:
         function = tracing.trace(model, step, signature, needs_another)
-    except (places.Refused, NoPlan):
+    except (errors.Refused, NoPlan):
         raise
     except Exception as error:
         if phase != "train" or not is_own or any(reached) or _calls_mixins(model):
@@ -134,7 +131,7 @@ def trace(
         raise _no_other_path(model, places.why_untraceable(error)) from error
     has_plain_loop = phase != "train" or not is_own or any(reached)
     return Traced(
-        model, settings, signature, function, [*spares.values()], has_plain_loop, is_valid_whole
+        model, settings, signature, function, [*idle.values()], has_plain_loop, is_valid_whole
     )
 
 
@@ -144,20 +141,18 @@ def _hooked(model: keras.Model) -> list[int]:
     return [*map(id, layers), *map(id, _guarded_statistics(model))]
 
 
-def is_pooled(model: keras.Model, settings: Settings) -> Callable[[keras.Layer], bool]:
+def _normalizing(model: keras.Model, settings: Settings, layer: keras.Layer) -> blocks.Normalizing:
     """Renormalisation has no pooled form, and a synchronised layer asks for all replicas' rows."""
     is_shared = tf_internals.replicas_of(model.distribute_strategy) > 1
-    return lambda layer: (
-        not (
-            settings.exact or getattr(layer, "renorm", False) or (is_shared and layer.synchronized)
-        )
-    )
+    if settings.exact or getattr(layer, "renorm", False) or (is_shared and layer.synchronized):
+        return blocks.Normalizing.EXACT
+    return blocks.Normalizing.POOLED
 
 
 def _check_layers(model: keras.Model, settings: Settings) -> None:
     for layer in keras_internals.all_layers(model) if settings.split else ():
         if isinstance(layer, keras.layers.RNN) and layer.stateful:
-            raise places.Refused(
+            raise errors.Refused(
                 f"Layer '{layer.name}' is stateful: it holds a state for each row of the batch, so "
                 "the batch cannot be split. Use `stateful=False` and pass `initial_state`, or "
                 "feed smaller batches without `micro_batch_size`."
@@ -165,24 +160,24 @@ def _check_layers(model: keras.Model, settings: Settings) -> None:
 
 
 @contextlib.contextmanager
-def _updating_at_once(model: keras.Model, spares: dict[int, tf.Variable]) -> Iterator[None]:
+def _updating_at_once(model: keras.Model, idle: dict[int, tf.Variable]) -> Iterator[None]:
     """The gradients that the compiled optimizer gets are those of a whole window.
 
-    So their variables' accumulators are idle, and are put into `spares`.
+    So their variables' accumulators are idle, and are put into `idle`.
     """
-    if not isinstance(getattr(model, "optimizer", None), AccumulatingOptimizer):
+    if not is_wrapper(getattr(model, "optimizer", None)):
         yield
         return
     accumulator = accumulator_of(model.optimizer)
 
-    def receive(_: Any, gradients: Sequence[Any], variables: Sequence[Any], weight: Any) -> None:
+    def receive(gradients: Sequence[Any], variables: Sequence[Any], weight: Any) -> None:
         for index in accumulator.indices(variables):
-            total = keras_internals.tf_variable(accumulator.window.sums[index])
-            spares[index] = distribute.all_copies(total)[0]
+            total = keras_on_tf.tf_variable(accumulator.window.sums[index])
+            idle[index] = distribute.all_copies(total)[0]
         accumulator.update_now(list(map(_dense, gradients, variables)), variables, weight)
 
     with (
-        hooks.intercept(accumulator, "receive", receive),
+        accumulator.redirected(receive),
         _dropping_statistics(model, accumulator),
     ):
         yield
@@ -196,7 +191,7 @@ def _dense(gradient: Any, variable: Any) -> tf.Tensor:
 
 def _guarded_statistics(model: keras.Model) -> list[keras.Variable]:
     optimizer = getattr(model, "optimizer", None)
-    if not (isinstance(optimizer, AccumulatingOptimizer) and accumulator_of(optimizer).guarded()):
+    if not (is_wrapper(optimizer) and accumulator_of(optimizer).guarded()):
         return []
     layers = [layer for layer in batch_norms(model) if layer.trainable]
     return [variable for layer in layers for variable in layer.non_trainable_weights]
@@ -222,7 +217,7 @@ def _is_about_tracing(error: BaseException) -> bool:
 def _traces(model: keras.Model, step: Run, signature: Signature, rows: int | None) -> bool:
     """Whether it does with a known number of rows. If not, the error is the step's own."""
     specs = [
-        inputs.with_shape(spec, [rows, *spec.shape[1:]]) if has_rows else spec
+        with_shape(spec, [rows, *spec.shape[1:]]) if has_rows else spec
         for spec, has_rows in zip(signature.specs, signature.has_rows, strict=True)
     ]
     try:
@@ -267,3 +262,11 @@ def _no_other_path(model: keras.Model, reason: str) -> ValueError:
         "put NumPy code into `tf.numpy_function`. Or feed micro-batches, with `accumulation_steps` "
         "in place of `micro_batch_size`."
     )
+
+
+def report_on_plan(model: keras.Model, settings: Settings, data: Data) -> PlanReport:
+    """Plans `train_step` for this batch without running it. It raises as `trace` does."""
+    rows = int(batching.count_rows(data))
+    with distribute.scope(model.distribute_strategy):
+        traced = trace(model, settings, "train", model.train_step, Signature.of([data]), rows)
+        return findings.report(model, traced.planned(), rows)

@@ -7,14 +7,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.inputs import Signature
+from keras_accum._support.aliases import Run
 from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
 from keras_accum.backend.tensorflow.schedule import findings
 from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.backend.tensorflow.steps.split import planning
 from keras_accum.backend.tensorflow.steps.split.shares import Layout
 from keras_accum.backend.tensorflow.trace.fingerprint import fingerprint
-from keras_accum.models.step import Run, Step
+from keras_accum.backend.tensorflow.trace.signature import Signature
+from keras_accum.models.step import Step
+from keras_accum.plan import errors
 from keras_accum.plan.assumptions import Assumption, Everything
 
 # How many different traces keep their plans, of a step that is traced for each batch.
@@ -53,7 +55,7 @@ class Plans:
         self._step, self._phase, self._method = step, phase, method
         self._numbers, self._is_eager = numbers, is_eager
         self._plans: collections.OrderedDict[Hashable, Plan] = collections.OrderedDict()
-        self.obstacle: planning.NoPlan | None = None
+        self.obstacle: errors.NoPlan | None = None
 
     def first(self, layout: Layout) -> Plan | None:
         """The plan to try first on a batch."""
@@ -65,7 +67,7 @@ class Plans:
         try:
             with distribute.scope(self._step.model.distribute_strategy):
                 plan = self._of_new_trace(layout) if self._is_eager else self._serving(layout)
-        except planning.NoPlan as obstacle:
+        except errors.NoPlan as obstacle:
             self.obstacle = type(obstacle)(str(obstacle))  # Its traceback holds a graph.
             return None
         if last and last.traced is plan.traced:
@@ -80,7 +82,7 @@ class Plans:
                 # The step has run as the large batch's, so it cannot go over to the plain loop.
                 traced = dataclasses.replace(plan.traced, has_plain_loop=False)
                 refused = plan.refused | {assumption}
-                program = traced.planned(refused, self._salt())
+                program = traced.planned(refused, self._seed_offset())
             plan.relaxed[assumption] = Plan(plan.traced, program, refused)
         # An op's gradient assumes what the op does, and is not worth a notice of its own.
         if all(earlier.claim != assumption.claim for earlier in plan.refused):
@@ -131,13 +133,13 @@ class Plans:
         # In the caller's own graph a failed check is an error, which a single row need not risk.
         # If that graph is compiled, no check can be made at all.
         is_final = not tf.executing_eagerly() and (tf_internals.in_xla() or layout.total == 1)
-        return Plan(traced, traced.planned(Everything() if is_final else (), self._salt()))
+        return Plan(traced, traced.planned(Everything() if is_final else (), self._seed_offset()))
 
-    def _salt(self) -> int:
+    def _seed_offset(self) -> int:
         return next(self._numbers) * _SEED_DISTANCE
 
     def _tell_of(self, plan: Plan, layout: Layout) -> None:
-        found = findings.Findings(self._step.model, plan.program, layout.total)
+        found = findings.report(self._step.model, plan.program, layout.total)
         self._step.tell_of_pooling(found.pooled if self._phase == "train" else [])
         for key, text in found.notices():
             self._step.messages.notice(text, key)

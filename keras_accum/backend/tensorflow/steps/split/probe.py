@@ -12,21 +12,23 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_accum._support import keras_internals
-from keras_accum._support.messages import Messages
-from keras_accum._support.settings import Settings
-from keras_accum.backend.tensorflow.runtime import batching
-from keras_accum.backend.tensorflow.runtime.capture import batch_norms
-from keras_accum.backend.tensorflow.steps.split.planning import NoPlan, TwoReadings
+from keras_accum._support import causes, keras_internals
+from keras_accum._support.aliases import Run
+from keras_accum._support.causes import Cause
+from keras_accum.backend.tensorflow.runtime import batching, conditions
+from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
 from keras_accum.backend.tensorflow.steps.split.shares import Batch
 from keras_accum.backend.tensorflow.steps.weighing import weighting
 from keras_accum.backend.tensorflow.steps.weighing.terms import (
+    Added,
     Loss,
     added_losses,
     restore_added_losses,
 )
 from keras_accum.models import comparing, model_state
-from keras_accum.models.step import Run, has_own_step, running
+from keras_accum.models.step import Step, has_own_step, running
+from keras_accum.plan.errors import NoPlan, TwoReadings
+from keras_accum.statistics.norm_layers import batch_norms
 
 # Two parts may agree by chance, as when their masks let equally many entries through.
 _TRIES = 3
@@ -43,23 +45,25 @@ class _Reached(Exception):
 
 
 class Probe:
-    def __init__(self, model: keras.Model, settings: Settings, messages: Messages) -> None:
-        self._model, self._settings, self._messages = model, settings, messages
+    def __init__(self, step: Step) -> None:
+        self._step, self._model, self._settings = step, step.model, step.settings
+        self._messages = step.messages
         self._data: Any = None
         self._is_done = False
 
     def note(self, data: Any) -> None:
-        """Takes what the plain loop has trained on, which spares an eager step another call."""
+        """Takes what the plain loop has trained on, which idle an eager step another call."""
         if tf.executing_eagerly() and self._data is None and not self._is_done:
-            self._data = batching.convert(data)
+            self._data = batching.as_tensors(data)
 
     def tell(self, phase: str, obstacle: NoPlan, method: Run, batch: Batch, size: Any) -> None:
         """After each step on the plain loop. Runs across replicas."""
         if phase == "train" and self._is_done:
             return
-        opening = f"`{phase}_step` has no plan, because {obstacle}."
+        opening = causes.no_plan(phase, obstacle)
         finding = "The result differs from the large batch's if such code couples rows."
         if phase == "train":
+            self._step.obstacle = str(obstacle)
             layout, has_two_readings = batch.layout, isinstance(obstacle, TwoReadings)
             size = min(size or layout.rows, layout.rows or size or 0)
             try:
@@ -74,7 +78,6 @@ class Probe:
                 None,
             )
             if differs:
-                self._messages.said["no plan", phase] = opening
                 self._warn(opening, size, has_two_readings)
                 return
         self._messages.notice(
@@ -86,19 +89,23 @@ class Probe:
     def _warn(self, opening: str, size: int, has_two_readings: bool) -> None:
         if has_two_readings:
             self._messages.warn(
-                f"{opening} That number, {size}, is also `micro_batch_size`, so it is taken for "
-                "the rows of a micro-batch. But the reshape is valid on the whole batch too, and "
-                "the two readings give different results. To have the large batch's, choose "
-                "another `micro_batch_size`. If the number means the rows, write "
-                "`keras.ops.shape(x)[0]`."
+                Cause(
+                    f"{opening} That number, {size}, is also `micro_batch_size`, so it is taken for "
+                    "the rows of a micro-batch. But the reshape is valid on the whole batch too, and "
+                    "the two readings give different results. To have the large batch's, choose "
+                    "another `micro_batch_size`. If the number means the rows, write "
+                    "`keras.ops.shape(x)[0]`."
+                )
             )
         elif not self._messages.warned:
             fix = "" if self._settings.whole_batch_loss else _WHOLE_BATCH_LOSS
             self._messages.warn(
-                f"{opening} It runs as one loop over micro-batches, but a test shows that the "
-                "model or its loss couples rows, so the update is not the large batch's. To give "
-                "it a plan, take the number of rows from `keras.ops.shape(x)[0]`, and compile "
-                f"without `run_eagerly`.{fix}"
+                Cause(
+                    f"{opening} It runs as one loop over micro-batches, but a test shows that the "
+                    "model or its loss couples rows, so the update is not the large batch's. To give "
+                    "it a plan, take the number of rows from `keras.ops.shape(x)[0]`, and compile "
+                    f"without `run_eagerly`.{fix}"
+                )
             )
 
     def _differs(self, method: Run, batch: Batch, size: int, has_two_readings: bool) -> bool:
@@ -134,24 +141,16 @@ class Probe:
     def _without_a_trace(self) -> Iterator[Any]:
         """Changes no state. Yields a function that tells whether a seed would have moved."""
         model = self._model
-        layers = keras_internals.all_layers(model)
         with contextlib.ExitStack() as stack:
-            raw = [
-                variable
-                for layer in layers
-                for variable in keras_internals.held(layer, tf.Variable)
-            ]
-            stack.callback(model_state.Backup(raw).restore)
+            stack.callback(Snapshot(model_state.held(model, tf.Variable)).restore)
             stack.callback(restore_added_losses, model, added_losses(model))
             stack.enter_context(model_state.keeping_pythons_generators())
-            stack.enter_context(comparing.conditions(model))
+            stack.enter_context(conditions.for_comparing(model))
             # These couple rows in a way that the user has chosen.
             for layer in batch_norms(model):
                 stack.enter_context(model_state.in_mode(layer, training=False))
             written = stack.enter_context(model_state.frozen(model_state.all_variables(model)))
-            seeds = set(
-                map(id, [*keras_internals.seed_states(model), *keras_internals.global_seeds()])
-            )
+            seeds = set(map(id, model_state.seeds(model)))
             yield lambda: not seeds.isdisjoint(map(id, written))
 
     def _inputs(self, method: Run, batch: Batch) -> Any:
@@ -167,7 +166,7 @@ class Probe:
             with running(self._model, stop):
                 method(data)
         except _Reached as reached:
-            return batching.convert(reached.args[0])
+            return batching.as_tensors(reached.args[0])
         raise _Unknown("the step did not call the mixin's")
 
     def _outcome(self, parts: Sequence[Any], whole: Any) -> list[list[np.ndarray]]:
@@ -200,11 +199,10 @@ def _joined(passes: Sequence[Any], parts: Sequence[Any]) -> Any:
     outputs, added = zip(*passes, strict=True)
     concat = lambda *leaves: tf.concat(leaves, 0)  # noqa: E731
     joined = batching.unpack(tf.nest.map_structure(concat, *map(batching.pack, outputs)))
-    rows = np.array([int(batching.count_rows(part)) for part in parts])
+    rows = [batching.count_rows(part) for part in parts]
 
-    def combined(*items: Any) -> Any:
-        shares = np.ones(len(items)) if items[0].is_sum else rows / rows.sum()
-        terms = [tf.reduce_sum(i.value) * float(s) for i, s in zip(items, shares, strict=True)]
+    def combined(*items: Added) -> Added:
+        terms = [weighting.portion(*pair, sum(rows)) for pair in zip(items, rows, strict=True)]
         return items[0]._replace(value=tf.add_n(terms))
 
     return joined, list(map(combined, *added))

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify import inputs
-from keras_accum.backend.tensorflow.classify.inputs import Signature
-from keras_accum.backend.tensorflow.runtime import batching, distribute, feeding
+from keras_accum.backend.tensorflow.runtime import batching, collectives, distribute, feeding
+from keras_accum.backend.tensorflow.trace.signature import Signature, tensors_of, with_shape
 
 # How many shapes of batches are remembered.
 _MOST_SHAPES = 256
@@ -49,11 +48,11 @@ class Reader:
         own = [data] if self._is_alone else self._shares(data, from_replicas)
         leaves = [leaf for share in own for leaf in tf.nest.flatten(share)]
         if not all(isinstance(leaf, batching.TENSORS) for leaf in leaves):
-            own = [batching.convert(feeding.without_optionals(share)) for share in own]
+            own = [batching.as_tensors(feeding.without_optionals(share)) for share in own]
             leaves = [leaf for share in own for leaf in tf.nest.flatten(share)]
         tensors = [leaf for leaf in leaves if isinstance(leaf, batching.TENSORS)]
         everyone = self._with_other_workers(own, tensors)
-        key = (*((type(t), t.dtype, t.shape) for share in everyone for t in inputs.tensors(share)),)
+        key = (*((type(t), t.dtype, t.shape) for share in everyone for t in tensors_of(share)),)
         known = self._known.get(key) if tf.executing_eagerly() else None
         is_all_tensors = len(leaves) == len(tensors)
         if known is None or not _is_alike(known.signature.structure, own[0], is_all_tensors):
@@ -73,8 +72,8 @@ class Reader:
         if len(own) == count and (from_replicas or distribute.is_shared_out(data)):
             return own
         # `train_on_batch` does not share its batch out.
-        data = batching.convert(feeding.without_optionals(data))
-        rows = batching.count_rows((tuple(inputs.tensors(data)),))
+        data = batching.as_tensors(feeding.without_optionals(data))
+        rows = batching.count_rows((tuple(tensors_of(data)),))
         edges = [-(-rows * i // count) for i in range(count + 1)]
         return [batching.slice_rows(data, *edges[i : i + 2]) for i in range(count)]
 
@@ -92,7 +91,7 @@ class Reader:
             def one(leaf: Any) -> Any:
                 if not isinstance(leaf, batching.TENSORS):
                     return leaf
-                return inputs.with_shape(
+                return with_shape(
                     tf.type_spec_from_value(leaf), [next(remaining) for _ in leaf.shape]
                 )
 
@@ -106,13 +105,13 @@ class Reader:
         def gather(table: tf.Tensor) -> tf.Tensor:
             with distribute.scope(self._strategy):
                 rows = [table[i : i + 1] for i in range(len(distribute.devices()))]
-                return distribute.gather_all(rows)[0]
+                return collectives.gather_all(rows)[0]
 
         return gather
 
 
 def _count(signature: Signature, share: Any) -> Any:
-    pairs = zip(inputs.tensors(share), signature.has_rows, strict=True)
+    pairs = zip(tensors_of(share), signature.has_rows, strict=True)
     return next((tensor.shape[0] for tensor, has_rows in pairs if has_rows), 1)
 
 
@@ -137,5 +136,5 @@ def own_rows(outputs: Any, data: Any) -> Any:
     if distribute.replicas() == 1:
         return outputs
     rows = batching.count_rows(data)
-    start = tf.reduce_sum(distribute.gather(tf.reshape(rows, [1]))[: distribute.replica_id()])
+    start = tf.reduce_sum(collectives.gather(tf.reshape(rows, [1]))[: distribute.replica_id()])
     return batching.slice_rows(outputs, start, start + rows)

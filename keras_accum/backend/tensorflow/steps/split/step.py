@@ -11,10 +11,11 @@ import keras
 import tensorflow as tf
 
 from keras_accum._support import keras_internals, messages
+from keras_accum._support.aliases import Run
 from keras_accum._support.settings import Settings
 from keras_accum.backend.tensorflow.emit.emitter import emit
-from keras_accum.backend.tensorflow.graph.places import Refused
 from keras_accum.backend.tensorflow.runtime import batching, distribute, tf_internals
+from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
 from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.backend.tensorflow.steps import runner
 from keras_accum.backend.tensorflow.steps.plain.loop import PlainLoop
@@ -23,27 +24,36 @@ from keras_accum.backend.tensorflow.steps.split.auto import AutoSize
 from keras_accum.backend.tensorflow.steps.split.plans import Plan, Plans
 from keras_accum.backend.tensorflow.steps.split.probe import Probe
 from keras_accum.backend.tensorflow.steps.weighing.logs import LossLog
-from keras_accum.models import model_state
-from keras_accum.models.step import Run, Step, has_own_step, is_keras, running
-from keras_accum.optimizer import AccumulatingOptimizer, accumulator_of
+from keras_accum.models.step import Step, has_own_step, is_keras, running
 from keras_accum.plan import assumptions
-from keras_accum.window.sums import read
+from keras_accum.plan.errors import Refused
+from keras_accum.window.variables import as_int
 
 
 class Split(Step):
     def __init__(self, model: keras.Model, settings: Settings) -> None:
         super().__init__(model, settings)
-        self.auto = AutoSize() if settings.micro_batch_size == "auto" else None
+        is_auto = settings.micro_batch_size == "auto"
+        if is_auto and distribute.has_workers(model.distribute_strategy):
+            raise ValueError(
+                '`micro_batch_size="auto"` is not safe on several workers: one that runs out of '
+                "memory would leave the others waiting. Find the size on one, and pass the number."
+            )
+        self.auto = AutoSize() if is_auto else None
         self._plain: PlainLoop | None = None
         self._by_hand: dict[Hashable, tuple[Any, _Batches]] = {}
         # For each phase, the numbers of its plans.
         self.numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
-        self.probe = Probe(model, settings, self.messages)
+        self.probe = Probe(self)
 
     @property
     def size(self) -> Any:
         """The rows of a micro-batch. None stands for a replica's whole share."""
         return self.auto.limit if self.auto else self.settings.micro_batch_size
+
+    @property
+    def micro_batch_size(self) -> int | None:
+        return self.size or (self.auto.chosen if self.auto else None)
 
     def after_loops(self) -> Any:
         return self.auto.after_loops() if self.auto else tf.no_op()
@@ -68,7 +78,7 @@ class Split(Step):
 
     def run(self, phase: str, method: Run, data: Any) -> Any:
         """For a step that is called by hand."""
-        data = batching.convert(data)
+        data = batching.as_tensors(data)
         distribute.once(self._apply_open_window, phase)
         if not tf.executing_eagerly():
             return _Batches(self, phase, method, is_by_hand=True).on_replica(data)
@@ -85,22 +95,21 @@ class Split(Step):
 
     def _apply_open_window(self, phase: str) -> None:
         """One that was loaded from another mode. The plan's sums need its room."""
-        if phase != "train" or not isinstance(self.optimizer, AccumulatingOptimizer):
+        if phase != "train" or not (accumulator := self.accumulator):
             return
-        accumulator = accumulator_of(self.optimizer)
         if not tf.executing_eagerly():
             if accumulator.built:  # A failed call that was made by hand has left its sums.
                 tf.cond(
                     accumulator.window.pending > 0, self.optimizer.flush, accumulator.window.clear
                 )
-        elif read(accumulator.window.pending):
+        elif as_int(accumulator.window.pending):
             self.optimizer.flush()
 
     def abandon(self, phase: str) -> None:
         """Drops what a failed step had added."""
         with distribute.scope(self.model.distribute_strategy):
-            if phase == "train" and isinstance(self.optimizer, AccumulatingOptimizer):
-                accumulator_of(self.optimizer).reset()
+            if phase == "train" and self.accumulator:
+                self.accumulator.reset()
             for log in self.logs():
                 log.reset()
 
@@ -121,7 +130,7 @@ class Split(Step):
                     return plain.test(data) if is_keras(run, phase) else plain.test_with(run, data)
                 logs = plain.train(data)
             self.probe.note(data)
-            self.tell_of_pooling(plain.norms)
+            self.tell_of_pooling(layer.name for layer in plain.norms)
             return logs
 
         with running(self.model, inherited):
@@ -155,12 +164,14 @@ class _Batches:
         batch = self._reader.read(data)
         if plan := self._plans.first(batch.layout):
             return self._on_plans(plan, batch)
-        back_up = lambda: model_state.Rollback(self.model, self.model.non_trainable_variables)  # noqa: E731
-        result = self._attempt(functools.partial(self._plainly, data), back_up, batch.layout.rows)
+        take_snapshot = lambda: Snapshot(self.model.non_trainable_variables, self.model)  # noqa: E731
+        result = self._attempt(
+            functools.partial(self._plainly, data), take_snapshot, batch.layout.rows
+        )
         self._tell_why(batch)
         return result
 
-    def _attempt(self, run: Callable[[], Any], back_up: Callable[[], Any], rows: int) -> Any:
+    def _attempt(self, run: Callable[[], Any], take_snapshot: Callable[[], Any], rows: int) -> Any:
         def guarded() -> Any:
             try:
                 return run()
@@ -168,32 +179,30 @@ class _Batches:
                 self.step.abandon(self.phase)
                 raise
 
-        return self.step.auto.run(guarded, back_up, rows) if self.step.auto else guarded()
+        return self.step.auto.run(guarded, take_snapshot, rows) if self.step.auto else guarded()
 
     def _on_plans(self, plan: Plan, batch: shares.Batch) -> Any:
         """Runs the plan, and another each time that the batch breaks an assumption."""
         program, layout = plan.program, batch.layout
-        backup = model_state.Backup(program.written_before_checks) if program.assumptions else None
+        snapshot = Snapshot(program.written_before_checks) if program.assumptions else None
         run = functools.partial(self._planned, plan, batch)
         try:
-            result = self._attempt(
-                run, lambda: model_state.Backup(program.written_early), layout.rows
-            )
+            result = self._attempt(run, lambda: Snapshot(program.written_early), layout.rows)
         except tf.errors.OpError as error:
-            broken = assumptions.broken(error, program.assumptions)
-            if not (backup and broken):
+            broken = assumptions.broken(error.message, program.assumptions)
+            if not (snapshot and broken):
                 raise
         else:
             layout.plan = weakref.ref(plan)
             return result
-        backup.restore()
+        snapshot.restore()
         return self._on_plans(self._plans.without(plan, broken, layout), batch)
 
     def _planned(self, plan: Plan, batch: shares.Batch) -> Any:
         if plan.function is None:
             plan.function = self._function(plan.program)
-        if plan.program.in_xla and isinstance(self.step.optimizer, AccumulatingOptimizer):
-            accumulator_of(self.step.optimizer).look_now_and_then()
+        if plan.program.target.in_xla and self.step.accumulator:
+            self.step.accumulator.look_now_and_then()
         rows = max(self.step.size or batch.layout.rows, 1)
         return plan.function(*batch.tensors, *[tf.constant(rows)] if self.step.auto else [])
 

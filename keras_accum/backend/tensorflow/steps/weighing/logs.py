@@ -4,9 +4,9 @@ import keras
 import tensorflow as tf
 
 from keras_accum._support import keras_internals
-from keras_accum.backend.tensorflow.runtime import distribute
+from keras_accum.backend.tensorflow.runtime import distribute, keras_on_tf
 from keras_accum.backend.tensorflow.steps.weighing.terms import SUM, Loss
-from keras_accum.backend.tensorflow.steps.weighing.weighting import Share
+from keras_accum.backend.tensorflow.steps.weighing.weighting import Contribution
 
 
 class LossLog:
@@ -40,7 +40,7 @@ class LossLog:
             ),
         )
 
-    def add(self, loss: Loss, share: Share | None = None) -> None:
+    def add(self, loss: Loss, share: Contribution | None = None) -> None:
         """Logs a micro-batch, or without a `share` a whole window."""
         rows = loss.rows
         entries = [(loss.total if loss.per_row is None else loss.per_row, rows)]
@@ -89,6 +89,4 @@ class LossLog:
 
 
 def _add(variable: keras.Variable, value: tf.Tensor) -> None:
-    keras_internals.tf_variable(variable).assign_add(
-        tf.cast(value, variable.dtype), read_value=False
-    )
+    keras_on_tf.tf_variable(variable).assign_add(tf.cast(value, variable.dtype), read_value=False)

@@ -9,20 +9,24 @@ import keras
 import tensorflow as tf
 
 from keras_accum._support import keras_internals
+from keras_accum._support.causes import Cause, NeedsSplit
 from keras_accum._support.messages import Messages
 from keras_accum.backend.tensorflow.runtime import batching, distribute
-from keras_accum.backend.tensorflow.runtime.capture import batch_norms, capture
+from keras_accum.backend.tensorflow.runtime.capture import capture
 from keras_accum.backend.tensorflow.steps.weighing.logs import LossLog
 from keras_accum.backend.tensorflow.steps.weighing.terms import (
+    SUM,
     Added,
     Loss,
     added_losses,
     keeping_added_losses,
     restore_added_losses,
 )
-from keras_accum.backend.tensorflow.steps.weighing.weighting import Share
-from keras_accum.optimizer import accumulator_of, ensure_built
-from keras_accum.window.sums import is_overwritten
+from keras_accum.backend.tensorflow.steps.weighing.weighting import Contribution
+from keras_accum.statistics.norm_layers import batch_norms
+from keras_accum.window.accumulator import accumulator_of
+from keras_accum.window.saving import ensure_built
+from keras_accum.window.variables import is_overwritten
 
 # Takes `x` and a pass's other inputs. Returns `y_pred` and the losses that layers added.
 Forward = Callable[[Any, Any], tuple[Any, list[Added]]]
@@ -48,7 +52,7 @@ class Backward:
                 self.gradients.append(tf.cast(gradient, target.dtype))
 
 
-class Learner:
+class StockStep:
     def __init__(self, model: keras.Model, messages: Messages) -> None:
         self.model, self.messages, self.optimizer = model, messages, model.optimizer
         self.accumulator = accumulator_of(model.optimizer)
@@ -68,7 +72,7 @@ class Learner:
         """Builds the optimizer, once the model has its variables."""
         variables = self.model.trainable_variables
         if not variables:
-            self.messages.warn("The model does not have any trainable weights.")
+            self.messages.warn(Cause("The model does not have any trainable weights."))
         ensure_built(self.optimizer, variables)
 
     @contextlib.contextmanager
@@ -114,7 +118,7 @@ class Learner:
         return factor
 
     def learn(
-        self, data: Any, weigh: Callable[[Loss], Share], forward: Forward, inputs: Any = None
+        self, data: Any, weigh: Callable[[Loss], Contribution], forward: Forward, inputs: Any = None
     ) -> tuple[Any, list[tf.Tensor | None]]:
         """Adds one micro-batch. Returns the metrics' logs, and the gradients for `inputs`."""
         x, _, _ = keras.utils.unpack_x_y_sample_weight(data)
@@ -177,10 +181,13 @@ class Learner:
                 continue
             code = getattr(term.loss, "fn", type(term.loss).call)
             if not only_of_keras or getattr(code, "__module__", "").startswith("keras."):
-                self.messages.warn(
+                problem = (
                     f"The loss '{term.loss.name}' sees all rows at once. keras_accum takes it for "
-                    f"a {'sum' if term.basis == 'sum' else 'mean'} over rows; if it couples them, "
-                    "as Dice and contrastive losses do, the update is not the large batch's. "
-                    "Compile with `micro_batch_size`, and with `whole_batch_loss=True` if the step "
-                    "cannot be traced, or return one value for each row."
+                    f"a {'sum' if term.basis == SUM else 'mean'} over rows; if it couples them, "
+                    "as Dice and contrastive losses do, the update is not the large batch's."
                 )
+                split = NeedsSplit(
+                    "compile with `micro_batch_size`, and with `whole_batch_loss=True` if the step "
+                    "cannot be traced"
+                )
+                self.messages.warn(Cause(problem, (split, "return one value for each row")))

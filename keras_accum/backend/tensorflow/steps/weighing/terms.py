@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_accum._support import keras_internals
 from keras_accum._support.hooks import intercept
-from keras_accum.backend.tensorflow.runtime import distribute
+from keras_accum.backend.tensorflow.runtime import distribute, keras_on_tf
 
 # A term's basis. Terms that share one have counts in proportion, so one weight suits them all.
 ROWS = "rows"  # A mean over rows.
@@ -75,7 +75,7 @@ def keeping_added_losses(model: keras.Model) -> contextlib.AbstractContextManage
 
 
 def _sums_activity(layer: keras.Layer) -> bool:
-    return layer.activity_regularizer is not None and keras_internals.activity_losses_are_sums()
+    return layer.activity_regularizer is not None and keras_on_tf.activity_losses_are_sums()
 
 
 class Loss:

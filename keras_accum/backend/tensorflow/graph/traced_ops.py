@@ -8,38 +8,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.graph import places
+from keras_accum.backend.tensorflow.graph import op_table, places
 from keras_accum.backend.tensorflow.runtime import tf_internals
+from keras_accum.plan.nodes import Node
 
 _TRACE_ONLY = ("_class", "_output_shapes", "_gradient_op_type")
 
 
-@dataclasses.dataclass(frozen=True)
-class Given:
-    """A tensor that `emit` has at hand, by a name below. `key` tells several of a kind apart.
-
-    Between the loops: "input" (a component of the replica's share), "capture", "total" (the rows
-    over all replicas) and "seed" (a random number that all replicas share). Within a loop: "start"
-    and "count" (of the micro-batch in the share), "offset" (its first row in the batch) and
-    "ordinal" (its number among all replicas' micro-batches).
-    """
-
-    name: str
-    key: int = 0
-
-
-@dataclasses.dataclass(eq=False)
-class Constant:
-    """It is made anew wherever it is used, so that no loop has to carry it."""
-
-    make: Callable[[], tf.Tensor]
-
-
-class Merge:
-    """The result of a `cond`. Its inputs are the selector, then one value for each way."""
-
-    def __init__(self, ways: int | None) -> None:
-        self.ways = ways
+def attributes_of(op: tf.Operation) -> dict[str, Any]:
+    """Returns the attributes that say what the op does, without those that only the trace needs."""
+    return {key: value for key, value in op.node_def.attr.items() if key not in _TRACE_ONLY}
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,14 +35,10 @@ class Copy:
     draws: str | None = None
     is_single: bool = False
 
-    @functools.cached_property
-    def attributes(self) -> dict[str, Any]:
-        return {k: v for k, v in self.op.node_def.attr.items() if k not in _TRACE_ONLY}
-
     def __call__(self, *inputs: tf.Tensor, edit: Any = None) -> Sequence[tf.Tensor]:
         """`edit` changes the `NodeDef` of the op, and those of its functions."""
-        op, attributes = self.op, self.attributes
-        if edit or op.type in CALLING:
+        op, attributes = self.op, attributes_of(self.op)
+        if edit or op.type in op_table.CALLING:
             definition = op.node_def
             for function in tf_internals.called_functions(definition.attr):
                 function.name = tf_internals.import_function(op.graph, function.name, edit)
@@ -77,13 +51,6 @@ class Copy:
         return places.calling_from(places.place_of(op))(create).outputs
 
 
-CALLING = frozenset(
-    op
-    for name in ("If", "Case", "While", "PartitionedCall")
-    for op in (name, f"Stateless{name}", f"Stateful{name}")
-) | {"For"}
-
-
 def bytes_of(tensor: tf.Tensor) -> float:
     """Infinite unless it holds numbers, and the trace knows how many."""
     count, is_plain = tensor.shape.num_elements(), tensor.dtype.is_numeric or tensor.dtype.is_bool
@@ -94,7 +61,7 @@ def bodies(op: tf.Operation) -> Iterator[tf.Graph]:
     """The graphs of the functions that an op calls, in the order of their attributes' names."""
     if tf_internals.is_function(op):
         yield tf_internals.function_graph(op, op.type, op.inputs)
-    elif op.type in CALLING:
+    elif op.type in op_table.CALLING:
         inputs = op.inputs[1:] if op.type.endswith(("If", "Case")) else op.inputs
         for function in tf_internals.called_functions(op.node_def.attr):
             yield tf_internals.function_graph(op, function.name, inputs)
@@ -126,3 +93,35 @@ class Uncompiled:
 
     def __call__(self, *inputs: tf.Tensor) -> Any:
         return self.function(*inputs)
+
+
+@dataclasses.dataclass(eq=False)
+class Check:
+    """Fails with the message unless its input is true. XLA would drop it, so it is never compiled.
+
+    Attributes:
+        guards_shapes: Whether later ops depend on it for their shapes. XLA fails on wrong shapes
+            but not on wrong numbers, so other checks can wait until the compiled code has run.
+    """
+
+    message: str
+    guards_shapes: bool
+
+    def __call__(self, holds: tf.Tensor) -> tf.Tensor:
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=holds, data=[self.message])]):
+            return tf.identity(holds)
+
+
+def after(tensor: tf.Tensor, passed: tf.Tensor) -> tf.Tensor:
+    """The tensor, once a check has passed."""
+    with tf.control_dependencies([passed]):
+        return tf.identity(tensor)
+
+
+def op_of(node: Node) -> tf.Operation:
+    """Returns the traced op that the node is a copy of, or None if it does something else."""
+    return node.action.op if isinstance(node.action, Copy) else None
+
+
+def type_of(node: Node) -> str | None:
+    return getattr(op_of(node), "type", None)

@@ -1,7 +1,6 @@
 """Runs a model's real step on one window, accumulated or unsplit, and puts everything back."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,37 +10,20 @@ import numpy as np
 import tensorflow as tf
 
 from keras_accum._support import hooks, keras_internals
+from keras_accum._support.aliases import Variable
 from keras_accum._support.settings import Settings
-from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
-from keras_accum.convert import with_accumulation
-from keras_accum.mixin import start_accumulating
+from keras_accum.backend.tensorflow.runtime import distribute, keras_on_tf, tf_internals
+from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
+from keras_accum.backend.tensorflow.window.accumulator import Accumulator
 from keras_accum.models import model_state
-from keras_accum.models.step import Step, running, wrappers
-from keras_accum.optimizer import AccumulatingOptimizer, accumulator_of, standing_in
-from keras_accum.window.accumulator import Accumulator
-from keras_accum.window.sums import is_overwritten
+from keras_accum.models.outcomes import Outcome
+from keras_accum.models.step import Step, has_own_step, running, wrappers
+from keras_accum.window.accumulator import Options, accumulator_of, is_wrapper
+from keras_accum.window.saving import standing_in
+from keras_accum.window.variables import is_overwritten
 
 # How far a stand-in for an optimizer moves its weights, relative to their size.
 _STEP = 0.01
-
-
-@dataclasses.dataclass
-class Outcome:
-    """What one way of running the step did.
-
-    Attributes:
-        gradients: For each optimizer, that of each of its updates.
-        changes: For each variable of the step, by its handle's `id`, its value before and after.
-        step: What accumulated, if the mixin did.
-        metrics: The keys among `changes` that belong to the model's metrics.
-    """
-
-    gradients: list[list[dict[Any, np.ndarray]]]
-    changes: dict[int, tuple[np.ndarray, np.ndarray]]
-    logs: Any
-    step: Step | None
-    has_overflowed: bool
-    metrics: set[int]
 
 
 class _StandIn(keras.Optimizer):
@@ -71,7 +53,7 @@ class _StandIn(keras.Optimizer):
             for g, v in pairs
         ]
         weights = [tf.cast(variable, "float64") for _, variable in pairs]
-        names = [id(keras_internals.tf_variable(variable)) for _, variable in pairs]
+        names = [id(keras_on_tf.tf_variable(variable)) for _, variable in pairs]
         tf.numpy_function(
             lambda *arrays: self.noted.append(dict(zip(names, arrays, strict=True))), dense, []
         )
@@ -86,27 +68,26 @@ class _StandIn(keras.Optimizer):
         self.assign_sub(variable, gradient)
 
 
-def optimizers(model: keras.Model) -> list[keras.Optimizer]:
-    found = [
-        o
-        for layer in keras_internals.all_layers(model)
-        for o in keras_internals.held(layer, keras.Optimizer)
-    ]
-    return list({id(optimizer): optimizer for optimizer in found}.values())
-
-
 class Trials:
-    """For use within `_distribute.as_one_device`."""
+    """Runs a model's step in several ways. Use it within `conditions.for_comparing`.
 
-    def __init__(self, model: keras.Model) -> None:
-        self._model = model
+    `accumulate` gives a copy of the model the mixin with the given settings, and returns its step.
+    """
+
+    def __init__(
+        self, model: keras.Model, accumulate: Callable[[keras.Model, Settings], Step]
+    ) -> None:
+        self._model, self._accumulate = model, accumulate
         # What the loss scales are divided by, so that the unsplit step does not overflow.
         self._relief = 1.0
 
     def unsplit(self, batch: Any, seed: int = 0) -> Outcome:
         """What Keras does with the whole batch."""
         while (outcome := self._run([batch], None, seed)).has_overflowed:
-            if not any(map(self._scale, optimizers(self._model))) or self._relief > 2**30:
+            if (
+                not any(map(self._scale, model_state.held(self._model, keras.Optimizer)))
+                or self._relief > 2**30
+            ):
                 raise ValueError(
                     "The unsplit gradient is not finite on this batch, so there is nothing to "
                     "compare. Look for NaN in the data or the loss."
@@ -119,7 +100,7 @@ class Trials:
         return self._run(batches, settings, 0)
 
     def _scale(self, optimizer: keras.Optimizer) -> float | None:
-        if isinstance(optimizer, AccumulatingOptimizer):
+        if is_wrapper(optimizer):
             scale = (
                 float(optimizer.loss_scale) if accumulator_of(optimizer).loss_scale.enabled else 0
             )
@@ -131,43 +112,40 @@ class Trials:
     def _stand_ins(self, steps: int) -> Iterator[list[_StandIn]]:
         stand_ins = []
         with contextlib.ExitStack() as stack:
-            for real in optimizers(self._model):
+            for real in model_state.held(self._model, keras.Optimizer):
                 stand_ins.append(stand_in := _StandIn(real, self._scale(real)))
-                if isinstance(real, AccumulatingOptimizer):
-                    own = Accumulator(
-                        stand_in, steps, None, reduction=real.reduction, track_norm=real.track_norm
-                    )
+                if is_wrapper(real):
+                    options = Options(real.reduction, track_norm=real.track_norm)
+                    own = Accumulator(stand_in, steps, options)
                     own.loss_scale.follow_model(False)
                     stack.enter_context(standing_in(real, own))
                     continue
                 for name in ("apply", "scale_loss"):
-                    hook = functools.partial(_instead, getattr(stand_in, name))
-                    stack.enter_context(hooks.intercept(real, name, hook))
+                    stack.enter_context(hooks.replacing(real, name, getattr(stand_in, name)))
             yield stand_ins
 
     def _run(self, batches: Sequence[Any], settings: Settings | None, seed: int) -> Outcome:
         model = keras_internals.copy_as(self._model, type(self._model))
-        keras_internals.leave_strategy(model)
+        keras_on_tf.leave_strategy(model)
         model.jit_compile = False
         with self._stand_ins(len(batches)) as stand_ins:
             step = None
             if settings is not None:
-                start_accumulating(model := with_accumulation(model), settings)
-                step = model._current_step()
-                step.messages.is_silent = True
+                step = self._accumulate(model, settings)
+                model, step.messages.is_silent = step.model, True
             functions, used = _prepared(model, batches, settings is None, seed)
             accumulators = [accumulator_of(optimizer) for optimizer in wrappers(model)]
             known = {id(variable.handle): variable for variable in used}
-            rollback = model_state.Rollback(model, known.values())
+            snapshot = Snapshot(known.values(), model)
             try:
                 before = {key: variable.numpy() for key, variable in known.items()}
-                for state in [*keras_internals.seed_states(model), *keras_internals.global_seeds()]:
+                for state in model_state.seeds(model):
                     state.assign(state.numpy() + seed)
                 model.reset_metrics()
                 logs = [function() for function in functions][-1]
                 changes = {key: (before[key], variable.numpy()) for key, variable in known.items()}
             finally:
-                rollback.restore()
+                snapshot.restore()
             ours = [
                 v
                 for a in accumulators
@@ -176,18 +154,14 @@ class Trials:
             ours += [v for stand_in in stand_ins for v in stand_in.variables]
             for variable in ours:
                 if variable is not None:
-                    changes.pop(id(keras_internals.tf_variable(variable).handle), None)
+                    changes.pop(variable_id(variable), None)
             is_skipped = any(a.skipped.numpy() for a in accumulators)
         noted = [stand_in.noted for stand_in in stand_ins]
         is_finite = all(
             np.isfinite(g).all() for own in noted for update in own for g in update.values()
         )
-        metrics = {id(keras_internals.tf_variable(v).handle) for v in model.metrics_variables}
+        metrics = {variable_id(v) for v in model.metrics_variables}
         return Outcome(noted, changes, logs, step, is_skipped or not is_finite, metrics)
-
-
-def _instead(function: Callable[..., Any], _: Any, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
 
 
 def _prepared(
@@ -201,8 +175,7 @@ def _prepared(
         with running(model) if as_written else contextlib.nullcontext():
             return model.train_step(data)
 
-    layers = keras_internals.all_layers(model)
-    raw = [variable for layer in layers for variable in keras_internals.held(layer, tf.Variable)]
+    raw = model_state.held(model, tf.Variable)
     if model.run_eagerly:
         functions, captured = [functools.partial(step, batch) for batch in batches], []
     else:
@@ -211,8 +184,27 @@ def _prepared(
             t for batch in batches for t in function.get_concrete_function(batch).captured_inputs
         ]
         functions = [functools.partial(function, batch) for batch in batches]
-    own = [distribute.all_copies(keras_internals.tf_variable(v))[0] for v in [*model.weights, *raw]]
+    own = [distribute.all_copies(keras_on_tf.tf_variable(v))[0] for v in [*model.weights, *raw]]
     return functions, [
         *(v for v in map(tf_internals.variable_behind, captured) if v is not None),
         *own,
     ]
+
+
+def variable_id(variable: Variable) -> int:
+    """Returns the key that a variable has among the changes of an `Outcome`."""
+    return id(keras_on_tf.tf_variable(variable).handle)
+
+
+def build_for_trials(model: keras.Model, data: Any) -> None:
+    """As `fit` would, so that no trial makes a variable that the model keeps."""
+    with (
+        distribute.scope(model.distribute_strategy),
+        model_state.frozen(model_state.all_variables(model)),
+    ):
+        if has_own_step(model):
+            return
+        if distribute.active():
+            keras_internals.build_for(model, data)
+        else:
+            model_state.build_quietly(model, keras.utils.unpack_x_y_sample_weight(data)[0])

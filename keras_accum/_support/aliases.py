@@ -1,0 +1,17 @@
+"""Names for types that Keras leaves open, since they differ from backend to backend."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+# A tensor of the active backend.
+Tensor: TypeAlias = Any
+# A Keras variable, or one of the backend's own.
+Variable: TypeAlias = Any
+# What a step gets: tensors, nested as `fit` nests inputs, targets and weights.
+Data: TypeAlias = Any
+# A step's method, or what stands in for it. It takes a batch and returns logs or outputs.
+Run: TypeAlias = Callable[[Data], Any]
+# What `hooks.intercept` calls in place of a method. It gets the original as its first argument.
+Hook: TypeAlias = Callable[..., Any]
+Context: TypeAlias = contextlib.AbstractContextManager[Any]

@@ -1,0 +1,50 @@
+"""Single rows, as a `while` takes them when it counts through the rows. `map_fn` makes such loops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.values import Fact, Value
+from keras_accum.backend.tensorflow.classify.views import refined
+from keras_accum.plan import sizes
+from keras_accum.plan.nodes import Port
+from keras_accum.plan.sizes import Dim, Size
+
+
+class OneRow(Fact):
+    """All rows of the value are zero, except for that of the loop's present round."""
+
+
+class UsedCounters(set[Dim]):
+    """The counters by which the body of the present `while` has taken rows."""
+
+
+def counted_rows(dim: Any) -> Dim | None:
+    """The rows that this number counts through, if it is a loop's counter."""
+    symbols = sizes.symbols_of([dim])
+    return next((s.counter_of for s in symbols if dim == Size.of(s) and s.counter_of), None)
+
+
+def is_one_row(call: Call, kind: str, begin: Any, end: Any, stride: Any, rows: Dim) -> bool:
+    """Whether an index, or a range, takes just the row of this round."""
+    own = counted_rows(begin)
+    is_one = kind == "index" or (stride == 1 and end == begin + 1 if own else False)
+    if not own or not is_one or sizes.parts_of(own) != sizes.parts_of(rows):
+        return False
+    call.builder.memory(UsedCounters).add(begin)
+    return True
+
+
+def one_row(call: Call, shape: Any, ports: Sequence[Any]) -> list[Value]:
+    """What the op takes out of this round's row. Any op may work on it."""
+    tensor = call.op.outputs[0]
+    port = call.builder.row(call.copy, *ports)
+    value = Value(
+        tensor.dtype, refined(shape, tensor, None), inside=port, is_local=True, source=call
+    )
+    return [call.views.complete(value)]
+
+
+def in_one_row(call: Call, shape: Any, axis: int, ports: Sequence[Port]) -> list[Value]:
+    port, dtype = call.builder.row(call.copy, *ports), call.op.outputs[0].dtype
+    return [Value(dtype, tuple(shape), axis, port, source=call).knowing(OneRow())]

@@ -1,0 +1,168 @@
+"""Measures the moments of a model's normalisation layers over a data set, one batch at a time."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_accum._support import keras_internals
+from keras_accum._support.graphs import reach
+from keras_accum._support.hooks import intercept
+from keras_accum.backend.tensorflow.runtime import batching, collectives, distribute, feeding
+from keras_accum.backend.tensorflow.runtime.capture import capture
+from keras_accum.models import model_state
+from keras_accum.statistics import moments, norm_layers
+from keras_accum.statistics.norm_layers import LayerCall, batch_norms
+
+Normalization = keras.layers.Normalization
+_NO_ROWS = "`data` has no rows, so there are no statistics to take. Nothing changed."
+
+
+def measure_moments(
+    model: keras.Model,
+    data: Any,
+    batch_size: int | None,
+    steps: int | None,
+    verbose: int,
+    use: Callable[[Sequence[keras.Layer], Sequence[np.ndarray]], None],
+) -> None:
+    """Goes through the data once for each group of layers that can be measured together.
+
+    After each pass it calls `use` with those layers and their moments. The next pass sees what
+    that has assigned.
+    """
+    dataset, length = _batches(model, data, batch_size, steps)
+    with distribute.scope(model.distribute_strategy), contextlib.ExitStack() as stack:
+        rounds = _rounds(model, _first(dataset))
+        if len(rounds) > 1 and isinstance(data, Iterator):
+            # A generator runs once. Later rounds read it from disk, so memory stays constant.
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            dataset = dataset.cache(os.path.join(folder, "batches"))
+        dataset = model.distribute_strategy.experimental_distribute_dataset(dataset)
+        for group in rounds:
+            found = _stream(model, group, dataset, keras.utils.Progbar(length, verbose=verbose))
+            if not all(counts.any() for counts, _, _ in found):
+                raise ValueError(_NO_ROWS)
+            use(group, found)
+
+
+def _batches(model: keras.Model, data: Any, batch_size: int | None, steps: int | None) -> Any:
+    try:
+        dataset, length = feeding.as_dataset(model, data, batch_size)
+    except (IndexError, StopIteration) as error:  # Keras looks at the first batches.
+        raise ValueError(_NO_ROWS) from error
+    if steps is not None:
+        return dataset.take(steps), min(steps, length or steps)
+    is_endless = isinstance(data, keras.utils.PyDataset) and length is None
+    if is_endless or dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise ValueError("`data` never ends. Pass `steps`, the number of batches to read.")
+    return dataset, length
+
+
+def _first(dataset: tf.data.Dataset) -> Any:
+    for batch in dataset:
+        return batch
+    raise ValueError(_NO_ROWS)
+
+
+def _observe(model: keras.Model, data: Any, watch: Callable[..., Any]) -> list[LayerCall]:
+    """Calls the model with nothing but its BatchNormalization layers in training mode.
+
+    Args:
+        model: The model.
+        data: One batch.
+        watch: Stands in for each fitted `Normalization`'s call: `watch(layer, original, inputs)`.
+    """
+    x, _, _ = keras.utils.unpack_x_y_sample_weight(feeding.without_optionals(data))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(model_state.frozen(model_state.all_variables(model)))
+        for layer in keras_internals.all_layers(model):
+            if isinstance(layer, Normalization) and layer.input_mean is None and not layer.invert:
+                stack.enter_context(intercept(layer, "call", functools.partial(watch, layer)))
+            elif isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
+                stack.enter_context(model_state.in_mode(layer, training=True))
+        calls = stack.enter_context(capture(batch_norms(model), precise=True))
+        keras_internals.call_model(model, x, training=False)
+    return calls
+
+
+def _rounds(model: keras.Model, batch: Any) -> list[list[keras.Layer]]:
+    """The layers that each pass over the data fits. A layer follows those that feed it."""
+    x, _, _ = keras.utils.unpack_x_y_sample_weight(feeding.without_optionals(batch))
+    model_state.build_quietly(model, batching.slice_rows(x, 0, 1))
+    levels: dict[keras.Layer, int] = {}
+    outputs: dict[Any, int] = {}  # The level of the layer behind each graph operation.
+    norms: dict[keras.Layer, None] = {}
+
+    def watch(layer: keras.Layer, original: Callable[..., Any], inputs: Any) -> Any:
+        result = tf.identity(original(inputs))
+        if tf.executing_eagerly():  # No graph shows what feeds what.
+            levels.setdefault(layer, len(levels))
+        else:
+            level = 1 + max((outputs.get(op, -1) for op in _ancestors(inputs)), default=-1)
+            outputs[result.op] = levels[layer] = max(level, levels.get(layer, 0))
+        return result
+
+    def look(batch: Any) -> None:
+        def on_replica() -> None:
+            norms.update(dict.fromkeys(call.layer for call in _observe(model, batch, watch)))
+
+        distribute.each(on_replica)
+
+    if model.run_eagerly:
+        look(batch)
+    else:
+        tf.function(look, autograph=False).get_concrete_function(batch)
+    rounds = [[k for k in levels if levels[k] == level] for level in sorted(set(levels.values()))]
+    if not rounds and not norms:
+        raise ValueError(
+            "The model has no statistics to recalibrate: it calls no unfrozen BatchNormalization, "
+            "and no Normalization without a fixed mean. Unfreeze the layers that you mean."
+        )
+    return [*rounds, list(norms)] if norms else rounds
+
+
+def _ancestors(tensor: Any) -> set[Any]:
+    return reach([tf.convert_to_tensor(tensor).op], lambda op: (t.op for t in op.inputs))
+
+
+def _stream(
+    model: keras.Model, layers: Sequence[keras.Layer], dataset: Any, bar: keras.utils.Progbar
+) -> list[np.ndarray]:
+    """Each layer's moments over the data. A shared layer pools all its calls."""
+
+    def on_replica(batch: Any) -> list[tf.Tensor]:
+        calls = []
+
+        def watch(layer: keras.Layer, original: Callable[..., Any], inputs: Any) -> Any:
+            calls.append(
+                LayerCall(layer, moments.of(inputs, keras_internals.normalized_axes(layer)))
+            )
+            return original(inputs)
+
+        batch_norm_calls = _observe(model, batch, watch)
+        parts = [[c.moments for c in calls + batch_norm_calls if c.layer is k] for k in layers]
+        return [moments.pool(collectives.gather(tf.stack(part))) for part in parts]
+
+    def add(batch: Any, pooled: list[tf.Tensor]) -> list[tf.Tensor]:
+        parts = distribute.local(distribute.each(on_replica, batch))[0]
+        return [moments.merge(*pair) for pair in zip(pooled, parts, strict=True)]
+
+    if not model.run_eagerly:
+        add = tf.function(add, reduce_retracing=True, autograph=False)
+    pooled = [
+        tf.zeros((3, int(np.prod(norm_layers.statistics(k)[0].shape))), "float64") for k in layers
+    ]
+    seen = 0
+    for seen, batch in enumerate(dataset, 1):
+        pooled = add(batch, pooled)
+        bar.update(seen, finalize=False)
+    bar.target = max(seen, 1)
+    bar.update(seen, finalize=True)
+    return [part.numpy() for part in pooled]

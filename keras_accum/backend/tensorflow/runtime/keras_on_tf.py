@@ -1,0 +1,73 @@
+"""The private names of Keras that exist only on its TensorFlow backend."""
+
+import contextlib
+import functools
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.trainers.data_adapters import get_data_adapter
+
+
+def strategy_of_variable(variable: Any) -> tf.distribute.Strategy | None:
+    """The strategy that a variable was made under, if any."""
+    return getattr(tf_variable(variable), "_distribute_strategy", None)
+
+
+def tf_variable(variable: Any) -> tf.Variable:
+    """The TensorFlow variable behind a Keras one, whatever scope is open."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def strategy_of_optimizer(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
+    return optimizer._distribution_strategy
+
+
+def slot(optimizer: keras.Optimizer, name: str, variable: Any) -> tf.Variable:
+    """A stock optimizer's "momentums", "velocities" or "average_gradients" for a variable."""
+    slots = getattr(optimizer, name if hasattr(optimizer, name) else f"_{name}")
+    return tf_variable(slots[optimizer._get_variable_index(variable)])
+
+
+@functools.cache
+def activity_losses_are_sums() -> bool:
+    """Older Keras versions do not divide an activity regulariser by the batch size."""
+    with tf.init_scope():
+        layer = keras.layers.Identity(
+            activity_regularizer=keras.regularizers.L1(1.0), dtype="float32", name="probe"
+        )
+        layer(tf.ones((2, 1)))
+        return float(layer.losses[0]) == 2.0
+
+
+class ModelBase:
+    """Keras builds from the replicas' mean batch, which fails when their shapes differ."""
+
+    def _builds_in_its_step(self) -> bool:
+        return False
+
+    def _maybe_symbolic_build(self: Any, iterator: Any = None, data_batch: Any = None) -> None:
+        if self._distribute_strategy is None or self._builds_in_its_step():
+            return
+        strategy = self._distribute_strategy
+        with contextlib.nullcontext() if tf.distribute.has_strategy() else strategy.scope():
+            for *_, batches in iterator or ():
+                data_batch = strategy.experimental_local_results(next(batches))[0]
+                break
+            self._symbolic_build(data_batch=data_batch)
+
+
+def strategy_of_model(model: keras.Model) -> tf.distribute.Strategy | None:
+    """The strategy that a model was made under, if any."""
+    return model._distribute_strategy
+
+
+def leave_strategy(model: keras.Model) -> None:
+    """For a copy, which is to run on one device."""
+    model._distribute_strategy = None
+
+
+def as_dataset(data: Any, batch_size: int | None) -> tuple[tf.data.Dataset, int | None]:
+    """Anything that `fit` takes as `x`, in order, and its number of batches if known."""
+    adapter = get_data_adapter(x=data, batch_size=batch_size, shuffle=False)
+    return adapter.get_tf_dataset(), adapter.num_batches

@@ -1,0 +1,27 @@
+"""What one run of a step did, for `verify` to compare with another."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from keras_accum.models.step import Step
+
+
+@dataclasses.dataclass
+class Outcome:
+    """What one way of running the step did.
+
+    Attributes:
+        gradients: For each optimizer, that of each of its updates.
+        changes: For each variable of the step, by `backend.variable_id`, its value before and after.
+        step: What accumulated, if the mixin did.
+        metrics: The keys among `changes` that belong to the model's metrics.
+    """
+
+    gradients: list[list[dict[Any, np.ndarray]]]
+    changes: dict[int, tuple[np.ndarray, np.ndarray]]
+    logs: Any
+    step: Step | None
+    has_overflowed: bool
+    metrics: set[int]

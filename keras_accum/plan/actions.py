@@ -1,0 +1,66 @@
+"""What a node does when it runs. A function from tensors to tensors is an action too."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from keras_accum._support.aliases import Tensor
+
+# A length is an `int`, or None where only a run can tell it.
+StaticShape = Sequence[Any]
+# The tensors that a total carries from one micro-batch to the next.
+Carried = list[Tensor]
+
+
+class Total:
+    """A meet that only has to have run."""
+
+    dtype: Any = None
+    shape: StaticShape = ()
+    buffer: int | None = None
+
+    def start(self) -> Carried:
+        return []
+
+    def add(self, state: Carried, *parts: Tensor) -> Carried:
+        return state
+
+    def finish(self, state: Carried) -> Tensor | None:
+        """One replica's result."""
+        return None
+
+    def merge(self, results: Tensor) -> Tensor:
+        """The result over all replicas, from theirs along a new first axis."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """A tensor that `emit` has at hand, by a name below. `key` tells several of a kind apart.
+
+    Between the loops: "input" (a component of the replica's share), "capture", "total" (the rows
+    over all replicas) and "seed" (a random number that all replicas share). Within a loop: "start"
+    and "count" (of the micro-batch in the share), "offset" (its first row in the batch) and
+    "ordinal" (its number among all replicas' micro-batches).
+    """
+
+    name: str
+    key: int = 0
+
+
+@dataclasses.dataclass(eq=False)
+class Constant:
+    """It is made anew wherever it is used, so that no loop has to carry it."""
+
+    make: Callable[[], Tensor]
+
+
+class Merge:
+    """The result of a `cond`. Its inputs are the selector, then one value for each way."""
+
+    def __init__(self, ways: int | None) -> None:
+        self.ways = ways
+
+
+# A node without an action is only ever looked at, in the dry run of a loop's body.
+Action: TypeAlias = Callable[..., Any] | Given | Constant | Merge | Total | None

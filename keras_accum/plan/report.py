@@ -1,0 +1,139 @@
+"""What a plan has to tell its user: why each loop is there, what runs whole and what is trusted."""
+
+import dataclasses
+import enum
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+# From this many bytes on, running whole is worth a notice.
+_LARGE = 2**20
+
+
+class Place(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+class Reason(enum.StrEnum):
+    """Why an op is worth telling of."""
+
+    WHOLE = "whole"
+    MEET = "meet"
+    # It is a block, which runs on each micro-batch without a proof that it may.
+    POOLED = "pooled"
+    STOCK = "stock"
+    VOUCHED = "vouched"
+    UNSEEN = "trusted"
+    # It keeps the step from being compiled with XLA.
+    SIZED_BY_DATA = "sized by data"
+    WHOLE_IN_BRANCH = "whole in a branch"
+    LIST = "list"
+
+
+TRUSTED = (Reason.POOLED, Reason.STOCK, Reason.VOUCHED, Reason.UNSEEN)
+_WORDS = {
+    Reason.WHOLE: "runs on all rows at once",
+    Reason.MEET: "a later loop needs its result",
+    Reason.POOLED: "normalises each micro-batch by its own moments",
+    Reason.STOCK: "a Keras layer that treats each row by itself",
+    Reason.VOUCHED: "marked `row_wise`",
+    Reason.UNSEEN: "code that no graph shows",
+    Reason.SIZED_BY_DATA: "gives a size that the data decides",
+    Reason.WHOLE_IN_BRANCH: "runs on all rows at once within a `cond`",
+    Reason.LIST: "belongs to a loop that mixes rows or draws random numbers",
+}
+_TO_COMPILE = {
+    Reason.SIZED_BY_DATA: "multiply by a mask instead",
+    Reason.WHOLE_IN_BRANCH: "choose with `where`",
+    Reason.LIST: "do that outside the loop",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """An op of the step, and what the plan does about it.
+
+    Attributes:
+        op: The op's type, or "call" for the call of a layer or a function.
+        layer: The name of the innermost layer that made it, if any.
+        file: With `line`, the last place in the user's own code that led to it.
+        size: The bytes of the largest tensor that it needs for all rows at once.
+    """
+
+    op: str
+    layer: str | None
+    file: str
+    line: int
+    size: int = 0
+    kind: Reason = Reason.WHOLE
+
+    @property
+    def reason(self) -> str:
+        return _WORDS[self.kind]
+
+    def __str__(self) -> str:
+        where = f" in layer '{self.layer}'" if self.layer else ""
+        return f"`{self.op}`{where} at {self.file}, line {self.line}"
+
+
+class LoopReason(NamedTuple):
+    """Why a loop is there, in words, and the meet that ends it if a later loop waits for one."""
+
+    why: str
+    meet: Finding | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class PlanReport:
+    """All that is told of one plan.
+
+    Attributes:
+        loops: One entry for each loop.
+        whole: One entry for each line and layer that runs on all rows at once.
+        trusted: The blocks.
+        pooled: The names of the BatchNormalization layers among them.
+        obstacle: What makes a step that was meant for XLA run without it.
+    """
+
+    loops: Sequence[LoopReason]
+    whole: Sequence[Finding]
+    trusted: Sequence[Finding]
+    pooled: Sequence[str]
+    obstacle: Finding | None
+
+    def notices(self) -> Iterator[tuple[Hashable, str]]:
+        """Yields each notice with a key that stays the same from plan to plan."""
+        for found in self.whole:
+            if found.size >= _LARGE:
+                text = (
+                    f"{found} runs on all rows at once ({megabytes(found.size)}), because it mixes "
+                    "rows or has no rule. The result is exact, but this memory grows with the "
+                    "batch. If it treats each row by itself, mark its layer or function with "
+                    "`keras_accum.row_wise`."
+                )
+                yield (found.op, found.layer, found.file, found.line), text
+        for found in self.trusted:
+            if found.kind == Reason.UNSEEN:
+                text = (
+                    f"{found} is code that no graph shows. It runs on each micro-batch, and is "
+                    "trusted to treat each row by itself. If it looks at other rows, the result "
+                    "differs from the large batch's: write it with TensorFlow's ops then. If it "
+                    "does not, `keras_accum.row_wise` around the call ends this notice."
+                )
+                yield (found.op, found.file, found.line), text
+        if obstacle := self.obstacle:
+            text = (
+                f"{obstacle} {obstacle.reason}, so the step runs without XLA. The result is exact. "
+                f"To have it compiled, {_TO_COMPILE[obstacle.kind]}."
+            )
+            yield (obstacle.kind, obstacle.file, obstacle.line), text
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:.3g} MB"
