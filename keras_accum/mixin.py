@@ -1,4 +1,4 @@
-"""`AccumulationMixin`: where Keras's training calls meet our steps."""
+"""`AccumulationMixin`, where Keras's training calls meet our steps, and classes made with it."""
 
 import functools
 import inspect
@@ -59,7 +59,7 @@ class AccumulationMixin(backend.ModelBase):
         keep_every: int | str = "auto",
         **kwargs: Any,
     ) -> None:
-        """The model's own `compile`, with these options. The first three exclude one another.
+        """Compiles the model with these further options. The first three exclude one another.
 
         Args:
             accumulation_steps: Update once every this many batches.
@@ -87,7 +87,7 @@ class AccumulationMixin(backend.ModelBase):
         compiling.compile_with(self, super().compile, settings, args, kwargs)  # type: ignore[misc]
 
     def count_samples(self, data: Any) -> Any:
-        """How much a batch holds. Override it to count tokens or graphs in place of rows.
+        """Returns how much a batch holds. Override it to count tokens or graphs, not rows.
 
         `samples_per_update` counts this. Across steps it also weighs a loss that your own code has
         averaged over it, unless your step passes `weight` to the optimizer.
@@ -106,7 +106,7 @@ class AccumulationMixin(backend.ModelBase):
         return self._accumulation_step
 
     def _builds_in_its_step(self: Any) -> bool:
-        """As on one device: a class with its own step, such as a GAN, need not have a `call`."""
+        """Whether `fit` must not call the model to build it. A GAN need not have a `call`."""
         return self._current_step() is not None and has_own_step(self)
 
     @property
@@ -154,7 +154,7 @@ class AccumulationMixin(backend.ModelBase):
             log.reset()
 
     def set_state_tree(self: Any, state_tree: Any) -> None:
-        """Keras sets only the variables that exist, so those of an open window are made first."""
+        """Makes the variables of an open window first, since Keras sets only those that exist."""
         saved, step = state_tree.get("optimizer_variables"), self._current_step()
         is_wrapped = saved and step and isinstance(self.optimizer, AccumulatingOptimizer)
         if is_wrapped and "seen" in saved and not has_own_step(self):
@@ -273,6 +273,8 @@ def plain_copy(model: keras.Model) -> keras.Model:
 
 
 class _SkipsMixin(type):
+    """The metaclass of a class that leaves the mixin out of its method resolution order."""
+
     def mro(cls) -> list[type]:
         return [base for base in super().mro() if base not in AccumulationMixin.__mro__[:-1]]
 

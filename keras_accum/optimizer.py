@@ -178,7 +178,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         accumulator.receive(grads, variables, weight)
 
     def apply_gradients(self, grads_and_vars: Iterable[Any], weight: Any = None) -> keras.Variable:
-        """`apply` for pairs of gradient and variable. Returns `iterations`."""
+        """Does what `apply` does for pairs of gradient and variable, and returns `iterations`."""
         pairs = list(grads_and_vars)
         self.apply([pair[0] for pair in pairs], [pair[1] for pair in pairs], weight)
         return self.iterations
@@ -334,7 +334,7 @@ def _check_weight(weight: Any) -> Tensor | None:
 
 
 def _check_gradients(gradients: Sequence[Any], variables: Sequence[Any]) -> None:
-    """Before anything is added, so that a bad call leaves the window as it was."""
+    """Checks the call before anything is added, so that a bad one leaves the window as it was."""
     if len(gradients) != len(variables):
         raise ValueError(
             f"Each variable needs one gradient. Received {len(gradients)} gradients for "

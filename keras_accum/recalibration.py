@@ -1,4 +1,4 @@
-"""Statistics over a whole data set, one batch at a time."""
+"""`recalibrate_statistics`, which takes a model's statistics from a whole data set."""
 
 import contextlib
 from collections.abc import Sequence
@@ -69,7 +69,7 @@ def _assign(layer: keras.Layer, pooled: np.ndarray) -> None:
 
 
 def _refresh(model: keras.Model, layers: Sequence[keras.Layer]) -> None:
-    """A `Normalization` uses constants, and traced functions hold on to the old ones."""
+    """Makes each `Normalization` use its new statistics, which traces hold as constants."""
     fitted = [layer for layer in layers if isinstance(layer, keras.layers.Normalization)]
     for layer in fitted:
         layer.finalize_state()

@@ -1,8 +1,10 @@
+import collections
 import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
+import covering
 import keras
 import pytest
 import tensorflow as tf
@@ -39,14 +41,34 @@ def pytest_sessionstart():
         )
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all-combinations",
+        action="store_true",
+        help="run the whole product of each test's parameters, and not only all pairs",
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    by_test = collections.defaultdict(list)
     for item in items:
         is_on_two = hasattr(item, "callspec") and item.callspec.params.get("strategy") == "two"
         if is_on_two or "mirrored" in item.fixturenames:
             item.add_marker("replicas")
         if is_on_two and item.get_closest_marker("slow_on_two"):
             item.add_marker("slow")
+        if hasattr(item, "callspec"):
+            by_test[item.function].append(item)
+    if config.getoption("--all-combinations"):
+        return
+    left_out = set()
+    for own in by_test.values():
+        quick = covering.cover([item for item in own if not item.get_closest_marker("slow")], 1)
+        left_out |= set(own) - set(covering.cover(own, 2, quick))
+        for item in set(own) - set(quick):
+            item.add_marker("slow")
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session")

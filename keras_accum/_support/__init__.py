@@ -1,0 +1,1 @@
+"""What every other layer uses: settings, messages, hooks and the private names of Keras."""

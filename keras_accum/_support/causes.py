@@ -33,7 +33,7 @@ class Cause:
 
 
 def pooled(layers: Sequence[str]) -> Cause:
-    """The cause for BatchNormalization layers of these names that see one micro-batch at a time."""
+    """Returns the cause for BatchNormalization layers that see one micro-batch at a time."""
     shown = ", ".join(f"'{name}'" for name in layers[:3])
     more = f" and {len(layers) - 3} more" if len(layers) > 3 else ""
     return Cause(

@@ -33,7 +33,7 @@ def tensorflow_backend() -> None:
 
 
 def keras_3(cls: type) -> None:
-    """`tf.keras` is Keras 2 where `TF_USE_LEGACY_KERAS` is set, and so is `tf_keras`."""
+    """Refuses a class of Keras 2, which `tf_keras` gives, and `tf.keras` in its legacy mode."""
     packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
     is_inner_copy = any(c.__module__.startswith("tensorflow.python.keras") for c in cls.__mro__)
     if "tf_keras" in packages or is_inner_copy:

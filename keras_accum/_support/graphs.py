@@ -1,4 +1,4 @@
-"""Walks a graph of anything."""
+"""Finds all that can be reached in a graph."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 def reach(start: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
-    """`start`, and all that its neighbours lead to."""
+    """Returns `start` together with all that its neighbours lead to."""
     found = set(start)
     frontier = list(found)
     while frontier:

@@ -42,7 +42,7 @@ def replacing(target: Any, name: str, function: Callable[..., Any]) -> Context:
 
 
 def own_class(target: Any) -> type:
-    """The object's class, whatever hooks it has."""
+    """Returns the class that the object has when no hook is on it."""
     with _lock:
         return _active.get(id(target), (type(target),))[0]
 

@@ -1,4 +1,4 @@
-"""Keras's private names."""
+"""The private names of Keras that every backend has. A contract test holds each to its meaning."""
 
 import contextlib
 import copy
@@ -32,7 +32,7 @@ unpickle_model = keras.Model._unpickle_model
 
 
 def variable_key(optimizer: keras.Optimizer, variable: Any) -> Any:
-    """The same for a variable and for each replica's copy of it."""
+    """Returns a key that is the same for a variable and for each replica's copy of it."""
     return optimizer._var_key(variable)
 
 
@@ -46,14 +46,14 @@ def drop_missing(optimizer: keras.Optimizer, gradients: Sequence, variables: Seq
 
 
 def averages(optimizer: keras.Optimizer) -> list[tuple[Any, Any]]:
-    """Each variable with its EMA slot."""
+    """Returns each variable together with the slot that holds its moving average."""
     slots = getattr(optimizer, "_model_variables_moving_average", [])
     pairs = zip(optimizer._trainable_variables, slots, strict=False)
     return [(variable, slot) for variable, slot in pairs if slot is not None]
 
 
 def averages_overwrite_locally(optimizer: keras.Optimizer) -> Context:
-    """Keras 3.10 overwrites weights with their EMA in a way that no replica may use."""
+    """Replaces the way in which Keras 3.10 applies moving averages, which fails on a replica."""
 
     def overwrite(_: Any, variables: Any) -> None:
         for variable, slot in averages(optimizer):
@@ -73,12 +73,12 @@ class Saveable(KerasSaveable):
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
-    """The layer and all that it holds, each once."""
+    """Returns the layer and all the layers that it holds, each once."""
     return layer._flatten_layers()
 
 
 def intercept_moments(layer: keras.layers.BatchNormalization, hook: Hook) -> Context:
-    """`hook(original, inputs, mask)` gives the mean and variance that the layer normalises by."""
+    """Lets `hook(original, inputs, mask)` give the mean and variance that the layer uses."""
     return intercept(layer, "_moments", hook)
 
 
@@ -87,7 +87,7 @@ def normalized_axes(layer: keras.layers.Normalization) -> tuple[int, ...]:
 
 
 def seed_generators(layer: keras.Layer) -> list[keras.random.SeedGenerator]:
-    """The layer's own, without those of the layers that it holds."""
+    """Returns the layer's own generators, without those of the layers that it holds."""
     return layer._seed_generators
 
 
@@ -96,13 +96,13 @@ def seed_states(model: keras.Layer) -> list[keras.Variable]:
 
 
 def global_seeds() -> list[keras.Variable]:
-    """The state behind `keras.random` calls without a seed, once there has been one."""
+    """Returns the state behind calls of `keras.random` without a seed, once there has been one."""
     generator = global_state.get_global_attribute("global_seed_generator")
     return [] if generator is None else [generator.state]
 
 
 def own_losses(layer: keras.Layer) -> list[Tensor]:
-    """The layer's live list of what `add_loss` and its activity regulariser added."""
+    """Returns the very list in which the layer keeps what `add_loss` has added."""
     return layer._losses
 
 
@@ -112,7 +112,7 @@ def own_losses(layer: keras.Layer) -> list[Tensor]:
 def compute_loss(
     model: keras.Model, x: Any, y: Any, y_pred: Any, weights: Any, training: bool
 ) -> Any:
-    """`model.compute_loss`, with or without a `training` argument."""
+    """Calls `model.compute_loss`, whether or not that takes a `training` argument."""
     return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=weights, training=training)
 
 
@@ -122,12 +122,12 @@ def call_model(model: keras.Model, x: Any, training: bool) -> Any:
 
 
 def masked_weights(loss: keras.Loss, sample_weight: Any, mask: Any) -> Tensor:
-    """What `mean_with_sample_weight` sums for its divisor."""
+    """Returns the weights whose sum `mean_with_sample_weight` divides by."""
     return apply_mask(sample_weight, mask, dtype=loss.dtype, reduction=loss.reduction)
 
 
 def intercept_regularizers(model: keras.Model, hook: Hook) -> Context:
-    """`hook(original)` gives the weight regularisers' losses."""
+    """Lets `hook(original)` give the losses of the model's weight regularisers."""
     return intercept(model, "_get_regularization_losses", hook)
 
 
@@ -154,7 +154,7 @@ def visiting_compiled_losses(model: keras.Model, visit: Callable[[Any], None]) -
 
 
 def held(layer: keras.Layer, kind: type) -> list[Any]:
-    """Such objects among a layer's attributes, without Keras's container of the compiled losses."""
+    """Returns the objects of a kind among a layer's attributes, apart from its compiled losses."""
     seen: dict[int, Any] = {}
 
     def visit(value: Any) -> None:
@@ -176,12 +176,12 @@ def compiled_metric_variables(model: keras.Model) -> list[keras.Variable]:
 
 
 def metric_variables(layer: keras.Layer) -> list[keras.Variable]:
-    """Of the metrics that the layer holds, whether or not its `metrics` lists them."""
+    """Returns the variables of the layer's metrics, whether or not its `metrics` lists them."""
     return [variable for metric in layer._metrics for variable in metric.variables]
 
 
 def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
-    """The metric behind the logged loss, then one for each output if there are several."""
+    """Returns the metric behind the logged loss, and one for each output if there are several."""
     outputs = model._compile_loss.metrics if model._compile_loss else []
     return [model._loss_tracker, *outputs]
 
@@ -205,7 +205,7 @@ def was_restored(model: keras.Model) -> bool:
 
 
 def copy_as(model: keras.Model, cls: type) -> keras.Model:
-    """An instance of `cls` that shares the model's layers, variables and compiled state."""
+    """Returns an instance of `cls` that shares the model's layers, variables and compiled state."""
     twin = cls.__new__(cls)  # type: ignore[call-overload]
     bound_to_twin = {name: value for name, value in vars(twin).items() if callable(value)}
     checkpoint_edges = {
@@ -219,7 +219,7 @@ def copy_as(model: keras.Model, cls: type) -> keras.Model:
 
 
 def _building_both(model: keras.Model, twin: keras.Model) -> Hook:
-    """They share their list of weights, so only one of them may make any."""
+    """Returns a `build` for the copy that builds the original, since they share their weights."""
     before = dict(vars(model))
 
     @functools.wraps(model.build)
@@ -236,7 +236,7 @@ def _building_both(model: keras.Model, twin: keras.Model) -> Hook:
 
 
 def clone_in_the_making(model: keras.Model) -> keras.Model | None:
-    """If `clone_model` is what asks the model for its `compile` arguments, the clone."""
+    """Returns the clone, if it is `clone_model` that asks the model for its compile config."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     caller = next(
         frame

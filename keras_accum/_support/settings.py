@@ -17,6 +17,8 @@ POOLED = _Default("pooled")
 
 @dataclasses.dataclass
 class Settings:
+    """The options of `AccumulationMixin.compile`, checked. That method describes each of them."""
+
     accumulation_steps: int | None = None
     samples_per_update: int | None = None
     micro_batch_size: int | str | None = None

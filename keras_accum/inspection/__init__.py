@@ -1,0 +1,1 @@
+"""`explain` and `verify`, which tell users what accumulation does to their model."""

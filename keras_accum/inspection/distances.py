@@ -24,7 +24,7 @@ def _relative(difference: Any, size: Any) -> float:
 
 
 def of_gradients(ours: Outcome, reference: Outcome) -> float:
-    """The largest over all updates. A variable without a gradient counts as having zeros."""
+    """Returns the largest relative error of any update. A missing gradient counts as zeros."""
     errors = [0.0]
     for own, theirs in zip(ours.gradients, reference.gradients, strict=True):
         if len(own) != len(theirs):
@@ -38,7 +38,7 @@ def of_gradients(ours: Outcome, reference: Outcome) -> float:
 
 
 def of_changes(ours: Outcome, reference: Outcome, keys: Collection[int]) -> float:
-    """Relative to how far these variables moved together, less what storing them rounds."""
+    """Returns the error relative to how far these variables moved, less their rounding."""
     differences, moves, floors = [], [], []
     for key in keys:
         before, after = reference.changes[key]

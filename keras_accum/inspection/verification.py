@@ -94,6 +94,8 @@ def verify(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None)
 
 
 class _Examination:
+    """Runs the trials of one call of `verify`, and compares them."""
+
     def __init__(self, model: keras.Model, settings: Settings | None) -> None:
         self.model, self.settings, self.trials = model, settings, backend.Trials(model, _accumulate)
         self.tolerance = comparing.tolerance(model)

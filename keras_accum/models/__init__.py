@@ -1,0 +1,1 @@
+"""What the library knows of Keras models on any backend: their steps, their state and marks."""

@@ -15,7 +15,7 @@ _TOLERANCES = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 1e-4}
 
 
 def tolerance(model: keras.Model) -> float:
-    """The relative error that rounding can explain."""
+    """Returns the relative error that rounding can explain in this model."""
     dtypes = {layer.compute_dtype for layer in keras_internals.all_layers(model)}
     dtypes.add(keras.config.floatx())  # The losses' type.
     return next((allowed for dtype, allowed in _TOLERANCES.items() if dtype in dtypes), 1e-8)
@@ -23,6 +23,7 @@ def tolerance(model: keras.Model) -> float:
 
 @contextlib.contextmanager
 def noise_off(model: keras.Model) -> Iterator[None]:
+    """Within the block, Keras's own noise layers, such as dropout, run as they do in inference."""
     with contextlib.ExitStack() as stack:
         for layer in keras_internals.all_layers(model):
             is_stock = type(layer).call.__module__.startswith(("keras.", "keras_hub."))

@@ -1,4 +1,4 @@
-"""A model's state besides its result: holding it still, and putting it back."""
+"""Finds a model's state, and holds it still while the model runs."""
 
 import contextlib
 import functools
@@ -36,7 +36,7 @@ def frozen(variables: Iterable[keras.Variable]) -> Iterator[list[keras.Variable]
 
 @contextlib.contextmanager
 def keeping_pythons_generators() -> Iterator[None]:
-    """What is drawn from `random` and `np.random` within this is drawn again afterwards."""
+    """Puts `random` and `np.random` back afterwards, so that they give the same numbers again."""
     states = random.getstate(), np.random.get_state()
     try:
         yield
@@ -53,7 +53,7 @@ def build_quietly(model: keras.Model, x: Any) -> None:
 
 
 def in_mode(layer: keras.Layer, training: bool) -> contextlib.AbstractContextManager[None]:
-    """The layer gets this `training`, whatever its caller passes."""
+    """Within the block, the layer gets this `training`, whatever its caller passes."""
 
     def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return original(*args, **{**kwargs, "training": training})

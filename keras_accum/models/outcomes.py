@@ -14,7 +14,7 @@ class Outcome:
 
     Attributes:
         gradients: For each optimizer, that of each of its updates.
-        changes: For each variable of the step, by `backend.variable_id`, its value before and after.
+        changes: Each variable's value before and after, by `backend.variable_id`.
         step: What accumulated, if the mixin did.
         metrics: The keys among `changes` that belong to the model's metrics.
     """

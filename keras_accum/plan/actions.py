@@ -13,7 +13,11 @@ Carried = list[Tensor]
 
 
 class Total:
-    """A meet that only has to have run."""
+    """How the micro-batches' results of a meet combine. This base class only waits for them.
+
+    A loop calls `start` once, `add` for each micro-batch, and `finish` at its end. `buffer` is the
+    number of a variable that holds the total meanwhile, if one is idle and fits.
+    """
 
     dtype: Any = None
     shape: StaticShape = ()
@@ -26,11 +30,11 @@ class Total:
         return state
 
     def finish(self, state: Carried) -> Tensor | None:
-        """One replica's result."""
+        """Returns the result of one replica."""
         return None
 
     def merge(self, results: Tensor) -> Tensor:
-        """The result over all replicas, from theirs along a new first axis."""
+        """Returns the result over all replicas, given theirs along a new first axis."""
         raise NotImplementedError
 
 
@@ -50,7 +54,7 @@ class Given:
 
 @dataclasses.dataclass(eq=False)
 class Constant:
-    """It is made anew wherever it is used, so that no loop has to carry it."""
+    """A small tensor that is made anew wherever it is used, so that no loop has to carry it."""
 
     make: Callable[[], Tensor]
 

@@ -13,14 +13,17 @@ _NUMBER = re.compile(r"assumption (\d+) of keras_accum")
 
 
 class Assumption(NamedTuple):
-    """`claim` ends the sentence "The plan assumes that". `op` is the type of the op it is about."""
+    """One thing that a plan takes for granted.
+
+    `claim` ends the sentence "The plan assumes that". `op` is the type of the op that it is about.
+    """
 
     claim: str
     op: str
     place: Place
 
     def failure(self, number: int) -> str:
-        """The text of the error. Users see it only where the step cannot be run again."""
+        """Returns the text of the error, which users see only if the step cannot run again."""
         return (
             f"This batch breaks assumption {number} of keras_accum, that {self.claim} "
             f"(`{self.op}` at {self.place}). The step cannot be run again on another plan within "
@@ -29,7 +32,7 @@ class Assumption(NamedTuple):
 
 
 class Everything:
-    """In place of the assumptions that are refused, for a plan that may make none."""
+    """Stands for the set of all assumptions, for a plan that may make none."""
 
     def __contains__(self, _: object) -> bool:
         return True

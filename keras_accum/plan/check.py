@@ -49,8 +49,10 @@ def _demand(holds: bool, node: Node | None, complaint: str) -> None:
 
 
 class _Run:
-    """Attributes:
-    times: When each node has run. All nodes of one loop have the same time.
+    """Goes through a plan as a run would, and objects to what could not work.
+
+    Attributes:
+        times: When each node has run. All nodes of one loop have the same time.
     """
 
     def __init__(self, pinned: Collection[Port]) -> None:
@@ -124,7 +126,7 @@ def _check_repeats(traced: Sequence[Node], times: dict[Node, list[int]]) -> None
 
 
 def _check_order(traced: Sequence[Node], times: dict[Node, list[int]]) -> None:
-    """Each read of a resource must see the same writes as in the traced step."""
+    """Checks that each read of a resource sees the same writes as in the traced step."""
     written: dict[Hashable, int] = collections.defaultdict(lambda: -1)
     used: dict[Hashable, int] = collections.defaultdict(lambda: -1)
     for node in traced:

@@ -25,7 +25,10 @@ def loops_for(
     pinned: Collection[Port],
     keep_every: int | str,
 ) -> list[Loop]:
-    """`pinned` must have the same bits in every loop."""
+    """Returns the loops that compute these meets, with what each one reads and keeps.
+
+    The `pinned` tensors must have the same bits in every loop, so they are never computed again.
+    """
     planner = _Planner(nodes, meets, pinned)
     kept = planner.dear_ports()
     if keep_every == 1:
@@ -38,7 +41,7 @@ def loops_for(
 
 
 def _size(port: Port) -> float:
-    """Without an estimate, it is never kept by choice."""
+    """Returns the bytes for one row. A tensor without an estimate is never kept by choice."""
     return port.node.sizes[port.output] if port.node.sizes else math.inf
 
 
@@ -47,6 +50,8 @@ def _row_ports(node: Node) -> list[Port]:
 
 
 class _Planner:
+    """Works out the loops that follow from keeping a given set of tensors."""
+
     def __init__(
         self, nodes: Sequence[Node], meets: Sequence[Sequence[Node]], pinned: Collection[Port]
     ) -> None:
@@ -76,7 +81,7 @@ class _Planner:
     def cone(
         self, ports: Iterable[Port], kept: Collection[Port], loop: int
     ) -> tuple[set[Node], set[Port]]:
-        """The row ops that give these ports in a loop, and what they read of earlier loops."""
+        """Returns the row ops that give these ports in a loop, and the kept ones they read."""
         nodes, reads, frontier = set(), set(), list(ports)
         while frontier:
             port = frontier.pop()
@@ -88,7 +93,7 @@ class _Planner:
         return nodes, reads
 
     def wanted(self, loop: int) -> list[Port]:
-        """What the loop's meets and first-time ops take."""
+        """Returns what the loop's meets take, and those of its ops that run for the first time."""
         return [port for node in (*self.new[loop], *self.meets[loop]) for port in _row_ports(node)]
 
     def dear_ports(self) -> set[Port]:
@@ -197,7 +202,7 @@ class _Planner:
     def _cuts(
         self, chain: Sequence[Node], waiting: Collection[Port], small: Collection[Port]
     ) -> list["_Cut"]:
-        """For each loop, the place among its ops where the least has to be kept to go on from."""
+        """Finds, for each loop, the place among its ops where the fewest bytes are alive."""
         last_use = {port: i for i, node in enumerate(chain) for port in _row_ports(node)}
         best: dict[int, _Cut] = {}
         live: set[Port] = set()
@@ -221,7 +226,7 @@ _Cut = tuple[int, frozenset[Port], float, float]
 
 
 def _choose(cuts: Sequence[_Cut], keep_every: int | str) -> list[tuple[int, frozenset[Port]]]:
-    """Where the segments start. The last one is still at hand when it is needed."""
+    """Chooses where the segments start. The last one is still at hand when it is needed."""
     if isinstance(keep_every, int):
         return [cut[:2] for cut in cuts[:-1:keep_every]]
 

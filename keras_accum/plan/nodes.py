@@ -1,4 +1,4 @@
-"""The nodes that a plan is made of. Nothing here knows TensorFlow."""
+"""The nodes that a plan is made of, and its loops."""
 
 import dataclasses
 import enum
@@ -10,6 +10,8 @@ from keras_accum.plan.actions import Action, Total
 
 
 class Kind(enum.Enum):
+    """When a node runs."""
+
     ONCE = "runs once, between the loops"
     ROW = "runs on each micro-batch"
     MEET = "runs on each micro-batch, and has its result when the loop ends"
@@ -95,17 +97,19 @@ class Node:
 
 
 def ancestry(nodes: Iterable[Node], follow: Callable[[Node], bool] = lambda _: True) -> set[Node]:
-    """The nodes, and all that they need by way of nodes to `follow`."""
+    """Returns the nodes and all that they need, going on only through nodes to `follow`."""
     return reach(nodes, lambda node: node.parents() if follow(node) else ())
 
 
 @dataclasses.dataclass
 class Loop:
-    """Attributes:
-    nodes: Its row ops and meets, in order.
-    reads: What it takes from earlier loops, and of that what no later one will (`frees`).
-    keeps: What it leaves for later ones.
-    before: What runs once, ahead of it.
+    """One pass over the micro-batches.
+
+    Attributes:
+        nodes: Its row ops and meets, in order.
+        reads: What it takes from earlier loops, and of that what no later one will (`frees`).
+        keeps: What it leaves for later ones.
+        before: What runs once, ahead of it.
     """
 
     nodes: list[Node]

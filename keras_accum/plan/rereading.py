@@ -1,4 +1,4 @@
-"""Has a variable read again where it is updated.
+"""Reads a variable again where it is updated, in place of holding on to an earlier read.
 
 XLA updates a variable in place only if nothing else holds its buffer, as an earlier read would.
 """

@@ -1,4 +1,4 @@
-"""Puts each meet into a loop, and all that runs once between the loops. It knows no TensorFlow."""
+"""Puts each meet into a loop, and places all that runs once between the loops."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -7,7 +7,10 @@ from keras_accum.plan.nodes import Kind, Loop, Node
 
 
 def needed(nodes: Sequence[Node], roots: Iterable[Node]) -> list[Node]:
-    """The nodes that the roots need. Coming after a node is no need of it, but for a meet."""
+    """Returns the nodes that the roots need.
+
+    A node that only has to come after another does not need it, unless it is a meet.
+    """
     live = set(roots)
     for node in reversed(nodes):
         if node in live:
@@ -23,7 +26,7 @@ def row_parents(node: Node) -> list[Node]:
 
 
 def first_loops(nodes: Sequence[Node]) -> dict[Node, int]:
-    """For each node, the first loop in which it can run, or ahead of which."""
+    """Returns, for each node, the first loop in which it can run or ahead of which it can."""
     first: dict[Node, int] = {}
     for node in nodes:
         first[node] = _ready(node, first)
@@ -35,7 +38,10 @@ def _ready(node: Node, first: Mapping[Node, int]) -> int:
 
 
 def meets_by_loop(nodes: Sequence[Node]) -> list[list[Node]]:
-    """The fewest loops. A meet that has a choice joins the loop that computes its inputs anyway."""
+    """Groups the meets into the fewest loops.
+
+    A meet that has a choice joins the loop that computes its inputs anyway.
+    """
     first = first_loops(nodes)
     meets = [node for node in nodes if node.kind is Kind.MEET]
     count = max((first[meet] + 1 for meet in meets), default=0)

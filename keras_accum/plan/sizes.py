@@ -70,7 +70,7 @@ class RowGroup(Symbol):
 
     @functools.cached_property
     def local(self) -> Symbol:
-        """What a block sees in its place."""
+        """The size that a block sees in its place: the micro-batch's own number."""
         return Symbol(None, self.count, least=self.least, typical=self.typical)
 
 
@@ -78,7 +78,11 @@ Monomial: TypeAlias = tuple[Symbol, ...]
 
 
 class Part(NamedTuple):
-    """A stretch of an axis, as if reshaped from `(outer, group, inner)`."""
+    """A stretch of an axis whose entries lie as if reshaped from `(outer, group, inner)`.
+
+    The rows of a batch are one part with `outer` and `inner` of 1. Two views of the batch that are
+    concatenated have an `outer` of 2, and flattened tokens have their length for `inner`.
+    """
 
     outer: "Dim"
     group: RowGroup
@@ -183,12 +187,12 @@ def symbols_of(dims: Iterable[Any]) -> set[Symbol]:
 
 
 def parts_of(dim: Any) -> tuple[Part, ...] | None:
-    """How micro-batches share an axis of this length, if they can."""
+    """Returns how micro-batches share an axis of this length, or None if they cannot."""
     return dim.parts if isinstance(dim, Size) else None
 
 
 def laid_out(parts: Iterable[Part]) -> Dim:
-    """The length of an axis with these parts."""
+    """Returns the length of an axis that has these parts."""
     parts = _merged(parts)
     return _make(terms_of(sum(part.size() for part in parts)), parts)
 
@@ -202,7 +206,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
-    """None unless it is a whole number for every batch."""
+    """Returns the quotient if it is a whole number for every batch, and else None."""
     result, parts = _quotient(dividend, divisor), parts_of(dividend)
     if result is None or not parts or grows(divisor):
         return result
@@ -231,7 +235,7 @@ def _quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 
 
 def least(dim: Dim) -> int | None:
-    """A lower bound, if there is one."""
+    """Returns a lower bound, if there is one."""
     terms = terms_of(dim)
     if any(k < 0 or not all(s.is_size for s in m) for m, k in terms.items() if m):
         return None
@@ -245,7 +249,7 @@ def is_at_least(dim: Dim, bound: int) -> bool:
 
 
 def estimate(dim: Dim, rows: int = 1) -> float:
-    """A guess at its value in a batch of so many rows."""
+    """Returns a guess at the size in a batch of so many rows."""
     return sum(
         factor * math.prod(s.typical * (rows if s.grows else 1) for s in monomial)
         for monomial, factor in terms_of(dim).items()
@@ -253,7 +257,7 @@ def estimate(dim: Dim, rows: int = 1) -> float:
 
 
 def localized(dim: Dim) -> Dim:
-    """The size as it would be if the micro-batch were the batch."""
+    """Returns the size as it would be if the micro-batch were the batch."""
 
     def own(symbol: Symbol) -> Dim:
         if isinstance(symbol, RowGroup):
@@ -272,7 +276,7 @@ def same_layout(first: Dim, second: Dim) -> bool:
 
 
 def between(dim: Dim, begin: Dim, end: Dim) -> Dim | None:
-    """The length of a stretch of an axis, if it begins and ends where parts do."""
+    """Returns the length of a stretch of an axis, if it begins and ends where parts do."""
     pieces = list(_pieces(parts_of(dim) or ()))
     edges = list(itertools.accumulate((piece.size() for piece in pieces), initial=0))
     if begin not in edges or end not in edges or edges.index(begin) >= edges.index(end):

@@ -1,1 +1,1 @@
-"""Moments: their arithmetic, their capture from layers, and their way into moving statistics."""
+"""The arithmetic of means and variances, and the layers that they are read from."""

@@ -16,7 +16,7 @@ def pack(count: Any, mean: Any, variance: Any) -> Any:
 
 
 def pool(parts: Any) -> Any:
-    """The moments of a whole, from those of its parts along the first axis.
+    """Returns the moments of a whole, given those of its parts along the first axis.
 
     Deviations are taken from the pooled mean, so a large mean costs no precision. An empty part
     counts for nothing, even if its mean is NaN.
@@ -34,7 +34,7 @@ def merge(*parts: Any) -> Any:
 
 
 def of(values: Any, axes: Sequence[int], mask: Any = None) -> Any:
-    """The moments of `values` over `axes`, in float64 throughout."""
+    """Returns the moments of `values` over `axes`, computed in float64 throughout."""
     values = ops.cast(values, "float64")
     valid = ops.broadcast_to(True if mask is None else mask, ops.shape(values))
     count = ops.sum(ops.cast(valid, "float64"), axes, keepdims=True)

@@ -1,4 +1,4 @@
-"""From `compile`'s arguments to an optimizer and a step."""
+"""Makes the optimizer, the step and the functions that the options of `compile` call for."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from keras_accum.window.saving import saved_state_of
 
 
 def wrap(model: keras.Model, optimizer: Any, settings: Settings) -> Any:
-    """The optimizer that `settings` call for. A step of the user's own may need none."""
+    """Returns the optimizer that the settings call for. A step of the user's own may need none."""
     option, steps = settings.size_option, settings.accumulation_steps or 1
     if option is None or (optimizer is None and has_own_step(model)):
         return optimizer
@@ -78,7 +78,7 @@ def _is_optimizer(value: Any) -> bool:
 
 
 def start_accumulating(model: Any, settings: Settings, auto_scale_loss: bool = True) -> None:
-    """The mixin's part of `compile`, on a model that Keras has compiled."""
+    """Does the mixin's part of `compile`, on a model that Keras has compiled."""
     optimizer = wrap(model, getattr(model, "optimizer", None), settings)
     model._accumulation_settings, model._accumulation_step = settings, None
     if isinstance(optimizer, AccumulatingOptimizer) and model.compiled:
@@ -105,7 +105,7 @@ def settings_of(model: keras.Model) -> Settings:
 
 @contextlib.contextmanager
 def _all_or_nothing(model: keras.Model) -> Iterator[None]:
-    """A refused `compile` must not leave a model that trains without accumulating."""
+    """Undoes a `compile` that is refused, which would leave a model that does not accumulate."""
     before = dict(vars(model))
     try:
         yield

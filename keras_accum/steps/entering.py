@@ -19,7 +19,10 @@ _OPTIONS = tuple(field.name for field in dataclasses.fields(Settings))
 
 
 def _entering(phase: str, method: Callable[..., Any]) -> Any:
-    """The outermost call goes to the model's `Step`. Those within it run as they are written."""
+    """Wraps a step method, so that its outermost call goes to the model's `Step`.
+
+    Calls within that one, as through `super()`, run as they are written.
+    """
 
     def entered(self: Any, *args: Any, **kwargs: Any) -> Any:
         step = _idle_step(self)
@@ -80,7 +83,7 @@ def _plain_bound(model: keras.Model, bound: Any) -> Run:
 
 
 def wrap_own_methods(cls: type, mixin: type) -> None:
-    """For the methods that come before the mixin's in a new class."""
+    """Wraps the step methods and the `compile` that come before the mixin's in a new class."""
     if mixin not in cls.__mro__:
         return
     for name in (*(f"{phase}_step" for phase in _PHASES), "compile"):
@@ -97,7 +100,7 @@ def wrap_own_methods(cls: type, mixin: type) -> None:
 
 
 def _compiling(method: Callable[..., Any]) -> Any:
-    """A `compile` of the user's own need neither take the mixin's options nor pass them on."""
+    """Wraps a user's `compile`, which then need neither take our options nor pass them on."""
     parameters = inspect.signature(method).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 

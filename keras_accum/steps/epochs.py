@@ -43,7 +43,7 @@ class Epochs(keras.callbacks.Callback):
     def _resume(
         self, optimizer: AccumulatingOptimizer, then: Position | None, now: Position
     ) -> None:
-        """For a window that was open before this `fit` began."""
+        """Deals with a window that was open before this `fit` began."""
         if then and then.epoch < now.epoch and self._flushes:
             optimizer.flush()  # Its epoch is over.
         elif then and (then.is_live or then.steps == now.steps > 0 or self._is_restored()):
@@ -72,6 +72,8 @@ class Epochs(keras.callbacks.Callback):
 
 
 class _EpochsOfStep(Epochs):
+    """The callback that the mixin adds to `fit`. It also corrects the epoch's logs."""
+
     def __init__(self, step: Step) -> None:
         super().__init__()
         self._step, self._flushes = step, step.settings.partial_window == "flush"
@@ -90,7 +92,7 @@ class _EpochsOfStep(Epochs):
         self._losses, self._steps_left = None, self._steps()
 
     def after_steps(self, steps: int) -> None:
-        """A checkpoint after the epoch's last batch must hold its last update too."""
+        """Ends the epoch after its last batch, so that a checkpoint then has the last update."""
         if self._steps_left is not None:
             self._steps_left -= steps
             if self._steps_left <= 0:
@@ -128,7 +130,7 @@ def train_function(step: Step, function: Run) -> Run:
 
 @contextlib.contextmanager
 def with_epochs(step: Step, callbacks: Any) -> Iterator[Any]:
-    """`callbacks`, with ours in front."""
+    """Yields the user's callbacks with ours in front."""
     outer, step.epochs = step.epochs, _EpochsOfStep(step)
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, step, "epochs", outer)

@@ -113,13 +113,13 @@ class Accumulator(abc.ABC):
             self._start_averages()
 
     def _start_averages(self) -> None:
-        """EMA slots start at zero, and `SwapEMAWeights` would swap that in before an update."""
+        """Sets the moving averages to the weights, or `SwapEMAWeights` would swap zeros in."""
         for leaf in update.leaves(self.inner):
             for variable, slot in keras_internals.averages(leaf):
                 slot.assign(variable)
 
     def counters(self) -> list[keras.Variable]:
-        """The state that outlasts a window."""
+        """Returns the state that outlasts a window."""
         scale = self.loss_scale
         return [
             self.changed_steps,
@@ -130,7 +130,7 @@ class Accumulator(abc.ABC):
         ]
 
     def steps(self) -> Tensor:
-        """The open window's length, which was fixed when it opened."""
+        """Returns the length of the open window, or of the next one if none is open."""
         upcoming = ops.where(self.changed_steps > 0, self.changed_steps, self.configured_steps)
         return ops.where(self.window.length > 0, self.window.length, upcoming)
 
@@ -154,7 +154,7 @@ class Accumulator(abc.ABC):
     def receive(
         self, gradients: Sequence[Tensor], variables: Sequence[Variable], weight: Any
     ) -> None:
-        """What `apply` comes to. The mixin's steps stand in for it."""
+        """Adds one micro-batch's gradients and counts the step. The wrapper's `apply` calls it."""
         with self.when_ready(gradients):
             added = self.add(gradients, variables, self.unscaling(gradients, weight))
             if self.options.reduction == "sum":
@@ -171,10 +171,10 @@ class Accumulator(abc.ABC):
 
     @abc.abstractmethod
     def when_ready(self, gradients: Sequence[Tensor]) -> Context:
-        """If computing any of the gradients fails, nothing within the block runs."""
+        """Makes the block's ops wait for the gradients, so that none runs if one of those fails."""
 
     def unscaling(self, gradients: Sequence[Tensor], factor: Any) -> Any:
-        """`factor`, and what undoes the loss scale if these gradients have it. None is 1."""
+        """Returns `factor`, divided by the loss scale if the gradients have it. None means 1."""
         if not self.loss_scale.enabled:
             return factor
         unscale = ops.cast(self.loss_scale.unscaling(gradients), "float64")
@@ -244,7 +244,7 @@ class Accumulator(abc.ABC):
     def update_now(
         self, gradients: Sequence[Tensor], variables: Sequence[Variable], weight: Any
     ) -> None:
-        """In place of `receive`, for the gradients of a whole window on one device."""
+        """Updates with the gradients of a whole window, which need not be added up first."""
         factor = self.unscaling(gradients, weight if self.options.reduction == "sum" else None)
         scaled = [
             g if factor is None or is_overwritten(v) else g * ops.cast(factor, g.dtype)
@@ -300,7 +300,7 @@ class Accumulator(abc.ABC):
 
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
-        """Python can be interrupted between any two eager ops, but not within a graph."""
+        """Undoes an eager update that is interrupted. A graph cannot be interrupted halfway."""
         if self.runtime.is_tracing():
             yield
             return
@@ -311,6 +311,7 @@ class Accumulator(abc.ABC):
             yield
 
     def guarded(self) -> bool:
+        """Whether a window whose gradient is not finite is dropped."""
         return self.options.skip_nonfinite or self.loss_scale.enabled
 
     def _count_skip(self, finite: Tensor) -> None:
@@ -325,7 +326,7 @@ class Accumulator(abc.ABC):
         """Sees to it that `warn_if_stuck` is called once the streak is long, also from a graph."""
 
     def look_now_and_then(self) -> None:
-        """For each call of a step under XLA, which cannot warn by itself."""
+        """Looks at the skipped windows on every few calls, for compiled code that cannot warn."""
         if (
             self.guarded()
             and not self.runtime.is_tracing()

@@ -42,7 +42,7 @@ class LossScale(abc.ABC):
             self.enabled = True
 
     def follow_model(self, needed: bool) -> None:
-        """The mixin knows better than the global policy, but not better than the user."""
+        """Turns scaling on or off as the model needs it, unless the user has chosen already."""
         if not self.settled:
             self.enabled, self.settled = needed, True
 
@@ -59,7 +59,7 @@ class LossScale(abc.ABC):
         return ops.multiply(loss, self._traceable_value())
 
     def unscaling(self, gradients: Sequence[Tensor]) -> Tensor:
-        """Returns what to multiply incoming gradients by. That is 1 unless their loss was scaled."""
+        """Returns what to multiply gradients by, which is 1 unless their loss was scaled."""
         outstanding = self.runtime.read(self.outstanding)
         self.outstanding.assign(ops.maximum(outstanding - 1.0, 0.0))
         if self._shows_scaling(gradients):
@@ -78,7 +78,7 @@ class LossScale(abc.ABC):
         """
 
     def update(self, finite: Tensor) -> None:
-        """Halves the scale after a window that overflowed, and doubles it after many that did not."""
+        """Halves the scale after an overflow, and doubles it after many windows without one."""
         if not (self.enabled and self.growth_steps):
             return
         streak = ops.where(finite, self.finite_streak + 1, 0)
@@ -96,7 +96,7 @@ class LossScale(abc.ABC):
         }
 
     def set_config(self, config: dict[str, Any]) -> None:
-        """Saved settings hold under whatever policy they are loaded."""
+        """Takes saved settings, which then hold whatever the global policy is."""
         self.enabled, self.settled = config["enabled"], True
         self.initial_scale, self.growth_steps = config["initial_scale"], config["growth_steps"]
         self.scale.assign(self.initial_scale)

@@ -56,7 +56,7 @@ class PendingMoments:
 
     @contextlib.contextmanager
     def committing(self, rows: int) -> Iterator[None]:
-        """Within it, an update takes only so many rows. The step goes on, and sees to the rest."""
+        """Within the block, an update takes only so many rows. The step sees to the later ones."""
         self._due = rows
         try:
             yield
@@ -73,7 +73,7 @@ class PendingMoments:
                     _take_step(layer, *ops.unstack(pooled[:, start:stop]))
 
     def statistics(self) -> list[keras.Variable]:
-        """What `commit` changes."""
+        """Returns the variables that `commit` changes."""
         layers = self._layers() if self.rows else ()
         return [v for layer in layers for v in (layer.moving_mean, layer.moving_variance)]
 

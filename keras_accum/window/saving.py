@@ -61,7 +61,7 @@ class SavedState(keras_internals.Saveable):
             store[str(i)] = array
 
     def load_inner(self, store: Any) -> None:
-        """Keras goes on to `load_own_variables`, where the rest of the file decides what fits."""
+        """Only reads the arrays. `load_own_variables` follows, and decides whether they fit."""
         self._read_inner = [np.array(store[str(i)]) for i in range(len(store.keys()))]
 
     def save_own_variables(self, store: Any) -> None:
@@ -155,7 +155,10 @@ class SavedState(keras_internals.Saveable):
         self.waiting_inner, self.waiting_sums = [], []
 
     def _fits(self, arrays: Arrays, sums: Arrays) -> bool:
-        """Another kind of optimizer is a mistake. A model that has changed must still open."""
+        """Whether the saved state fits. If it does not, this raises or leaves the state behind.
+
+        Another kind of optimizer is a mistake, but a model that has changed must still open.
+        """
         problem = None
         if arrays:
             problem = _misfit(self.accumulator.inner.variables, arrays, "the inner optimizer")
@@ -190,7 +193,7 @@ class SavedState(keras_internals.Saveable):
 
 
 def _is_loss_scale_state(arrays: Arrays) -> bool:
-    """Only a `LossScaleOptimizer` starts with these scalars and a learning rate of 0."""
+    """Whether a `LossScaleOptimizer` saved these: only it starts so, with a learning rate of 0."""
     head = arrays[: _LOSS_SCALE_PREFIX + 1]
     kinds = "".join(array.dtype.kind for array in head if array.shape == ())
     return kinds == "ififi" and not head[1]
@@ -219,14 +222,17 @@ def saved_state_of(optimizer: keras.Optimizer) -> SavedState:
 
 
 def ensure_built(optimizer: keras.Optimizer, variables: Sequence[Any]) -> None:
-    """Each replica calls it. Loaded state that did not fit raises again, and is never skipped."""
+    """Builds the optimizer if need be. Each replica calls it.
+
+    Loaded state that did not fit raises again here, and so is never skipped silently.
+    """
     if not optimizer.built or optimizer._accumulation.is_waiting():
         accumulator_of(optimizer).runtime.once(lambda: optimizer.build(variables))
 
 
 @contextlib.contextmanager
 def standing_in(optimizer: keras.Optimizer, accumulator: Accumulator) -> Iterator[None]:
-    """For a while, the wrapper has another accumulator, and its own is left alone."""
+    """Within the block, the wrapper has another accumulator, and its own is left alone."""
     own = {name: vars(optimizer)[name] for name in ("_accumulator", "_accumulation")}
     optimizer.__dict__.update(_accumulator=accumulator, _accumulation=SavedState(accumulator))
     try:

@@ -16,7 +16,7 @@ from keras_accum.window.variables import is_overwritten
 
 
 def leaves(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
-    """The optimizers that do the work: a `MultiOptimizer` has several."""
+    """Returns the optimizers that do the work. A `MultiOptimizer` has several."""
     return list(getattr(optimizer, "optimizers", [optimizer]))
 
 
@@ -50,8 +50,8 @@ def run_inner(
         optimizer: The inner optimizer.
         gradients: One for each variable, unscaled and summed over replicas.
         variables: All that the optimizer was built for.
-        had_gradient: For variables that may have had no gradient in the window, by index, whether they
-            had one. If not, they and their slots stay as they are, as for a `None` gradient.
+        had_gradient: For each variable that may have had no gradient in the window, by index,
+            whether it had one. If not, it and its slots stay as they are, as for `None`.
     """
     held = {
         keras_internals.variable_key(optimizer, variables[i]): (had_one, runtime.read(variables[i]))
@@ -96,7 +96,7 @@ def run_inner(
 
 @contextlib.contextmanager
 def _unscaled(optimizer: keras.Optimizer) -> Iterator[None]:
-    """The window has undone a `loss_scale_factor` already."""
+    """Takes the optimizer's `loss_scale_factor` off, because the window has undone it already."""
     factor, optimizer.loss_scale_factor = optimizer.loss_scale_factor, None
     try:
         yield

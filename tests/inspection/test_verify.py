@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
+from models import Graphs, graphs
 from reference import (
     assert_same,
     batch_norm_first,
@@ -20,7 +21,6 @@ from reference import (
     values,
     with_statistics,
 )
-from test_across import Graphs, graphs
 
 from keras_accum import AccumulatingOptimizer, AccumulationMixin, verify, with_accumulation
 from keras_accum.backend.tensorflow.classify import rules

@@ -488,3 +488,28 @@ STOCK_STEPS = [
 ]
 MIX_ROWS = [SimClr, Moco, MixUp, HardestHalf]
 DRAW = [Vae, Gan, WassersteinGan, SimClr, Diffusion, MixUp]
+
+
+class Graphs(keras.Model):
+    """Atoms, each with the number of its graph, and one label for each graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.dense = layers.Dense(1)
+
+    def call(self, inputs):
+        atoms, edges, graph = (inputs[name] for name in ("atoms", "edges", "graph"))
+        heard = tf.gather(atoms, edges[:, 0])
+        atoms += tf.math.unsorted_segment_sum(heard, edges[:, 1], tf.shape(atoms)[0])
+        return self.dense(tf.math.segment_mean(tf.tanh(atoms), graph))
+
+
+def graphs(count=10):
+    def one(seed):
+        random, size = rng(seed), 2 + seed % 3
+        atoms = random.normal(size=(size * 3 + seed % 2, 6)).astype("float32")
+        graph = np.minimum(np.arange(len(atoms)) // 3, size - 1).astype("int32")
+        edges = random.integers(0, len(atoms), (8, 2)).astype("int32")
+        return {"atoms": atoms, "edges": edges, "graph": graph}, atoms[:size, :1]
+
+    return [one(seed) for seed in range(count)]

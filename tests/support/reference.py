@@ -14,7 +14,7 @@ from keras import layers
 
 import keras_accum
 
-TESTS = pathlib.Path(__file__).parent
+TESTS = pathlib.Path(__file__).parents[1]
 OLDEST_KERAS = keras.__version__.startswith("3.10.")
 FLOAT64, FLOAT32, MIXED = 1e-9, 1e-4, 5e-3
 
@@ -30,7 +30,7 @@ def scope(strategy):
 
 def start_python(*arguments, cwd=None, **environment):
     """A fresh process, which can import the tests' modules."""
-    path = os.pathsep.join([str(TESTS), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([str(TESTS / "support"), os.environ.get("PYTHONPATH", "")])
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": path, **environment},
@@ -127,6 +127,7 @@ def dataset(data, sizes):
     bounds = tf.data.Dataset.from_tensor_slices((edges[:-1], edges[1:]))
     options = tf.data.Options()
     options.autotune.enabled = False  # Its thread can hold up the end of `fit` for a minute.
+    options.experimental_optimization.apply_default_optimizations = False  # They take long.
     return bounds.map(lambda start, stop: take(tensors, start, stop)).with_options(options)
 
 

@@ -1,0 +1,1 @@
+"""The second phase: turns each traced op into nodes, by the rule for its type."""

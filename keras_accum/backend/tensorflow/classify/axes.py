@@ -35,15 +35,17 @@ def by_axes(
     pointers: tuple[Collection[int], Sequence[Pointer | None]] | None = None,
     is_heavy: bool = False,
 ) -> list[Value]:
-    """Args:
-    call: The op.
-    inputs: The names of each input's axes. None, or no entry, allows it no rows.
-    outputs: The same for its results.
-    shape_inputs: The inputs that give a shape. Their names are for its entries.
-    lengths: Those of the results' axes that no input has.
-    way: How results combine if it is a meet, or `meet(ports, shape)` to end the rule.
-    pointers: Inputs that hold pointers, and what the results make of them.
-    is_heavy: Whether it is a product or the like.
+    """Ends a rule by the names of the op's axes, as the top of this module describes.
+
+    Args:
+        call: The op.
+        inputs: The names of each input's axes. None, or no entry, allows it no rows.
+        outputs: The same for its results.
+        shape_inputs: The inputs that give a shape. Their names are for its entries.
+        lengths: Those of the results' axes that no input has.
+        way: How results combine if it is a meet, or `meet(ports, shape)` to end the rule.
+        pointers: Inputs that hold pointers, and what the results make of them.
+        is_heavy: Whether it is a product or the like.
     """
     names = [*inputs, *[None] * (len(call.inputs) - len(inputs))]
     dims = [
@@ -90,7 +92,7 @@ def by_axes(
 def _rows(
     call: Call, names: Sequence[Names | None], dims: Sequence[Any], shape_inputs: Collection[int]
 ) -> tuple[Hashable, Dim]:
-    """The one name that has rows, and their layout."""
+    """Returns the one name that has rows, and how they are laid out."""
     found: list[tuple[int, Hashable, Dim]] = []
     for i, (value, own) in enumerate(zip(call.inputs, names, strict=True)):
         if value.has_rows:
@@ -140,7 +142,7 @@ def _port(
 
 
 def moved(call: Call, indices: Collection[int], before: Names, after: Names) -> Any:
-    """`pointers`, for an op that only moves the entries of these inputs."""
+    """Returns `pointers` for `by_axes`, where the op only moves these inputs' entries."""
     pointers = [call.inputs[i].pointer for i in indices]
     first = pointers[0]
     if first is None or any(not same_pointer(first, other) for other in pointers):
@@ -158,12 +160,12 @@ def same_pointer(first: Pointer, second: Pointer | None) -> bool:
 
 
 def right_aligned(rank: int) -> list[int]:
-    """Names under which shapes broadcast."""
+    """Returns names for axes that count from the last one, as broadcasting does."""
     return list(range(-rank, 0))
 
 
 def signature(text: str, **options: Any) -> Rule:
-    """A rule from a line such as `"...mk ...kn -> ...mn"`.
+    """Makes a rule from a line such as `"...mk ...kn -> ...mn"`.
 
     `...` stands for axes that broadcast, `_` for one without a name, and `*` for any number of
     those. `-` is an input without rows, `#` marks one that gives a shape, and `+` is a result that
@@ -204,7 +206,10 @@ def signature(text: str, **options: Any) -> Rule:
 
 
 def table(rules: Mapping[Any, str], **options: Any) -> dict[str, Rule]:
-    """From each rule, or `signature`, with its ops' types to each type's rule."""
+    """Turns a mapping from rules to the names of their ops into one from each name to its rule.
+
+    A rule may be given as the text of a `signature`.
+    """
     return {
         kind: signature(rule, **options) if isinstance(rule, str) else rule
         for rule, kinds in rules.items()

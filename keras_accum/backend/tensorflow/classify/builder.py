@@ -89,14 +89,14 @@ class Builder:
         self._undo: list[Callable[[], Any]] = []
 
     def memory(self, kind: type[T]) -> T:
-        """Returns the one object of this kind, in which a family of rules keeps what it has seen."""
+        """Returns the one object of a kind, in which a family of rules keeps what it has seen."""
         return self._memories.setdefault(kind, kind())
 
     # Changes that a failed rule takes back
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
-        """If what runs within this raises, it leaves nothing behind."""
+        """Takes back all that the block has made and changed, if it raises."""
         lists: list[list[Any]] = [self.nodes, self.roots, self.notes, self.assumptions]
         lengths, changes, origin = list(map(len, lists)), len(self._undo), self.origin
         try:
@@ -110,6 +110,7 @@ class Builder:
             raise
 
     def put(self, mapping: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+        """Sets an entry of a mapping in a way that a failed attempt takes back."""
         if key in mapping:
             self._undo.append(functools.partial(mapping.__setitem__, key, mapping[key]))
         else:
@@ -145,12 +146,12 @@ class Builder:
         return self.add(Kind.MEET, total, inputs, is_verbatim=False)
 
     def compute(self, action: Action, *inputs: Port, **fields: Any) -> Port:
-        """In a loop if any of its inputs is, and once if not."""
+        """Makes a node that runs in a loop if any of its inputs does, and else once."""
         in_loop = any(port.node.kind is Kind.ROW for port in inputs)
         return self.add(Kind.ROW if in_loop else Kind.ONCE, action, inputs, **fields)
 
     def end_of(self, node: Node) -> Node:
-        """A meet that is ready when a row op has run on all micro-batches."""
+        """Makes a meet that is ready when a row op has run on all micro-batches."""
         return self.add(Kind.MEET, Total(), (), outputs=0, after=[node]).node
 
     def given(self, kind: Kind, name: str, key: int = 0) -> Port:
@@ -208,7 +209,7 @@ class Builder:
         return next((made for made in found if made is not None), None)
 
     def cached(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` gave for this key, in the present branch or one around it."""
+        """Calls `make` once for a key in this branch. Branches within it share the result."""
         if (made := self.known(key)) is None:
             made = make()
             self.put(self._cache.maps[0], (key, self.forks), made)
@@ -227,7 +228,7 @@ class Builder:
 
     @contextlib.contextmanager
     def dry_run(self) -> Iterator[None]:
-        """What is built here is only looked at, and then dropped."""
+        """Drops all nodes that the block makes, once they have been looked at."""
         outer = dict(vars(self))
         self.nodes, self.roots, self.notes, self.forks, self.is_dry_run = [], [], [], (), True
         self._cache = self._cache.new_child()

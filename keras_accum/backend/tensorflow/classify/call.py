@@ -107,7 +107,7 @@ class Call(TracedOp):
 
     @contextlib.contextmanager
     def only(self, output: int) -> Iterator[None]:
-        """As if the op had just this result."""
+        """Within the block, the call acts as if the op had just this one result."""
         copy, outputs = self.copy, self.outputs
         self.copy, self.outputs = Own(lambda *inputs: copy(*inputs)[output]), [outputs[output]]
         try:
@@ -127,7 +127,7 @@ class Call(TracedOp):
         can_run_whole: bool = True,
         **fields: Any,
     ) -> list[Value]:
-        """As a row op on `ports`, whose results have their rows on `axes`."""
+        """Ends the rule with a row op on `ports`, whose results have their rows on `axes`."""
         if self.is_local:
             raise Unproven
         values = []
@@ -176,7 +176,7 @@ class Call(TracedOp):
         action: Action = None,
         is_heavy: bool = False,
     ) -> list[Value]:
-        """As a meet: the op's results for the micro-batches combine in that way."""
+        """Ends the rule with a meet, where the op's results for the micro-batches combine."""
         if self.is_local or self.follows_whole:
             return self.uncut([shape])
         part = self.builder.row(action or self.copy, *ports)
@@ -202,7 +202,10 @@ class Call(TracedOp):
         return self.views.share_out(self.views.complete(value))
 
     def uncut(self, shapes: Shapes | None = None) -> list[Value]:
-        """On whole tensors, or in a block on what the block sees. This is always right."""
+        """Ends the rule by running the op on whole tensors, which is always right.
+
+        In a block, the op runs on what the block sees.
+        """
         shapes = shapes or [None] * len(self.outputs)
         if self.is_local:
             return self._in_block(shapes)
@@ -224,7 +227,7 @@ class Call(TracedOp):
             self.state.order(node, reads, [*writes, *[WORLD] * kinds.has_effects])
 
         has_rows = any(value.has_rows for value in inputs)
-        twin = None if has_rows or handles or any(kinds) else self._twin()
+        again = None if has_rows or handles or any(kinds) else self._also_in_loop()
         grows = any(v.counts_rows or any(map(sizes.grows, v.shape or ())) for v in inputs)
         values = []
         for i, (tensor, shape) in enumerate(zip(self.outputs, shapes, strict=True)):
@@ -232,7 +235,7 @@ class Call(TracedOp):
                 tensor.dtype,
                 refined(shape, tensor, None),
                 None,
-                twin and Port(twin.node, i),
+                again and Port(again.node, i),
                 Port(node, i),
                 source=self,
             )
@@ -241,13 +244,13 @@ class Call(TracedOp):
             self.builder.note(Reason.WHOLE, Port(node), [*inputs, *values])
         return [views.share_out(value) for value in values]
 
-    def _twin(self) -> Port | None:
-        """The same op in the loop, if it follows from sizes that are cheaper or differ there."""
-        twins = [self.views.has_twin(value) for value in self.inputs]
+    def _also_in_loop(self) -> Port | None:
+        """Makes the same op in the loop too, if it follows from sizes that a loop has by itself."""
+        in_loop = [self.views.is_made_in_loop(value) for value in self.inputs]
         # XLA cannot take a TensorList from outside.
-        if not any(twins) and all(tensor.dtype != tf.variant for tensor in self.outputs):
+        if not any(in_loop) and all(tensor.dtype != tf.variant for tensor in self.outputs):
             return None
-        others = [value for value, twin in zip(self.inputs, twins, strict=True) if not twin]
+        others = [value for value, again in zip(self.inputs, in_loop, strict=True) if not again]
         if any(self.counting.varies(*value.shape or ()) for value in others):
             return None
         ports = map(self.views.true, self.inputs)
@@ -256,7 +259,7 @@ class Call(TracedOp):
         return self.builder.row(self.copy, *ports, outputs=len(sizes), sizes=sizes)
 
     def _as_sum(self) -> SumOverRows | None:
-        """In the body of a `while`, follows a sum over rows through the ops that are linear in it."""
+        """Follows a sum over rows through a linear op in the body of a `while`."""
         floats = [v for v in self.inputs if v.dtype.is_floating or v.dtype.is_complex]
         summed = [self.builder.is_dry_run and bool(SumOverRows.of(value)) for value in floats]
         if any(summed) and op_table.is_linear(self.type, summed, [v.is_zeros for v in floats]):
@@ -269,7 +272,10 @@ class Call(TracedOp):
         return found.parts if found else [self.views.true(value)]
 
     def in_block(self) -> list[Port]:
-        """The inputs within a block. A count is the micro-batch's only where it gives a shape."""
+        """Returns the inputs as a block has them.
+
+        A count of rows is the micro-batch's only where it gives a shape.
+        """
         return [
             self.views.true(
                 self.views.counted_in_block(value)
@@ -298,7 +304,7 @@ class Call(TracedOp):
         return values
 
     def in_loop(self, ports: Sequence[Port], **fields: Any) -> Port:
-        """The op on each micro-batch, with its resources and effects put in order."""
+        """Runs the op on each micro-batch, and keeps its uses of resources in order."""
         state, kinds = self.state, traits(self.op)
         writes, reads, ports = state.writes(self.op, self.inputs), [], list(ports)
         for i, value in enumerate(self.inputs):

@@ -148,7 +148,7 @@ class _Classifier:
     def _with_true_numbers(
         self, call: Call, inputs: list[Value], results: list[Value]
     ) -> list[Value]:
-        """Arithmetic can make any number of a pointer, so the op also runs on its true one."""
+        """Also runs the op on a pointer's true numbers, which arithmetic may need."""
         is_new = [value.pointer and not value.absolute and value.inside for value in results]
         if not any(is_new) or not any(value.absolute for value in inputs):
             return results
@@ -186,7 +186,7 @@ def _has_place(op: tf.Operation) -> bool:
 
 
 def _in_order(graph: tf.Graph) -> Iterator[tf.Operation]:
-    """The ops that matter, as the step made them but for inputs that a gradient added later."""
+    """Yields the ops that matter in the step's own order, as far as their inputs allow that."""
     ops = graph.get_operations()
     ends = [*(tensor.op for tensor in graph.outputs), *filter(_has_place, ops)]
     number, sorter = {op: i for i, op in enumerate(ops)}, graphlib.TopologicalSorter[int]()

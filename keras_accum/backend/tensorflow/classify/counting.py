@@ -30,6 +30,8 @@ WHOLE, TRUE, LOCAL = View
 
 
 class Counting:
+    """Makes symbols for the sizes that only a run can tell, and the nodes that compute them."""
+
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self._members: dict[Dim, frozenset[Dim]] = {}
@@ -70,7 +72,7 @@ class Counting:
                 vars(own).update({key: None for key, value in vars(own).items() if callable(value)})
 
     def measured(self, inside: Lazy) -> Size:
-        """A size that only a loop can see. Between the loops it is the largest that any saw."""
+        """Makes a size that only a loop can see. Outside it is the largest that any saw."""
         inside = self.lazily(inside)
         return self.symbol(
             lambda: self.builder.meet(Reduced("Max", tf.int32, ()), inside()), inside
@@ -79,7 +81,7 @@ class Counting:
     def derived(
         self, name: Hashable, function: Any, dims: Sequence[Dim], dtype: tf.DType, **facts: Any
     ) -> Size:
-        """A symbol for `function(*dims)`, which is no polynomial."""
+        """Makes a symbol for `function(*dims)`, where that is no polynomial."""
         symbols = sizes.symbols_of(dims)
 
         def lazy(view: View) -> Lazy:
@@ -102,7 +104,7 @@ class Counting:
         return self.builder.cached((name, *dims, dtype), make)
 
     def broadcast(self, first: Dim, second: Dim) -> Dim:
-        """The length that two axes broadcast to."""
+        """Returns the length that two axes broadcast to."""
         if 1 in (first, second):
             return second if first == 1 else first
         if sizes.same_layout(first, second) or self.stretches_to(second, first):
@@ -126,7 +128,7 @@ class Counting:
     def ragged(
         self, count: Lazy, typical: float = 1.0, selected_from: Dim | None = None
     ) -> RowGroup:
-        """Entries whose number in each micro-batch the data decides."""
+        """Makes a group of rows whose number in each micro-batch the data decides."""
         count = self.lazily(count)
         return self._group(
             self.lazily(lambda: self._sum(count())),
@@ -139,7 +141,7 @@ class Counting:
         )
 
     def even(self, total: Dim) -> RowGroup:
-        """The entries of a whole tensor, to be shared out again."""
+        """Makes a group of rows for a whole tensor, which is to be shared out evenly again."""
         builder, batch = self.builder, self.batch
 
         def before(total: Any, rows: Any, *first: Any) -> tf.Tensor:
@@ -179,7 +181,7 @@ class Counting:
         view: View = TRUE,
         guarding: Port | None = None,
     ) -> Any:
-        """As `Builder.assume`, of `holds(*dims)`."""
+        """Has each run check `holds(*dims)`, as `Builder.assume` does for tensors."""
         if self.builder.is_dry_run and not any(s.is_dry_run for s in sizes.symbols_of(dims)):
             self.postponed.append(functools.partial(self.assume, claim, holds, dims, view))
             return guarding
@@ -188,7 +190,7 @@ class Counting:
         return self.builder.cached((claim, guarding, *ports), make)
 
     def note_stretch(self, length: Dim, target: Dim) -> None:
-        """A check has made sure that `length` is `target` or 1."""
+        """Remembers that a check has made sure that `length` is `target` or 1."""
         self.builder.cached(("stretches", length, target), lambda: True)
 
     def stretches_to(self, length: Dim, target: Dim) -> bool:
@@ -206,7 +208,10 @@ class Counting:
     def of(
         self, dims: Any, view: View, dtype: tf.DType = tf.int32, local_at: Collection[int] = ()
     ) -> Port:
-        """A size, or an array of them. Those `local_at` count the micro-batch's rows."""
+        """Returns the node for a size, or an array of them.
+
+        The entries at the places `local_at` count the micro-batch's rows, whatever the view.
+        """
         array = dims if isinstance(dims, np.ndarray) else entries_array(dims)
         if not sizes.symbols_of(array.flat):
             return self.builder.constant(array, dtype)
@@ -264,14 +269,14 @@ class Counting:
         return self.builder.meet(Reduced("Sum", tf.int32, ()), count)
 
     def running(self, count: Port, dtype: tf.DType = tf.int32) -> Port:
-        """The sum of a number over all earlier micro-batches."""
+        """Returns the sum of a number over all earlier micro-batches."""
         builder = self.builder
         counts = builder.meet(Joined(dtype, [None]), builder.row(lambda n: n[None], count))
         sums = builder.once(functools.partial(tf.cumsum, exclusive=True), counts)
         return builder.row(tf.gather, sums, builder.given(Kind.ROW, "ordinal"))
 
     def span(self, part: Part) -> tuple[Port, Port, Port]:
-        """For one repeat of a part: the micro-batch's start and length, and the whole length."""
+        """Returns the micro-batch's start and length in one repeat of a part, and the total."""
         size = Size.of(part.group) * part.inner
         length = self.of(size, LOCAL)
 
@@ -284,7 +289,7 @@ class Counting:
         return offset, length, self.of(size, TRUE)
 
     def per_part(self, dim: Dim, combine: Callable[..., Any], *extras: Port) -> Port:
-        """A row op that gets, for each part, `(outer, start, length, whole length)`."""
+        """Makes a row op that gets `(outer, start, length, whole length)` for each part."""
         parts = sizes.parts_of(dim) or ()
         ports = [port for p in parts for port in (self.of(p.outer, TRUE), *self.span(p))]
 
@@ -295,7 +300,7 @@ class Counting:
         return self.builder.row(action, *ports, *extras, is_verbatim=False)
 
     def positions(self, dim: Dim) -> Port:
-        """Where in the whole axis the micro-batch's entries lie."""
+        """Returns where the micro-batch's entries lie in the whole axis."""
 
         def positions(spans: Sequence[Any]) -> tf.Tensor:
             pieces, base = [], 0

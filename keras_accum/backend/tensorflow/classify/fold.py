@@ -34,7 +34,7 @@ _REDUCTIONS |= {"All": "LogicalAnd", "Any": "LogicalOr"}
 
 
 def fold(call: Call) -> list[Value] | None:
-    """The op's results as sizes, or None."""
+    """Returns the op's results as sizes, or None if they cannot be worked out while planning."""
     outputs = call.op.outputs
     if call.type not in _FOLDED or any(
         (t.shape.num_elements() or 0) > MOST_ENTRIES for t in outputs
@@ -83,7 +83,7 @@ def _results(call: Call, arrays: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _keeps_counts(call: Call) -> bool:
-    """A count stays one as a float, and so does a product of counts."""
+    """Whether the op casts or multiplies counts, which stay counts as floats."""
     dtypes = {tensor.dtype for tensor in [*call.op.inputs, *call.op.outputs]}
     if call.type == "Cast" and call.op.outputs[0].dtype.is_integer:
         return False
@@ -157,7 +157,7 @@ def _may_overflow(first: Dim, second: Dim) -> bool:
 
 
 def _at_least(first: Dim, second: Dim) -> int | None:
-    """1 if `first >= second` for every batch, and 0 if for none."""
+    """Returns 1 if `first >= second` for every batch, 0 if for none, and else None."""
     if (bound := sizes.least(first - second)) is not None and bound >= 0:
         return 1
     return 0 if (sizes.least(second - first) or 0) > 0 else None

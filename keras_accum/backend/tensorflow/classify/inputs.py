@@ -1,4 +1,4 @@
-"""The step's inputs: which of them have rows, and how a micro-batch is taken from each."""
+"""Makes the values of the step's inputs, and the nodes that take a micro-batch from each."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +16,7 @@ from keras_accum.plan.sizes import Dim, Size
 
 
 def values(views: Views, signature: Signature) -> list[Value]:
-    """One for each component."""
+    """Returns one value for each plain tensor that the batch consists of."""
     reader, found = _Reader(views), []
     for spec, has_rows in zip(signature.specs, signature.has_rows, strict=True):
         if not has_rows:
@@ -53,7 +53,7 @@ class _Reader:
         return self.views.complete(Value(spec.dtype, tuple(spec.shape), whole=self.next()))
 
     def length(self, measure: Any, share: Port) -> Dim:
-        """A size of the share. Replicas may differ in it."""
+        """Makes a size for a length of the share. Replicas may differ in it."""
         if self.builder.target.replicas == 1:
             return self.counting.symbol(lambda: self.builder.once(measure, share))
         return self.counting.measured(lambda: self.builder.row(measure, share))
@@ -70,7 +70,7 @@ class _Reader:
         return share if self.builder.target.replicas == 1 else None
 
     def _entries(self, edges: Port) -> tuple[Dim, tuple[Port, Port]]:
-        """The entries from the first of these numbers to the last."""
+        """Returns the entries from the first of these numbers to the last, and their span."""
 
         def span(edges: tf.Tensor) -> list[tf.Tensor]:
             return [tf.cast(number, "int32") for number in (edges[0], edges[-1] - edges[0])]

@@ -34,7 +34,7 @@ def gives_shape(op: tf.Operation, index: int) -> bool:
 
 
 def _uses(tensor: tf.Tensor) -> set[bool]:
-    """For each op that the count reaches, whether it gives a shape there."""
+    """Returns, for the ops that a count reaches, whether it gives a shape there."""
     found = set()
     for op in tensor.consumers():
         for index in (i for i, other in enumerate(op.inputs) if other is tensor):

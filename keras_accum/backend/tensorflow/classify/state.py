@@ -79,7 +79,7 @@ class State:
         self._held: dict[Value, tuple[tuple[Fork, ...], Value | None]] = {}
 
     def capture(self, tensor: tf.Tensor) -> Value:
-        """A tensor from outside the step, such as a variable's handle."""
+        """Returns the value of a tensor from outside the step, such as a variable's handle."""
         variable = tf_internals.variable_behind(tensor)
         port = self.builder.given(Kind.ONCE, "capture", len(self.captures))
         self.builder.append(self.captures, tensor if variable is None else variable)
@@ -103,7 +103,10 @@ class State:
         return self._last_write.keys()
 
     def read(self, handle: Value, dtype: tf.DType, shape: Any) -> Value:
-        """A read takes what was assigned last without asking, so that the write can wait."""
+        """Returns a variable's value.
+
+        If that was assigned in this step, it takes the assigned tensor, so that the write can wait.
+        """
         forks, value = self._held.get(handle, ((), None))
         if value is None or forks != self.builder.forks[: len(forks)]:
             assert handle.whole
@@ -126,7 +129,7 @@ class State:
         self.order(port.node, writes=[handle])
 
     def snapshot(self, handle: Value) -> Port:
-        """A handle to the variable as it is now, for a loop that may run after it has changed."""
+        """Returns a handle to the variable as it is now, for a loop that may run later."""
         variable = self.variables[handle]
         value = self.read(handle, variable.dtype, tuple(variable.shape))
 

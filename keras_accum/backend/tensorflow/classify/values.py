@@ -218,11 +218,11 @@ class Value:
         return self.source if self.source and self.source.type in kinds else None
 
     def before(self, *kinds: str) -> "Value":
-        """What it was, before ops of these types."""
+        """Returns the value that this was made from, by any number of ops of these types."""
         return call.inputs[0].before(*kinds) if (call := self.made_by(*kinds)) else self
 
     def bytes(self, rows: int = 1) -> float:
-        """A guess at its size in a batch of so many rows."""
+        """Returns a guess at its size in a batch of so many rows."""
         for fact in self.facts:
             if (size := fact.bytes(rows)) is not None:
                 return size
@@ -236,11 +236,11 @@ class Value:
 
 
 def as_numbers(pointer: Value) -> Value:
-    """A pointer that has its `absolute` numbers, as a tensor like any other."""
+    """Returns a pointer's true numbers as a value that is no pointer."""
     return replace(pointer, inside=pointer.absolute, pointer=None, absolute=None)
 
 
 def entries_array(items: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """An array of sizes and Python's own integers."""
+    """Makes an array that holds sizes and Python's own integers."""
     array = np.array(items, dtype=object)
     return array if shape is None else array.reshape(shape)

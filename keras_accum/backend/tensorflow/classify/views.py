@@ -35,11 +35,14 @@ _SAME_ROWS = "two tensors have the same number of rows"
 
 
 class Views:
+    """Gives the nodes that hold a value in each view, and makes them where they are missing."""
+
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.counting = Counting(builder)
 
     def whole(self, value: Value) -> Port:
+        """Returns all of the tensor between the loops. It joins the parts if it has to."""
         if value.whole:
             return value.whole
         if value.entries is not None:
@@ -52,13 +55,16 @@ class Views:
         return port
 
     def local(self, value: Value) -> Port:
-        """In a loop, as the traced ops would compute it if the micro-batch were the batch."""
+        """Returns the tensor in a loop, as the step would compute it from the micro-batch alone."""
         if value.entries is not None:
             return self.counting.of(value.entries, LOCAL, value.dtype)
         return value.inside or self._cropped(value)
 
     def true(self, value: Value) -> Port:
-        """In a loop, with the numbers that the large batch has."""
+        """Returns the tensor in a loop, with the numbers that the large batch has.
+
+        It differs from `local` only for counts of rows and for pointers.
+        """
         if value.entries is not None:
             return self.counting.of(value.entries, TRUE, value.dtype)
         if value.absolute:
@@ -68,7 +74,7 @@ class Views:
         return self.local(value)
 
     def entries(self, value: Value) -> np.ndarray:
-        """A few integers without rows, as sizes."""
+        """Returns a few integers without rows as sizes."""
         if value.entries is not None:
             return value.entries
         shape: Any = value.dims
@@ -99,7 +105,7 @@ class Views:
         value = Value(dtype, entries.shape, entries=entries, is_local=is_local, source=source)
         return self.builder.cached(key, lambda: value)
 
-    def has_twin(self, value: Value) -> bool:
+    def is_made_in_loop(self, value: Value) -> bool:
         """Whether a loop computes this tensor without rows by itself."""
         if value.entries is None:
             return value.inside is not None
@@ -125,7 +131,7 @@ class Views:
         )
 
     def alike(self, port: Port, dtype: tf.DType, shape: Any) -> Value:
-        """A row op's result that is the same for all micro-batches."""
+        """Makes a value of a row op's result that is the same for all micro-batches."""
         value = self.complete(Value(dtype, shape, inside=port))
         if shape is None or not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
             raise Unproven
@@ -133,7 +139,7 @@ class Views:
         return replace(value, whole=self.builder.meet(total, port))
 
     def counted_in_block(self, value: Value) -> Value:
-        """A count of rows, taken for the micro-batch's. Any other value stays as it is."""
+        """Takes a count of rows for the micro-batch's. Any other value stays as it is."""
         if value.entries is None or not value.counts_rows:
             return value
         entries = entries_array(list(map(sizes.localized, value.entries.flat)), value.entries.shape)
@@ -142,7 +148,7 @@ class Views:
     # From whole to part
 
     def as_rows(self, value: Value, axis: int, rows: Dim, may_broadcast: bool = False) -> Port:
-        """The micro-batch's part, with this layout along the axis."""
+        """Returns the micro-batch's part, where the axis is laid out like these rows."""
         dim = value.dims[axis]
         if value.axis == axis and sizes.same_layout(dim, rows):
             return self.true(value)
@@ -158,7 +164,7 @@ class Views:
         return self.realigned(value, rows)
 
     def aligned(self, value: Value, like: Value) -> Port:
-        """The part that belongs to that of `like`, by way of the whole if need be."""
+        """Returns the part that belongs to that of `like`, by way of the whole if need be."""
         assert like.axis is not None
         if value.shape is None:
             value = replace(value, shape=like.shape)
@@ -172,9 +178,10 @@ class Views:
             return self.cut(value, like.axis, like.rows)
 
     def realigned(self, value: Value, rows: Dim, widths: tuple[Dim, Dim] = (1, 1)) -> Port:
-        """The part of a value that was shared out again, where it meets other rows.
+        """Returns the part of a value whose rows are another group, if both are shared out alike.
 
-        Both axes hold the same number of elements, if their entries have these `widths`.
+        The two axes must hold the same number of elements, given that their entries have these
+        `widths`. Each run checks that.
         """
         dims, counting = (value.rows, rows), self.counting
         groups = [(sizes.parts_of(dim) or ())[0].group for dim in dims]
@@ -259,7 +266,7 @@ class Views:
         return shared
 
     def reject_constant(self, rows: Dim, error: type[Exception] = errors.ConstantRows) -> None:
-        """For rows whose number has turned out to be a constant."""
+        """Stops the rule, because the number of these rows has turned out to be a constant."""
         # A branch may be meant for just that number.
         if self.counting.batch not in sizes.symbols_of([rows]) or self.builder.forks:
             raise Unproven
@@ -270,7 +277,7 @@ class Views:
         )
 
     def _cropped(self, value: Value, axis: int | None = None) -> Port:
-        """The whole is padded to the longest share, and a loop needs its own replica's length."""
+        """Crops a whole tensor, which is padded to the longest share, to this replica's lengths."""
         whole, shape = self.whole(value), value.shape or ()
         lengths = [
             dim if i != axis and self.counting.varies(dim) and not sizes.grows(dim) else -1
@@ -322,7 +329,7 @@ class Views:
         return whole
 
     def _stretches(self, rows: Dim) -> Port:
-        """For each of the micro-batch's entries, the number of its repeat of its part."""
+        """Numbers each of the micro-batch's entries by the repeat of the part that it lies in."""
         table = [[p.outer, Size.of(p.group) * p.inner] for p in sizes.parts_of(rows) or ()]
 
         def number(table: tf.Tensor) -> tf.Tensor:
@@ -342,7 +349,7 @@ def static_shape(tensor: tf.Tensor) -> list[int | None] | None:
 
 
 def refined(shape: Sequence[Any] | None, tensor: tf.Tensor, axis: int | None) -> Shape | None:
-    """What a rule found, with what TensorFlow knows. `None` is left for sizes that neither does."""
+    """Merges the shape that a rule found with TensorFlow's. None is left where neither knows."""
     static = static_shape(tensor)
     if shape is None or static is None:
         return None if shape is None and static is None else tuple(shape or static or ())  # type: ignore[arg-type]

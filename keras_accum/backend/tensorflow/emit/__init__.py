@@ -1,0 +1,1 @@
+"""The last phase: writes a program into a graph, as loops on each replica."""

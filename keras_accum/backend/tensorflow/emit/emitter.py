@@ -21,7 +21,7 @@ def emit(
     size: Any,
     after_loops: Callable[[], Any] = tf.no_op,
 ) -> list[tf.Tensor]:
-    """Runs across replicas. Returns the step's results, which all of them have alike.
+    """Writes the program across replicas, and returns the results, which all have alike.
 
     Args:
         program: The scheduled step.
@@ -40,9 +40,9 @@ def emit(
         for replica in replicas:
             replica.between(loop.before)
         exchange.combine(loop, replicas, [looping.write(loop, replica) for replica in replicas])
-    with tf.control_dependencies([op for replica in replicas for op in replica.gate]):
+    with tf.control_dependencies([op for replica in replicas for op in replica.waits_for]):
         passed = after_loops()
     for replica in replicas:
-        replica.gate = [passed]
+        replica.waits_for = [passed]
         replica.finish()
     return [replicas[0].known.fetch(port) for port in program.results]

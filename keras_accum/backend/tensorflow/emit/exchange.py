@@ -52,7 +52,7 @@ def begin(program: Program, replicas: Sequence[Replica]) -> None:
 
 
 def _stand_in(program: Program, replica: Replica, key: int, values: tf.Tensor) -> None:
-    """The step works on one value of a variable whose copies differ, and then shares it out."""
+    """Gives the step one value of a variable whose copies differ, and shares that out later."""
     variable, number = replica.variables[key], distribute.replica_number(replica.index)
     sharing = distribute.sharing(variable)
     combine = {"sum": tf.reduce_sum, "mean": tf.reduce_mean}.get(sharing or "")

@@ -23,7 +23,7 @@ _ROUND = "round"
 def write(loop: Loop, replica: Replica) -> dict[Total, tf.Tensor | None]:
     """Returns the replica's part of each total."""
     with replica.placed():
-        with tf.control_dependencies(replica.gate):
+        with tf.control_dependencies(replica.waits_for):
             count = tf.identity(replica.rounds)
             writer = _Writer(loop, replica)
         writer.run(count)
@@ -31,6 +31,8 @@ def write(loop: Loop, replica: Replica) -> dict[Total, tf.Tensor | None]:
 
 
 class _Writer:
+    """Writes one loop, and carries its totals and its kept tensors from round to round."""
+
     def __init__(self, loop: Loop, replica: Replica) -> None:
         self.loop, self.replica = loop, replica
         self._meets: dict[Total, list[Node]] = {}
@@ -77,7 +79,7 @@ class _Writer:
                 (tf.TensorShape([]), shapes, [any_shape] * len(lists)),
                 parallel_iterations=1,
             )
-        replica.gate = [done]
+        replica.waits_for = [done]
         carried.update(zip(keys, state, strict=True))
         for (key, kept), handle in zip(lists.items(), handles, strict=True):
             kept.handle, replica.known[key] = handle, kept
@@ -85,7 +87,7 @@ class _Writer:
     # The body
 
     def _instructions(self) -> Iterator[Instruction]:
-        """Under XLA the cutting comes first and the combining last, and both stay outside it."""
+        """Yields the loop's body. Under XLA, cutting comes first and combining last, outside it."""
         loop, in_xla = self.loop, self.replica.program.is_compiled
         outside = xla.cutting(loop)
         inside = {node for node in loop.nodes if node.kind is Kind.ROW} - set(outside)
@@ -113,7 +115,7 @@ class _Writer:
         yield from late
 
     def _preferring_kept(self, instruction: Instruction) -> Instruction:
-        """An op that runs again for one of its results must not replace another that was kept."""
+        """Stops an op that runs again for one result from replacing another that was kept."""
         return instruction._replace(
             writes=[None if key in self.loop.reads else key for key in instruction.writes]
         )
@@ -154,13 +156,13 @@ class _Writer:
         return _ROW_NUMBERS.start() if all(self._scatters(total)) else []
 
     def _shapes(self, total: Total) -> list[tf.TensorShape]:
-        """What holds of its state in every round."""
+        """Returns the shapes that the total's state has in every round."""
         if isinstance(total, Reduced) and total.buffer is None:
             return [tf.TensorShape(total.shape)]
         return [self.carried[key].shape for key in self.keys[total]]
 
     def _adding(self, meet: Node) -> Iterator[Instruction]:
-        """Those that add to a variable can be compiled, so that no gradient has to leave XLA."""
+        """Yields what adds a part to its total. Adding to a variable can happen within XLA."""
         total, keys = meet.total, self.keys[meet.total]
         variable, in_xla = self._buffer(total), self.replica.program.is_compiled
 

@@ -1,4 +1,4 @@
-"""Writes a run of instructions into the current graph, within the `cond`s and XLA functions they need."""
+"""Writes instructions into the current graph, within the `cond`s and XLA functions they need."""
 
 import collections
 import contextlib
@@ -13,7 +13,7 @@ from keras_accum.plan.nodes import Branch, Port
 
 
 class Instruction(NamedTuple):
-    """Takes the tensors under `reads`, and gives those for `writes`."""
+    """One thing to write. It takes the tensors under `reads`, and gives those for `writes`."""
 
     run: Callable[..., Any]
     reads: Sequence[Hashable]
@@ -25,7 +25,7 @@ class Instruction(NamedTuple):
 
 
 class Tensors(collections.ChainMap[Hashable, Any]):
-    """The tensors that instructions have given. Constants are made when and where they are asked for."""
+    """The tensors that have been written so far. Constants are made where they are asked for."""
 
     def fetch(self, key: Hashable) -> Any:
         if isinstance(key, Port) and isinstance(key.node.action, Constant):
@@ -40,15 +40,17 @@ def write(
     instructions: Sequence[Instruction],
     known: Tensors,
     wanted: Collection[Hashable],
-    gate: list[Any] | None = None,
+    waits_for: list[Any] | None = None,
     depth: int = 0,
 ) -> None:
-    """Args:
-    instructions: In order.
-    known: What they read, and where their results go.
-    wanted: The keys that are read after them.
-    gate: What the instructions that wait must wait for. Checks join it.
-    depth: How many of each guard's branches the current graph is in already.
+    """Writes the instructions in order.
+
+    Args:
+        instructions: In order.
+        known: What they read, and where their results go.
+        wanted: The keys that are read after them.
+        waits_for: What the instructions that wait must wait for. Checks join it.
+        depth: How many of each guard's branches the current graph is in already.
     """
     last_read = {key: i for i, instruction in enumerate(instructions) for key in _keys(instruction)}
     done = 0
@@ -64,14 +66,14 @@ def write(
         written = dict.fromkeys(name for instruction in group for name in instruction.writes)
         results = [name for name in written if name in wanted or last_read.get(name, -1) >= done]
         for part in [group] if key else ([instruction] for instruction in group):
-            is_gated = gate and any(instruction.waits for instruction in part)
-            with tf.control_dependencies(gate) if is_gated else contextlib.nullcontext():
+            must_wait = waits_for and any(instruction.waits for instruction in part)
+            with tf.control_dependencies(waits_for) if must_wait else contextlib.nullcontext():
                 if key is None:
                     token = _plain(part[0], known)
                 else:
                     token = (_compiled if key is True else _branches)(part, known, results, depth)
-            if gate is not None and any(instruction.is_check for instruction in part):
-                gate.append(token)
+            if waits_for is not None and any(instruction.is_check for instruction in part):
+                waits_for.append(token)
 
 
 def _keys(instruction: Instruction) -> list[Hashable]:
@@ -92,7 +94,10 @@ def _traced(
     depth: int,
     **options: Any,
 ) -> Any:
-    """A function that runs the instructions. It returns those of `keys` that they write, and a token."""
+    """Traces a function of the instructions, which returns those of `keys` that they write.
+
+    It also returns a token, which later ops can wait for.
+    """
 
     def function() -> Any:
         inner = known.new_child()
@@ -114,7 +119,7 @@ def _compiled(
 def _branches(
     instructions: Sequence[Instruction], known: Tensors, keys: Sequence[Hashable], depth: int
 ) -> Any:
-    """What a branch does not give stays as it was, or is an empty stand-in that no one reads."""
+    """Writes a `cond`. What a branch does not give stays as it was, or is an unused stand-in."""
     selector, _, ways, _ = instructions[0].guard[depth]
     functions = [
         _traced(

@@ -26,10 +26,12 @@ _REPLICA_DISTANCE = 1_327_217_885
 
 
 class Replica:
-    """Attributes:
-    known: The tensors of the nodes that have run once, of the meets, and the kept lists.
-    gate: What the next loop and the next write wait for.
-    givens: The tensors for `Given`s, by name and key. `exchange.begin` adds to them.
+    """Writes one replica's side of a program.
+
+    Attributes:
+        known: The tensors of the nodes that have run once, of the meets, and the kept lists.
+        waits_for: What the next loop and the next write wait for.
+        givens: The tensors for `Given`s, by name and key. `exchange.begin` adds to them.
     """
 
     def __init__(
@@ -44,7 +46,7 @@ class Replica:
         self.program, self.device, self._seed = program, device, seed
         self.index, self._first = len(earlier), earlier[0] if earlier else self
         self.known = Tensors()
-        self.gate: list[Any] = []
+        self.waits_for: list[Any] = []
         # What puts things back in order when the step is done.
         self.clean_up: list[Callable[[], Any]] = []
         # For each variable that has held a sum, by its number, what sets it to zero again.
@@ -127,7 +129,9 @@ class Replica:
         with self.placed():
             instructions = list(self.instructions(nodes[:checked], lambda _: False))
             instructions += self.instructions(nodes[checked:], lambda _: is_compiled)
-            regions.write(instructions, self.known, self.program.wanted_after(nodes), self.gate)
+            regions.write(
+                instructions, self.known, self.program.wanted_after(nodes), self.waits_for
+            )
 
     def finish(self) -> None:
         graph = tf.compat.v1.get_default_graph()
@@ -135,7 +139,7 @@ class Replica:
         self.between(self.program.rest)
         effects = [op for op in graph.get_operations()[before:] if op.op_def.is_stateful]
         with self.placed():
-            with tf.control_dependencies([*self.gate, *effects]):
+            with tf.control_dependencies([*self.waits_for, *effects]):
                 done = tf.no_op()
             with tf.control_dependencies([done]):
                 for action in (*self.clean_up, *self.clearing.values()):
@@ -143,13 +147,13 @@ class Replica:
 
 
 def _is_large(node: Node) -> bool:
-    """TensorFlow runs an op as soon as it can, and its result would then wait through the loops."""
+    """Whether the node must wait its turn, or its result would be alive through the loops."""
     results = node.action.op.outputs if isinstance(node.action, Copy) and node.inputs else ()
     return node.kind is Kind.ONCE and any(SMALL <= bytes_of(t) < math.inf for t in results)
 
 
 def _can_compile(nodes: Sequence[Node]) -> bool:
-    """Lists and scratch variables can neither enter nor leave an XLA function."""
+    """Whether XLA can take these nodes. No list or scratch variable can enter or leave it."""
     ops = [node.action.op for node in nodes if isinstance(node.action, Copy)]
     has_lists = any(t.dtype == tf.variant for op in ops for t in (*op.inputs, *op.outputs))
     is_plain = not any(isinstance(node.action, Uncompiled) for node in nodes)

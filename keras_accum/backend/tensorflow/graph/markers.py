@@ -18,6 +18,8 @@ _NAME = re.compile(r"keras_accum\.(\w+)\.(\d+)\.(\d+)\.")
 
 
 class Marker(NamedTuple):
+    """What a marker's name says: its kind, the number of its block, and which edge it is."""
+
     kind: str
     number: int
     # Tells the edges of one block apart.
@@ -46,7 +48,7 @@ def is_marker(op: tf.Operation) -> bool:
 
 
 def openings(graph: tf.Graph) -> dict[tf.Operation, tf.Operation]:
-    """For each op that was traced within a block, the marker that opened that block."""
+    """Returns, for each op that was traced within a block, the marker that opened that block."""
     found, opening = {}, None
     for op in graph.get_operations():
         marker = marker_of(op) if op.type == "IdentityN" else None

@@ -45,7 +45,7 @@ def is_gradient(op: tf.Operation) -> bool:
 
 
 def forward_of(op: tf.Operation) -> tf.Operation:
-    """For messages: the op that a gradient's op is for, if it takes the same inputs."""
+    """Returns the op that a gradient's op is for, going by its inputs. It serves messages only."""
     readers = op.inputs[0].consumers() if op.inputs and is_gradient(op) else ()
     own = list(map(id, op.inputs))
     found = (r for r in readers if not is_gradient(r) and list(map(id, r.inputs)) == own)
@@ -63,7 +63,7 @@ def is_tensorflows_gradient(op: tf.Operation) -> bool:
 
 
 def layer_of(op: tf.Operation, names: Collection[str]) -> str | None:
-    """The innermost of these layers that made the op, going by its name scopes."""
+    """Returns the innermost of these layers that made the op, going by its name scopes."""
     for scope in reversed(op.name.split("/")[:-1]):
         # TensorFlow appends a number to a scope that is entered again, and `Layer` enters twice.
         for name in (scope.rpartition("_")[0], scope):

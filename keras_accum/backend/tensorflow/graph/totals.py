@@ -20,7 +20,7 @@ _WAYS: dict[str, tuple[Callable[..., Any], Callable[..., Any], Callable[[tf.DTyp
 
 
 def wide(dtype: tf.DType) -> tf.DType:
-    """The type that sums of this type are kept in."""
+    """Returns the type that sums of this type are kept in."""
     return tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
 
 
@@ -31,7 +31,7 @@ class Reduced(Total):
     A sum also takes its part as rows and their numbers, which it scatters.
 
     Attributes:
-        buffer: The number of the capture whose variable holds the sum, if one is lent.
+        buffer: The number of the capture whose variable holds the sum, if one is reused.
     """
 
     way: str

@@ -1,4 +1,4 @@
-"""What a node does. Any plain function from tensors to tensors is an action too."""
+"""Looks into traced ops, and holds the actions that TensorFlow's nodes can have."""
 
 import dataclasses
 import functools
@@ -36,7 +36,7 @@ class Copy:
     is_single: bool = False
 
     def __call__(self, *inputs: tf.Tensor, edit: Any = None) -> Sequence[tf.Tensor]:
-        """`edit` changes the `NodeDef` of the op, and those of its functions."""
+        """Makes the op anew. `edit` changes its `NodeDef`, and those of its functions."""
         op, attributes = self.op, attributes_of(self.op)
         if edit or op.type in op_table.CALLING:
             definition = op.node_def
@@ -52,13 +52,13 @@ class Copy:
 
 
 def bytes_of(tensor: tf.Tensor) -> float:
-    """Infinite unless it holds numbers, and the trace knows how many."""
+    """Returns the tensor's size, or infinity if the trace does not know it."""
     count, is_plain = tensor.shape.num_elements(), tensor.dtype.is_numeric or tensor.dtype.is_bool
     return count * tensor.dtype.size if is_plain and count is not None else math.inf
 
 
 def bodies(op: tf.Operation) -> Iterator[tf.Graph]:
-    """The graphs of the functions that an op calls, in the order of their attributes' names."""
+    """Yields the graphs of the functions that an op calls, ordered by their attributes' names."""
     if tf_internals.is_function(op):
         yield tf_internals.function_graph(op, op.type, op.inputs)
     elif op.type in op_table.CALLING:
@@ -68,7 +68,7 @@ def bodies(op: tf.Operation) -> Iterator[tf.Graph]:
 
 
 def nested_ops(op: tf.Operation) -> Iterator[tf.Operation]:
-    """The op, and all that its functions hold."""
+    """Yields the op, and all the ops that its functions hold."""
     yield op
     for body in bodies(op):
         for inner in body.get_operations():
@@ -113,7 +113,7 @@ class Check:
 
 
 def after(tensor: tf.Tensor, passed: tf.Tensor) -> tf.Tensor:
-    """The tensor, once a check has passed."""
+    """Returns the tensor once a check has passed."""
     with tf.control_dependencies([passed]):
         return tf.identity(tensor)
 

@@ -93,7 +93,7 @@ def _observe(model: keras.Model, data: Any, watch: Callable[..., Any]) -> list[L
 
 
 def _rounds(model: keras.Model, batch: Any) -> list[list[keras.Layer]]:
-    """The layers that each pass over the data fits. A layer follows those that feed it."""
+    """Returns the layers that each pass over the data fits. A layer follows those that feed it."""
     x, _, _ = keras.utils.unpack_x_y_sample_weight(feeding.without_optionals(batch))
     model_state.build_quietly(model, batching.slice_rows(x, 0, 1))
     levels: dict[keras.Layer, int] = {}
@@ -135,7 +135,7 @@ def _ancestors(tensor: Any) -> set[Any]:
 def _stream(
     model: keras.Model, layers: Sequence[keras.Layer], dataset: Any, bar: keras.utils.Progbar
 ) -> list[np.ndarray]:
-    """Each layer's moments over the data. A shared layer pools all its calls."""
+    """Returns each layer's moments over the data. A shared layer pools all of its calls."""
 
     def on_replica(batch: Any) -> list[tf.Tensor]:
         calls = []

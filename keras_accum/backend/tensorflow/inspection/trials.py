@@ -82,7 +82,7 @@ class Trials:
         self._relief = 1.0
 
     def unsplit(self, batch: Any, seed: int = 0) -> Outcome:
-        """What Keras does with the whole batch."""
+        """Runs the whole batch as Keras would."""
         while (outcome := self._run([batch], None, seed)).has_overflowed:
             if (
                 not any(map(self._scale, model_state.held(self._model, keras.Optimizer)))
@@ -96,7 +96,7 @@ class Trials:
         return outcome
 
     def accumulated(self, batches: Sequence[Any], settings: Settings | None) -> Outcome:
-        """With the mixin and these settings, or with None as the wrapper alone."""
+        """Runs the batches with the mixin and these settings, or with None as the wrapper alone."""
         return self._run(batches, settings, 0)
 
     def _scale(self, optimizer: keras.Optimizer) -> float | None:
@@ -167,7 +167,7 @@ class Trials:
 def _prepared(
     model: keras.Model, batches: Sequence[Any], as_written: bool, seed: int
 ) -> tuple[Sequence[Callable[[], Any]], list[tf.Variable]]:
-    """A function that runs the step for each batch, and all the variables that they use."""
+    """Returns a function that runs the step for each batch, and all the variables that they use."""
 
     def step(data: Any) -> Any:
         if not tf.executing_eagerly():  # So that `tf.random` draws the same in each trial.
@@ -197,7 +197,7 @@ def variable_id(variable: Variable) -> int:
 
 
 def build_for_trials(model: keras.Model, data: Any) -> None:
-    """As `fit` would, so that no trial makes a variable that the model keeps."""
+    """Builds the model as `fit` would, so that no trial makes a variable that the model keeps."""
     with (
         distribute.scope(model.distribute_strategy),
         model_state.frozen(model_state.all_variables(model)),

@@ -1,4 +1,4 @@
-"""From the data that `verify` gets to a window: its micro-batches, and the large batch."""
+"""Makes both forms of a window from the data that `verify` gets: its parts and the large batch."""
 
 import itertools
 import math
@@ -43,7 +43,7 @@ def has_plain_rows(batch: Any) -> bool:
 
 
 def join_batches(model: keras.Model, parts: Sequence[Any]) -> Any:
-    """The large batch. Shorter rows are padded as the data pads its own."""
+    """Returns the large batch. Shorter rows are padded as the data pads its own."""
     is_single = all(set(batching.lengths(part)) == {1} for part in parts)
 
     def concat(*leaves: Any) -> Any:
@@ -90,7 +90,7 @@ def _padded(leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def _renumbered(parts: Sequence[Any]) -> Iterator[list[Any]]:
-    """Batches of graphs: each way in which integer inputs might count the rows of other tensors."""
+    """Yields each way in which the integer inputs of graphs might count other inputs' rows."""
     flat = [tf.nest.flatten(part) for part in parts]
     inputs = len(tf.nest.flatten(keras.utils.unpack_x_y_sample_weight(parts[0])[0]))
     counts = set(zip(*(batching.lengths(part) for part in parts), strict=True))

@@ -1,4 +1,4 @@
-"""Rows of nested, ragged, sparse and masked tensors."""
+"""Counts, slices and packs the rows of nested, ragged, sparse and masked tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 
 
 def as_tensors(data: Any) -> Any:
-    """Steps that are called by hand get NumPy's arrays, and SciPy's."""
+    """Converts NumPy's and SciPy's arrays, which a step gets when it is called by hand."""
 
     def one(value: Any) -> Any:
         if hasattr(value, "tocoo"):
@@ -27,7 +27,7 @@ def as_tensors(data: Any) -> Any:
 
 
 def rows_of(tensor: Any) -> int | tf.Tensor:
-    """A Python number if it is known."""
+    """Returns the tensor's number of rows, as a Python number if that is known."""
     if tensor.shape[0] is not None:
         return tensor.shape[0]
     is_ragged = isinstance(tensor, tf.RaggedTensor)
@@ -35,12 +35,12 @@ def rows_of(tensor: Any) -> int | tf.Tensor:
 
 
 def lengths(data: Any) -> list[int | None]:
-    """The first dimension of each tensor that has one."""
+    """Returns the first dimension of each tensor that has one."""
     return [value.shape[0] for value in tf.nest.flatten(data) if _has_rows(value)]
 
 
 def count_rows(data: Any) -> int | tf.Tensor:
-    """The rows of a batch, going by its first input that is not shared by all of them."""
+    """Returns the rows of a batch, going by its first input that is not shared by all rows."""
     x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
     first, *others = [value for value in tf.nest.flatten(x) if _has_rows(value)] or [
         next(value for value in tf.nest.flatten(data) if _has_rows(value))
@@ -59,7 +59,7 @@ def count_rows(data: Any) -> int | tf.Tensor:
 
 
 def slice_rows(data: Any, start: Any, stop: Any, size: int | None = None) -> Any:
-    """Rows `start` to `stop`, which must exist. `size` is their number, if it never changes."""
+    """Returns rows `start` to `stop`, which must exist. `size` is their number, if it is fixed."""
 
     is_single = set(lengths(data)) == {1}
 
@@ -130,7 +130,7 @@ def map_tensors(function: Callable[..., Any], structure: Any) -> Any:
 
 
 def floats(structure: Any) -> list[tf.Tensor]:
-    """The leaves that a gradient can reach."""
+    """Returns the leaves that a gradient can reach."""
     leaves = tf.nest.flatten(structure)
     return [leaf for leaf in leaves if isinstance(leaf, tf.Tensor) and leaf.dtype.is_floating]
 

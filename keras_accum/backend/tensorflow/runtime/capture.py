@@ -85,14 +85,14 @@ def _why_out_of_reach(layer: keras.Layer, is_nested: bool) -> Cause:
 
 
 def _positions(layer: Any, inputs: tf.Tensor, mask: Any) -> tuple[list[int], tf.Tensor | None]:
-    """The axes that the layer takes its moments over, and which entries count."""
+    """Returns the axes that the layer takes its moments over, and which entries count."""
     rank = len(inputs.shape)
     axes = [axis for axis in range(rank) if axis != layer.axis % rank]
     return axes, None if mask is None else tf.cast(mask, "bool")[..., None]
 
 
 def count(layer: Any, inputs: tf.Tensor, mask: Any) -> tf.Tensor:
-    """The entries behind the layer's moments: one number, or one for each channel."""
+    """Returns how many entries the layer's moments are taken over, in all or for each channel."""
     axes, valid = _positions(layer, inputs, mask)
     shape = tf.shape(inputs, out_type=tf.int64)
     if valid is None:

@@ -38,7 +38,7 @@ def gather(value: Any) -> Any:
 
 
 def mean(value: Any) -> tf.Tensor:
-    """From `once`, averages a per-replica value."""
+    """Averages a value over the replicas. It is called across them."""
     return distribute.current().reduce("MEAN", value, axis=None)
 
 
@@ -55,7 +55,7 @@ def _per_replica(values: Sequence[tf.Tensor]) -> Any:
 def packed(
     sums: Sequence[Sequence[tf.Tensor]], tables: Sequence[Sequence[tf.Tensor]]
 ) -> tuple[list[list[tf.Tensor]], list[list[tf.Tensor]]]:
-    """One exchange, of tensors whose shapes all replicas agree on.
+    """Exchanges many tensors at once, whose shapes all replicas agree on.
 
     The `sums` come back summed. The `tables` come back with each replica's along a new first axis.
     """
@@ -93,7 +93,7 @@ def _pieces(dtype: tf.DType) -> int:
 
 
 def _as_floats(tensor: tf.Tensor) -> tf.Tensor:
-    """Its bits, 16 at a time, as numbers that adding zeros does not change."""
+    """Encodes a tensor's bits, 16 at a time, as floats that a sum with zeros leaves exact."""
     is_cut = tensor.dtype.size >= 2 and tensor.dtype != tf.float32
     return tf.reshape(tf.cast(tf.bitcast(tensor, "int16") if is_cut else tensor, "float32"), [-1])
 
@@ -134,7 +134,7 @@ def gather_all(parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def _between_workers(parts: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Collectives carry only a few types."""
+    """Concatenates the parts of all workers, by way of a type that collectives can carry."""
     dtype = parts[0].dtype
     if dtype == tf.string:
         flat = [tf.reshape(part, [-1]) for part in parts]
@@ -159,7 +159,7 @@ def _between_workers(parts: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def from_first(value: tf.Tensor) -> tf.Tensor:
-    """What the first worker has for this."""
+    """Returns the first worker's version of a tensor."""
     if not distribute.has_workers(distribute.current()) or value.dtype in (tf.variant, tf.resource):
         return value
     first = _between_workers([tf.reshape(value, [1, -1])] * len(distribute.devices()))[0]
@@ -167,7 +167,7 @@ def from_first(value: tf.Tensor) -> tf.Tensor:
 
 
 def agreed(number: int) -> int:
-    """The first worker's number. All must ask at once."""
+    """Returns the first worker's number. All workers must ask at the same time."""
     strategy = distribute.current()
     if not distribute.has_workers(strategy):
         return number

@@ -1,4 +1,4 @@
-"""Every use of `tf.distribute`.
+"""Moves between the replicas of a `tf.distribute` strategy and the code across them.
 
 Replicas cannot meet inside their own `tf.cond` or `tf.while_loop`. So control flow runs `once`,
 across replicas, and goes back to `each` replica from there. Without a strategy both are plain
@@ -29,7 +29,7 @@ def is_default(strategy: Strategy | None) -> bool:
 
 
 def scope(strategy: Strategy) -> contextlib.AbstractContextManager[Any]:
-    """The strategy's scope, unless one is open already."""
+    """Enters the strategy's scope, unless one is open already."""
     return contextlib.nullcontext() if active() or is_default(strategy) else strategy.scope()
 
 
@@ -65,7 +65,7 @@ def as_one_device(strategy: Strategy) -> Iterator[None]:
 
 
 def beside(variable: tf.Variable) -> contextlib.AbstractContextManager[Any]:
-    """The variable's device, for a model that is spread over devices by hand."""
+    """Puts new ops on the variable's device, for a model that is spread over devices by hand."""
     is_placed = not active() and not tf_internals.in_xla() and variable.device
     return tf.device(variable.device) if is_placed else contextlib.nullcontext()
 
@@ -77,7 +77,7 @@ def afresh(function: Callable[[], T]) -> T:
 
 
 def replicas() -> int:
-    """Their true number, also within `as_one_replica`."""
+    """Returns the true number of replicas, also within `as_one_replica`."""
     return tf_internals.replicas_of(current())
 
 
@@ -101,14 +101,14 @@ def once(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def each(function: Callable[..., Any], *args: Any) -> Any:
-    """From `once`, calls `function` on each replica."""
+    """Calls `function` on each replica. It is called from within `once`."""
     if not active():
         return function(*args)
     return current().extended.call_for_each_replica(function, args=args)
 
 
 def local(value: Any) -> tuple[Any, ...]:
-    """The parts of a per-replica value that are in this process."""
+    """Returns the parts of a per-replica value that are in this process."""
     return current().experimental_local_results(value)
 
 
@@ -124,7 +124,7 @@ def as_one_replica() -> contextlib.AbstractContextManager[Any]:
 
 
 def at_each_meeting(hook: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
-    """`hook(meet, *args)` stands in wherever this replica waits, and the others run."""
+    """Calls `hook(meet, *args)` wherever this replica waits and lets the others run."""
     if replicas() == 1 or tf.distribute.in_cross_replica_context():
         return contextlib.nullcontext()
     return intercept(tf.distribute.get_replica_context(), "merge_call", hook)
@@ -142,7 +142,7 @@ def already_summed() -> contextlib.AbstractContextManager[Any]:
 
 
 def devices() -> list[str]:
-    """Without a strategy, TensorFlow chooses."""
+    """Returns the replicas' devices. Without a strategy the one name is empty."""
     return list(current().extended.worker_devices) if active() else [""]
 
 
@@ -181,7 +181,7 @@ def replica_number(index: int) -> int:
 
 
 def all_copies(variable: tf.Variable) -> list[tf.Variable]:
-    """Those of a variable, or of the variable that this is one of."""
+    """Returns the replicas' copies of a variable, given the variable or one of the copies."""
     container = tf_internals.container_of(variable)
     return (
         list(container.values)
@@ -191,13 +191,13 @@ def all_copies(variable: tf.Variable) -> list[tf.Variable]:
 
 
 def copies(variable: tf.Variable) -> list[tf.Variable]:
-    """The one that each replica uses."""
+    """Returns the copy of a variable that each replica uses."""
     found = all_copies(variable)
     return found if len(found) == len(devices()) else [variable] * len(devices())
 
 
 def sharing(variable: tf.Variable) -> str | None:
-    """How this and the other copies relate: "mirrored", or what reading does with them."""
+    """Returns "mirrored", or how a read combines the variable's copies, or None if it has none."""
     container = tf_internals.container_of(variable)
     if not isinstance(container, tf.distribute.DistributedValues):
         return None

@@ -1,4 +1,4 @@
-"""Users' data, as a model's `fit` would pass it on."""
+"""Reads users' data as a model's `fit` would, for the tools that run outside `fit`."""
 
 import itertools
 import types
@@ -13,21 +13,21 @@ from keras_accum.backend.tensorflow.runtime import batching, keras_on_tf
 
 
 def preprocess(model: keras.Model, data: Any) -> Any:
-    """A keras-hub task preprocesses in `fit`, and not in its call."""
+    """Runs the preprocessing that a keras-hub task does in `fit`, and not in its call."""
     if not hasattr(model, "preprocess_samples"):
         return data
     return model.preprocess_samples(*keras.utils.unpack_x_y_sample_weight(data))
 
 
 def without_optionals(data: Any) -> Any:
-    """Keras's data adapters carry None through tf.data as an empty Optional."""
+    """Restores the Nones that Keras's data adapters carry through tf.data as empty Optionals."""
     return tf.nest.map_structure(
         lambda value: None if isinstance(value, tf.experimental.Optional) else value, data
     )
 
 
 def batches(model: keras.Model, x: Any, y: Any, sample_weight: Any, most: int = 1) -> list[Any]:
-    """One batch of arrays, or the first of those that a data set or a list has ready."""
+    """Returns arrays as one batch, or up to `most` batches of a data set or a list."""
     is_stream = isinstance(x, tf.data.Dataset | keras.utils.PyDataset | Iterator)
     is_list = isinstance(x, list) and y is None and bool(x) and all(isinstance(b, tuple) for b in x)
     if (is_stream and y is not None) or (sample_weight is not None and (is_stream or is_list)):
@@ -47,7 +47,7 @@ def batches(model: keras.Model, x: Any, y: Any, sample_weight: Any, most: int = 
 
 
 def _arrays(value: Any) -> Any:
-    """As `fit` takes them: lists of scalars and pandas's tables too, floats as `floatx`."""
+    """Converts lists of scalars, pandas's tables and floats as `fit` does."""
     if isinstance(value, list) and value and np.isscalar(value[0]):
         value = np.array(value)
 
@@ -60,7 +60,7 @@ def _arrays(value: Any) -> Any:
 
 
 def as_dataset(model: keras.Model, data: Any, batch_size: int | None) -> tuple[Any, int | None]:
-    """The batches in order, and their number if it is known."""
+    """Returns the batches in order, and their number if it is known."""
     if isinstance(data, types.GeneratorType):
         # Raises `StopIteration` if it is empty. Keras wants tuples from it.
         items = itertools.chain([next(data)], data)

@@ -10,12 +10,12 @@ from keras.src.trainers.data_adapters import get_data_adapter
 
 
 def strategy_of_variable(variable: Any) -> tf.distribute.Strategy | None:
-    """The strategy that a variable was made under, if any."""
+    """Returns the strategy that a variable was made under, if any."""
     return getattr(tf_variable(variable), "_distribute_strategy", None)
 
 
 def tf_variable(variable: Any) -> tf.Variable:
-    """The TensorFlow variable behind a Keras one, whatever scope is open."""
+    """Returns the TensorFlow variable behind a Keras one, whatever scope is open."""
     return variable._value if isinstance(variable, keras.Variable) else variable
 
 
@@ -24,14 +24,14 @@ def strategy_of_optimizer(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
 
 
 def slot(optimizer: keras.Optimizer, name: str, variable: Any) -> tf.Variable:
-    """A stock optimizer's "momentums", "velocities" or "average_gradients" for a variable."""
+    """Returns a stock optimizer's "momentums", "velocities" or "average_gradients" for a variable."""
     slots = getattr(optimizer, name if hasattr(optimizer, name) else f"_{name}")
     return tf_variable(slots[optimizer._get_variable_index(variable)])
 
 
 @functools.cache
 def activity_losses_are_sums() -> bool:
-    """Older Keras versions do not divide an activity regulariser by the batch size."""
+    """Whether this Keras does not divide activity regularisers by the rows, as older ones."""
     with tf.init_scope():
         layer = keras.layers.Identity(
             activity_regularizer=keras.regularizers.L1(1.0), dtype="float32", name="probe"
@@ -41,7 +41,10 @@ def activity_losses_are_sums() -> bool:
 
 
 class ModelBase:
-    """Keras builds from the replicas' mean batch, which fails when their shapes differ."""
+    """Builds a model from one replica's batch.
+
+    Keras builds it from the replicas' mean batch, which fails when their shapes differ.
+    """
 
     def _builds_in_its_step(self) -> bool:
         return False
@@ -58,16 +61,16 @@ class ModelBase:
 
 
 def strategy_of_model(model: keras.Model) -> tf.distribute.Strategy | None:
-    """The strategy that a model was made under, if any."""
+    """Returns the strategy that a model was made under, if any."""
     return model._distribute_strategy
 
 
 def leave_strategy(model: keras.Model) -> None:
-    """For a copy, which is to run on one device."""
+    """Makes a copy of a model run on one device."""
     model._distribute_strategy = None
 
 
 def as_dataset(data: Any, batch_size: int | None) -> tuple[tf.data.Dataset, int | None]:
-    """Anything that `fit` takes as `x`, in order, and its number of batches if known."""
+    """Returns anything that `fit` takes as `x` as a data set, with its length if that is known."""
     adapter = get_data_adapter(x=data, batch_size=batch_size, shuffle=False)
     return adapter.get_tf_dataset(), adapter.num_batches

@@ -1,4 +1,4 @@
-"""TensorFlow's private names."""
+"""The private names of TensorFlow. A contract test holds each to its meaning."""
 
 import contextlib
 import inspect
@@ -25,7 +25,7 @@ def in_xla() -> bool:
 
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As `tf.function` converts it, so that its ops and errors still lead to its own lines."""
+    """Converts a function as `tf.function` would, so that its errors still lead to its lines."""
     enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
     return tf.__internal__.autograph.tf_convert(function, enabled, user_requested=True)
 
@@ -39,9 +39,9 @@ class _NoCopies:
 
 @contextlib.contextmanager
 def tracing_afresh() -> Iterator[None]:
-    """A distributed variable acts as its first copy, and no `tf.function` shares its traces.
+    """Makes distributed variables act as their first copy, and keeps traces from being shared.
 
-    This is the context in which a SavedModel is traced, and part of the key to a trace.
+    This is the context in which a SavedModel is traced, and it is part of the key to a trace.
     """
     state = save_context._save_context
     outer = dict(vars(state))
@@ -65,7 +65,7 @@ def without_strategy() -> Iterator[tf.distribute.Strategy]:
 
 @contextlib.contextmanager
 def without_lifting() -> Iterator[None]:
-    """`tf.function` does not see the variables made here, so it need not trace a second time."""
+    """Hides new variables from `tf.function`, which then need not trace a second time."""
     graph = tf.compat.v1.get_default_graph()
     creators = graph._variable_creator_stack
     graph._variable_creator_stack = [own for own in creators if own[0] != _LIFTING_PRIORITY]
@@ -80,12 +80,12 @@ def replicas_of(strategy: tf.distribute.Strategy) -> int:
 
 
 def container_of(variable: tf.Variable) -> Any:
-    """The distributed variable that this is a copy of, or else itself."""
+    """Returns the distributed variable that this is a copy of, or else the variable itself."""
     return distribute_utils.value_container(variable)
 
 
 def variable_behind(tensor: tf.Tensor) -> tf.Variable | None:
-    """A variable with this handle, if it is a variable's."""
+    """Returns a variable with this handle, or None if the tensor is no variable's handle."""
     if hasattr(tensor, "_distributed_container"):
         return next(v for v in tensor._distributed_container().values if v.handle is tensor)
     data = getattr(tensor, "_handle_data", None) if tensor.dtype == tf.resource else None
@@ -100,7 +100,7 @@ def variable_behind(tensor: tf.Tensor) -> tf.Variable | None:
 
 
 def before_each_call(closure: Callable[[], tf.Tensor], default: tf.Tensor) -> None:
-    """The function that is being traced asks `closure` for one more input whenever it is called."""
+    """Gives the function that is being traced an input that `closure` makes at each call."""
     graph = tf.compat.v1.get_default_graph()
     while graph.is_control_flow_graph:  # A branch is never called from Python.
         graph = graph.outer_graph
@@ -112,13 +112,13 @@ def before_each_call(closure: Callable[[], tf.Tensor], default: tf.Tensor) -> No
 def create_op(
     kind: str, inputs: Sequence[tf.Tensor], attributes: Mapping[str, Any], name: str
 ) -> tf.Operation:
-    """An op in the current graph, from the attributes of a `NodeDef`."""
+    """Makes an op in the current graph from the attributes of a `NodeDef`."""
     graph = tf.compat.v1.get_default_graph()
     return graph._create_op_internal(kind, inputs, name=name, attrs=attributes)
 
 
 def run_eagerly(op: tf.Operation, arrays: Sequence[Any]) -> Sequence[tf.Tensor]:
-    """What an op of a graph gives for these inputs."""
+    """Returns what an op of a graph gives for these inputs."""
     attributes = [item for a in op.op_def.attr for item in (a.name, op.get_attr(a.name))]
     with tf.init_scope(), tf.device("CPU:0"):
         inputs = [tf.constant(array, t.dtype) for array, t in zip(arrays, op.inputs, strict=True)]
@@ -131,7 +131,7 @@ def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
 
 
 def written_resources(op: tf.Operation) -> list[tf.Tensor]:
-    """The handles among an op's inputs that it, or a function of it, may write to."""
+    """Returns the handles among an op's inputs that it, or a function of it, may write to."""
     return list(auto_control_deps_utils.get_read_write_resource_inputs(op)[1])
 
 
@@ -145,7 +145,7 @@ def is_function(op: tf.Operation) -> bool:
 
 
 def function_graph(op: tf.Operation, name: str, inputs: Sequence[tf.Tensor]) -> tf.Graph:
-    """The graph of a function that `op` calls on `inputs`."""
+    """Returns the graph of a function that `op` calls on `inputs`."""
     traced = getattr(_function(op.graph, name), "_cached_graph", None)
     return traced or control_flow_util_v2.get_func_graph(op, [t.shape for t in inputs], name)
 
@@ -174,13 +174,13 @@ def import_function(source: tf.Graph, name: str, edit: Callable[[Any], None] | N
 
 
 def called_functions(attributes: Mapping[str, Any]) -> list[Any]:
-    """The `NameAttrList`s among a `NodeDef`'s attributes."""
+    """Returns the references to functions among the attributes of a `NodeDef`."""
     values = [attributes[key] for key in sorted(attributes)]
     return [f for value in values for f in (value.func, *value.list.func) if f.name]
 
 
 def scratch_variable(value: tf.Tensor) -> tf.Tensor:
-    """The handle of a variable that holds `value`, and is freed with its last use."""
+    """Returns the handle of a variable that holds `value`, and is freed after its last use."""
     name = context.anonymous_name()
     handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=value.shape, shared_name=name)
     with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=value)]):
@@ -195,7 +195,7 @@ class PythonFunction(NamedTuple):
 
 
 def python_function(token: bytes) -> PythonFunction:
-    """What is behind a `tf.py_function`."""
+    """Returns the Python code behind a `tf.py_function`."""
     held = script_ops._py_funcs.get(token.decode())
     forward = None
     if held._is_grad_func:

@@ -24,7 +24,7 @@ def finding(
 
 
 def report(model: keras.Model, program: Program, rows: int | None) -> PlanReport:
-    """`rows` is the batch's number of rows, if it is known. Sizes are given for that many."""
+    """Returns the program's report. Its sizes are for so many rows, if their number is known."""
     notes = [note for note in program.notes if note.op is not None]
     trusted = (finding(model, note.op, note.kind) for note in notes if note.kind in TRUSTED)
     names = {layer.name for layer in keras_internals.all_layers(model)}

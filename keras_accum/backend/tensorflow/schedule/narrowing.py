@@ -44,7 +44,7 @@ def narrow(
 
 
 def _part(shape: Shape, part: tf.Tensor, rows: tf.Tensor | None = None) -> tf.Tensor:
-    """A micro-batch's part as a dense tensor, also if it came as rows and their numbers."""
+    """Returns a micro-batch's part as a dense tensor, also if it came as rows and their numbers."""
     dense = part if rows is None else tf.math.unsorted_segment_sum(part, rows, shape[0])
     return tf.ensure_shape(dense, shape)
 
@@ -59,8 +59,10 @@ def _summed_here(node: Node, shape: Shape, dtype: tf.DType) -> list[Node]:
 
 
 class _Paths:
-    """Attributes:
-    sums: The shape and type of each tensor that is linear in one large sum, by its node.
+    """Finds where on its linear path each large sum costs the least.
+
+    Attributes:
+        sums: The shape and type of each tensor that is linear in one large sum, by its node.
     """
 
     def __init__(
@@ -114,7 +116,7 @@ class _Paths:
         return None
 
     def _cost(self, node: Node) -> float:
-        """The bytes of a total here. One that joins another's, or has a buffer, counts less."""
+        """Returns the bytes of a total here. A shared one, or one with a buffer, costs less."""
         (shape, dtype), readers = self.sums[node], self._readers[node]
         is_added = len(readers) == 1 and type_of(readers[0]) == "AddN"
         if is_added and sum(port.node in self.sums for port in readers[0].inputs) > 1:

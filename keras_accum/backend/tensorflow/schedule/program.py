@@ -1,4 +1,4 @@
-"""A step, planned: what `emit` writes out, and what `explain` tells of."""
+"""A planned step: what `emit` writes into a graph, and what `explain` tells of."""
 
 import collections
 import dataclasses
@@ -68,7 +68,7 @@ class Program:
         return collections.Counter([*self.results, *(p for n in self.nodes for p in n.ports())])
 
     def wanted_after(self, nodes: Sequence[Node]) -> set[Port]:
-        """The results of these nodes that others read, or that other replicas take over."""
+        """Returns the results of these nodes that other nodes read, or other replicas take over."""
         own = collections.Counter(port for node in nodes for port in node.ports())
         return {
             port
@@ -106,7 +106,7 @@ class Program:
         return [self.captures[key] for key in keys if isinstance(self.captures[key], tf.Variable)]
 
     def pack(self, tensors: Sequence[tf.Tensor]) -> Any:
-        """The results, nested as the step returns them."""
+        """Nests the results as the step returns them."""
         structure, remaining = self.function.structured_outputs, iter(tensors)
         leaves = tf.nest.flatten(structure, expand_composites=True)
         filled = [leaf if leaf is None else next(remaining) for leaf in leaves]

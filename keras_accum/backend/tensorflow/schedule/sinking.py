@@ -73,7 +73,7 @@ def _is_light(node: Node) -> bool:
 
 
 def _cone(port: Port, assigned: set[Port]) -> set[Node]:
-    """The ops to move for this result, or none if that would cost too much or save nothing."""
+    """Returns the ops to move for this result, or none if that costs too much or saves nothing."""
     stops = {own.node for own in assigned}
     found = ancestry([port.node], lambda node: _is_light(node) and node not in stops)
     cone = {node for node in found if _is_light(node) and node not in stops}

@@ -1,4 +1,4 @@
-"""Passes over the classified nodes that bear on meets: shared totals, their buffer, their bits."""
+"""Passes that save memory and ops on totals, and one that finds what must not be recomputed."""
 
 import collections
 import itertools
@@ -19,7 +19,7 @@ def is_sum(node: Node) -> bool:
 
 
 def _behind(port: Port, uses: dict[Node, int]) -> Node | None:
-    """The sum that this is but for its type and shape, if nothing else takes it."""
+    """Returns the sum that this is, apart from its type and shape, if nothing else takes it."""
     node = port.node
     while (
         uses[node] == 1
@@ -31,7 +31,7 @@ def _behind(port: Port, uses: dict[Node, int]) -> Node | None:
 
 
 def share_totals(nodes: Sequence[Node], loops: Sequence[Loop], results: Sequence[Port]) -> None:
-    """A weight that is used twice has two gradients, which then need one total, not two."""
+    """Adds both gradients of a weight that is used twice to one total."""
     uses = collections.Counter(port.node for node in nodes for port in node.ports())
     uses.update(port.node for port in results)
     loop_of = {meet: i for i, loop in enumerate(loops) for meet in loop.meets}
@@ -49,9 +49,9 @@ def share_totals(nodes: Sequence[Node], loops: Sequence[Loop], results: Sequence
 
 
 def reuse_buffers(loops: Sequence[Loop], idle: Mapping[int, tf.Variable]) -> None:
-    """Lets sums add up in variables that hold zeros, which saves a copy of the weights.
+    """Adds sums up in the optimizer's idle accumulators, which saves one copy of the weights.
 
-    `idle` has them by their numbers among the captures. Each serves one sum in each loop.
+    `idle` has those variables by their numbers among the captures. Each serves one sum in a loop.
     """
 
     def kind(shape: Any, dtype: tf.DType) -> Hashable:
@@ -95,7 +95,7 @@ def side_by_side(loop: Loop) -> list[Node]:
 
 
 def compared(nodes: Sequence[Node]) -> set[Port]:
-    """Tensors that are compared with their own maximum, or with another entry picked from them.
+    """Returns the tensors that are compared with their own maximum, or another of their entries.
 
     Computed again they might round differently, and then no entry would be the maximum.
     """
@@ -124,7 +124,7 @@ def _exact_sources(port: Port) -> Iterator[Port]:
 
 
 def _picking(port: Port) -> list[Node]:
-    """The meets that pick entries, from which this follows without passing through rows."""
+    """Returns the meets that pick entries, from which this follows without passing through rows."""
     found = ancestry(
         [port.node], lambda n: n.kind is Kind.ONCE or (n.kind is Kind.ROW and not n.work)
     )

@@ -21,7 +21,7 @@ from keras_accum.plan.report import Reason
 
 
 def cutting(loop: Loop) -> list[Node]:
-    """The row ops that only cut the micro-batch out. They come first, and are not compiled."""
+    """Returns the row ops that only cut the micro-batch out. They run first, and uncompiled."""
     found, compiled = [], set[Node]()
     for node in (node for node in loop.nodes if node.kind is Kind.ROW):
         is_traced = isinstance(node.action, Copy | Own | Merge) or node.guard or node.work
@@ -52,7 +52,7 @@ def obstacles(
 
 
 def _across_checks(loop: Loop) -> Iterator[Port]:
-    """What passes a check that cannot wait, which lies between two compiled functions."""
+    """Yields the tensors that pass from one compiled function to the next, across a check."""
     ahead, earlier, latest = set(cutting(loop)), set[Node](), list[Node]()
     for node in loop.nodes:
         if isinstance(node.action, Check) and node.action.guards_shapes and node not in ahead:

@@ -1,4 +1,4 @@
-"""From an iterator to a step on each replica, for the steps that do not see to that themselves."""
+"""Takes batches from an iterator, and runs a step on each replica."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -46,7 +46,7 @@ def _shared(model: keras.Model, logs: Any) -> Any:
 
 
 def joined(outputs: Sequence[Any]) -> Any:
-    """Several batches' outputs as those of one."""
+    """Joins several batches' outputs as if they were those of one."""
 
     def concat(*parts: Any) -> Any:
         is_sparse = isinstance(parts[0], tf.SparseTensor)

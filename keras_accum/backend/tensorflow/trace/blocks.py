@@ -1,6 +1,7 @@
-"""Blocks: calls that run on each micro-batch by itself, without a proof that they may.
+"""Marks blocks, which run on each micro-batch by itself without a proof that they may.
 
-While a step is traced, such a call gets edges around it. `rules/blocks.py` reads them.
+While a step is traced, each tensor that enters or leaves a block passes through a marker, which is
+called an edge. `classify/rules/blocks.py` reads them.
 """
 
 import contextlib
@@ -146,7 +147,7 @@ class _Marker:
 def _update_from_pooled(
     layer: layers.BatchNormalization, count: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor
 ) -> None:
-    """The plan replaces the marked moments of a micro-batch by those of the whole batch."""
+    """Moves the statistics by marked moments, which the plan replaces by the whole batch's."""
     width = layer.moving_mean.shape
     own = tf.broadcast_to(count, width), tf.reshape(mean, width), tf.reshape(variance, width)
     _, *pooled = markers.mark("moments", [tf.stop_gradient(tensor) for tensor in own])
@@ -170,7 +171,7 @@ def _parts(structure: Any) -> list[tf.Tensor]:
 
 
 def _through(edge: Callable[[tf.Tensor], tf.Tensor], structure: Any) -> Any:
-    """Keras's masks go through the edge with their tensors."""
+    """Passes all tensors of a structure through an edge, together with their Keras masks."""
 
     def one(leaf: Any) -> Any:
         if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
@@ -186,7 +187,7 @@ def _through(edge: Callable[[tf.Tensor], tf.Tensor], structure: Any) -> Any:
 
 
 def _enter_weight(stack: contextlib.ExitStack, variable: keras.Variable, enter: Any) -> None:
-    """Its gradient must leave by an edge too, where it is summed over the micro-batches."""
+    """Lets a weight in by an edge, so that its gradient is summed where it leaves by that edge."""
     entered = enter(tf.convert_to_tensor(keras_on_tf.tf_variable(variable)))
 
     def assign(original: Callable[[Any], Any], value: Any) -> Any:

@@ -11,7 +11,7 @@ from keras_accum.backend.tensorflow.runtime import tf_internals
 
 
 def fingerprint(function: Any) -> Hashable:
-    """It names captured tensors by their `id`, so it holds only while the function lives."""
+    """Returns a key for what the function computes. It holds only while the function lives."""
     results = tf.nest.map_structure(
         lambda leaf: leaf if leaf is None else tf.type_spec_from_value(leaf),
         function.structured_outputs,

@@ -35,7 +35,7 @@ class Signature:
 
     @classmethod
     def of(cls, shares: Sequence[Any]) -> "Signature":
-        """From the replicas' shares of one batch, as tensors or as their specs."""
+        """Makes one from the replicas' shares of a batch, given as tensors or as their specs."""
         columns = list(zip(*(map(_spec, tensors_of(share)) for share in shares), strict=True))
         lengths = [[spec.shape[0] if spec.shape.rank else 1 for spec in c] for c in columns]
         has_rows = [any(length != 1 for length in own) for own in lengths]
@@ -51,7 +51,7 @@ class Signature:
         return cls(tuple(specs), tuple(has_rows), structure, is_one_row)
 
     def widened(self, other: "Signature") -> "Signature":
-        """One that serves both, if they differ in lengths alone. If not, the other."""
+        """Returns one that serves both if they differ in lengths alone, and else the other."""
         if (self.structure, self.has_rows) != (other.structure, other.has_rows):
             return other
         pairs = list(zip(self.specs, other.specs, strict=True))
@@ -63,7 +63,10 @@ class Signature:
         return dataclasses.replace(self, specs=tuple(specs))
 
     def serves(self, other: "Signature") -> bool:
-        """A single row fits whichever of its tensors are taken to be shared."""
+        """Whether a plan for this signature can run batches of the other.
+
+        A batch of a single row fits whichever of its tensors are taken to be shared.
+        """
         if other.is_one_row and len(self.specs) == len(other.specs):
             specs = [
                 with_shape(spec, [1, *spec.shape[1:]]) if theirs and not ours else spec
@@ -110,7 +113,7 @@ def with_shape(spec: Any, shape: Sequence[int | None]) -> Any:
 
 
 def components(signature: Signature, share: Sequence[Any]) -> tuple[list[tf.Tensor], Any]:
-    """The plain tensors that a share's consist of, and its number of rows."""
+    """Returns the plain tensors that a share consists of, and its number of rows."""
     counts = [rows_of(t) for t, cut in zip(share, signature.has_rows, strict=True) if cut] or [1]
     rows = counts[0]
     if any(not isinstance(count, int) for count in counts) and len(counts) > 1:

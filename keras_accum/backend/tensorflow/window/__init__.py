@@ -1,0 +1,1 @@
+"""The parts of the window that depend on TensorFlow's graphs, kernels and checkpoints."""

@@ -16,7 +16,10 @@ from keras_accum.window import accumulator
 
 
 class Accumulator(accumulator.Accumulator, tf.Module):
-    """`scale_settings` is a `LossScaleOptimizer` to take the loss scale's settings from."""
+    """Adds what only TensorFlow needs: an order of writes, and warnings from within a graph.
+
+    `scale_settings` is a `LossScaleOptimizer` to take the loss scale's settings from.
+    """
 
     def __init__(
         self,

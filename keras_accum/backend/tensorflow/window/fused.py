@@ -46,7 +46,7 @@ def _survives(decay: Any, dtype: Any) -> bool:
 
 
 def _adam(adam: Any, number: Callable[..., Any], slot: Callable[..., Any], **given: Any) -> bool:
-    """AdamW comes here too: its decay goes before the step."""
+    """Runs Adam's kernel. It serves AdamW too, whose decay Keras applies before the step."""
     if adam.amsgrad:
         return False
     step, beta_1, beta_2 = map(number, (adam.iterations + 1, adam.beta_1, adam.beta_2))
@@ -79,7 +79,7 @@ def _sgd(sgd: Any, number: Callable[..., Any], slot: Callable[..., Any], **given
 
 
 def _rmsprop(rms: Any, number: Callable[..., Any], slot: Callable[..., Any], **given: Any) -> bool:
-    """The kernels need a slot for momentum, which Keras has only if it is used."""
+    """Runs RMSprop's kernel. That needs a slot for momentum, which Keras has only if it is used."""
     if not rms.momentum > 0:
         return False
     given |= {name: number(getattr(rms, name)) for name in ("rho", "momentum", "epsilon")}

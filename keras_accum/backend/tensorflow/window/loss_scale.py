@@ -32,7 +32,7 @@ class LossScale(loss_scale.LossScale, tf.Module):
 
 
 def _sources(op: tf.Operation) -> Iterator[tf.Operation]:
-    """The ops whose results it takes, also from the graph around a branch."""
+    """Yields the ops whose results this one takes, also from the graph around a branch."""
     yield from (tensor.op for tensor in op.inputs)
     for outer, inner in op.graph.captures if op.type == "Placeholder" else ():
         if inner is op.outputs[0] and tf.is_symbolic_tensor(outer):

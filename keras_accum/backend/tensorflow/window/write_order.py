@@ -29,7 +29,7 @@ _USUAL_LENGTH = 32
 
 
 def after_gradients(gradients: Sequence[Any]) -> Context:
-    """If any of the gradients fails, nothing within this runs."""
+    """Makes the block's ops wait for the gradients, so that none runs if one of those fails."""
     if tf.executing_eagerly():
         distribute.once(lambda: None)  # Nor if another replica fails.
         return contextlib.nullcontext()
@@ -45,9 +45,10 @@ def after_gradients(gradients: Sequence[Any]) -> Context:
 
 
 def _growing_product(gradient: tf.Tensor, uses: int = 0) -> tf.Operation | None:
-    """The last op of a weight's gradient, if it is better held back and its inputs kept instead.
+    """Returns the last op of a weight's gradient, if that result is larger than its inputs.
 
-    No data can make it fail, and then the large gradients need not all be there at once.
+    No data can make such a product fail. So it can come after the barrier, and the large gradients
+    need not all be alive at once.
     """
     is_here = getattr(gradient, "graph", None) is tf.compat.v1.get_default_graph()
     if not is_here or len(gradient.consumers()) != uses:
@@ -65,7 +66,7 @@ def _growing_product(gradient: tf.Tensor, uses: int = 0) -> tf.Operation | None:
 
 
 def hold_writes(results: Any) -> None:
-    """For the current graph, once the step is in it. Writes that a gradient needs cannot wait."""
+    """Makes the writes in the current graph wait, apart from those that a gradient needs."""
     if tf.executing_eagerly() or tf_internals.in_xla():  # XLA writes only when it has succeeded.
         return
     ops = tf.compat.v1.get_default_graph().get_operations()
@@ -92,7 +93,7 @@ def hold_writes(results: Any) -> None:
 
 
 def _order(ops: Sequence[Op]) -> tuple[dict[Op, list[Op]], set[Op]]:
-    """What each op must follow, as `tf.function` will have it, and the ops that write."""
+    """Returns what each op must follow in a `tf.function`, and the ops that write."""
     parents, writes = {}, set()
     last_write: dict[Any, Op] = {}
     reads: dict[Any, list[Op]] = collections.defaultdict(list)

@@ -1,8 +1,8 @@
-"""The markers that `plan/blocks.py` leaves around a block, and those of others.
+"""The rules for markers, above all for the edges that `trace/blocks.py` puts around a block.
 
 Between its edges a block's tensors are local: every op runs on the micro-batch as it was traced.
-In go slices of rows, and values of the large batch. Out come rows, gradients of weights and pooled
-moments. A gradient crosses an edge as its tensor did, but the other way.
+Slices of rows go in, and values of the large batch. Rows come out, and gradients of weights and
+pooled moments. A gradient crosses an edge as its tensor did, but the other way.
 """
 
 import dataclasses
@@ -24,10 +24,12 @@ from keras_accum.plan.report import Reason
 
 @dataclasses.dataclass
 class Block:
-    """Attributes:
-    kind: Why it is trusted.
-    first: The first argument with rows. The results have the same rows.
-    outside: For each edge that a tensor has crossed, that tensor as it is outside the block.
+    """A block that runs on micro-batches.
+
+    Attributes:
+        kind: Why it is trusted.
+        first: The first argument with rows. The results have the same rows.
+        outside: For each edge that a tensor has crossed, that tensor as it is outside the block.
     """
 
     kind: Reason
@@ -46,7 +48,7 @@ def has_rows(builder: Builder, opening: tf.Operation) -> bool:
 
 
 def marker(call: Call) -> list[Value] | None:
-    """None unless the op is one."""
+    """Returns the op's results if it is a marker, and else None."""
     if (found := markers.marker_of(call.op)) is None:
         return None
     if call.type in markers.EDGES:
@@ -86,7 +88,7 @@ def _edge(call: Call, marker: markers.Marker, block: Block) -> Value:
 
 
 def _argument(call: Call, marker: markers.Marker, block: Block, value: Value) -> Value:
-    """How the block is to have it: with the block's own rows, if those are its rows too."""
+    """Returns the form in which the block gets an argument: cut, if it has the same rows."""
     first, axis = block.first, block.first.axis or 0
     if marker.kind == "weight" or value.shape is None or value.rank <= axis:
         return value
@@ -106,7 +108,7 @@ def _argument(call: Call, marker: markers.Marker, block: Block, value: Value) ->
 
 
 def _enter(call: Call, value: Value, like: Value) -> Value:
-    """The value as the block sees it, with the rows of `like`."""
+    """Returns the value as the block sees it, with the rows of `like`."""
     views = call.views
     if like.axis is not None:
         port = views.aligned(value, like)
@@ -140,7 +142,7 @@ def _result(call: Call, block: Block, value: Value) -> Value:
 
 
 def _leave_as(call: Call, block: Block, value: Value, like: Value) -> Value:
-    """A gradient has the shape of what it is for. Without rows, micro-batches add up to it."""
+    """Lets a gradient out in the form of its tensor. If that has no rows, the parts are summed."""
     port = call.views.local(value)
     if like.axis is not None:
         return Value(value.dtype, like.shape, like.axis, port)
@@ -150,7 +152,7 @@ def _leave_as(call: Call, block: Block, value: Value, like: Value) -> Value:
 
 
 def _unless_empty(part: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    """The moments of no rows are NaN, and so is a gradient that depends on them."""
+    """Zeroes the gradient of a micro-batch without rows, whose moments are NaN."""
     return tf.where(rows > 0, part, tf.zeros((), part.dtype))
 
 

@@ -84,6 +84,8 @@ def _needs_opening(call: Call) -> bool:
 
 @dataclasses.dataclass
 class _Merging:
+    """Makes each result of a `cond` from what it is in each branch."""
+
     call: Call
     forks: Sequence[tuple[Fork, ...]]
 
@@ -98,7 +100,7 @@ class _Merging:
         return self._either(options, tensor)
 
     def _intermediates(self, options: Sequence[Value], tensor: tf.Tensor) -> Value:
-        """TensorFlow lets the branches share their Optionals."""
+        """Merges an Optional that several branches fill with something for their gradients."""
         call, held = self.call, list(filter(None, map(content_of, options)))
         if not any(value.is_local for value in (call.inputs[0], *held)):
             value = self._either(options, tensor)
@@ -133,7 +135,7 @@ class _Merging:
         return self.call.builder.add(kind, Merge(fork.ways), [selector, *ports], sizes=sizes)
 
     def _intermediate(self, options: Sequence[Value], number: int) -> Value:
-        """What one branch computed for its gradient, which will run in that same branch."""
+        """Hands on what one branch computed for its gradient, which runs in that branch."""
         value, builder = options[number], self.call.builder
         outer = builder.forks
 
@@ -201,7 +203,7 @@ class _Merging:
             raise Unproven
         whole = self._join(Kind.ONCE, views.whole, options)
         value = Value(tensor.dtype, self._shape(options, tensor, None), whole=whole)
-        if any(map(views.has_twin, [self.call.inputs[0], *options])):
+        if any(map(views.is_made_in_loop, [self.call.inputs[0], *options])):
             value = replace(value, inside=self._join(Kind.ROW, views.true, options))
         parts = [port for own in filter(None, map(SumOverRows.of, options)) for port in own.parts]
         if parts and all(SumOverRows.of(option) or option.is_zeros for option in options):

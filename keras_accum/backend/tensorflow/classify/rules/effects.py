@@ -41,7 +41,7 @@ def variable_shape(call: Call) -> list[Value]:
 
 
 def look_up(call: Call) -> list[Value]:
-    """From the table as it is now: a later loop must not see an update in between."""
+    """Gathers from the table as it is now, so that a later loop sees no update in between."""
     handle, indices = call.inputs
     variable = call.state.variables.get(handle)
     if variable is None or not indices.has_rows or call.attribute("batch_dims"):
@@ -55,7 +55,7 @@ def look_up(call: Call) -> list[Value]:
 
 
 def scatter_add(call: Call) -> list[Value]:
-    """An optimizer's sparse update: the rows are summed first, and the variable changes once."""
+    """Sums the rows of an optimizer's sparse update first, and changes the variable once."""
     handle, indices, updates = call.inputs
     variable = call.state.variables.get(handle)
     if (
@@ -97,7 +97,7 @@ def find_in_table(call: Call) -> list[Value]:
 
 
 def assert_(call: Call) -> list[Value]:
-    """It prints only what it has without joining rows."""
+    """Keeps the assertion, but prints only the tensors that need no joining."""
     condition, *data = call.inputs
     if call.builder.is_dry_run or (condition.constant is not None and condition.constant.all()):
         return []

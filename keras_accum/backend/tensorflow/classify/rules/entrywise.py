@@ -39,7 +39,7 @@ def constant(call: Call) -> list[Value]:
 
 
 def identity(call: Call) -> list[Value]:
-    """The inputs themselves, with any sizes that the user has declared since."""
+    """Returns the inputs themselves, with any sizes that the user has declared since."""
     results = []
     for value, tensor in zip(call.inputs, call.op.outputs, strict=True):
         shape = refined(value.shape, tensor, value.axis)
@@ -111,7 +111,7 @@ def _is_plain(value: Value) -> bool:
 
 
 def _never_negative(call: Call, value: Value) -> list[Value]:
-    """For an op that changes negative numbers alone: a pointer that is a valid index has none."""
+    """Hands a pointer on through an op that changes only negative numbers, as no index is one."""
     assert value.pointer
     if value.pointer.is_certain and not value.absolute:
         return [value]
@@ -136,13 +136,13 @@ def equal(call: Call) -> list[Value]:
 
 
 def _true_after(tensor: tf.Tensor) -> tf.Tensor:
-    """It must depend on the data, or XLA would merge the second pass with the first."""
+    """Returns True in a way that depends on the data, so that XLA keeps a second pass apart."""
     entry = tf.cast(tf.reduce_max(tf.reshape(tensor, [-1])[:1]), "bool")
     return tf.equal(entry, entry)
 
 
 def multiply(call: Call) -> list[Value]:
-    """Row numbers times a row's length point into the flattened tensor."""
+    """Also knows that row numbers times a row's length point into the flattened tensor."""
     for i, (value, factor) in enumerate((call.inputs, call.inputs[::-1])):
         if value.pointer and (column := _unit_column(value, factor)) is not None:
             return _on_pointer(call, i, value.pointer._replace(axis=value.rank - 1, column=column))
@@ -158,7 +158,7 @@ def multiply(call: Call) -> list[Value]:
 
 
 def _unit_column(numbers: Value, factor: Value) -> int | None:
-    """`numbers[:, None] * [1, 0, 0]` puts them into one column of several."""
+    """Returns the column that a product such as `numbers[:, None] * [1, 0, 0]` puts them into."""
     vector = factor.constant
     is_plain = numbers.pointer and numbers.pointer.axis is None and numbers.dims[-1] == 1
     if not is_plain or vector is None or vector.ndim != 1 or vector.size < 2:
@@ -167,7 +167,7 @@ def _unit_column(numbers: Value, factor: Value) -> int | None:
 
 
 def _is_zero_column(value: Value, column: int) -> bool:
-    """On its last axis, which tiling and new axes in front leave as it is."""
+    """Whether this column of the last axis is zero, looking through tiling and new axes."""
     root = value
     while (call := root.made_by("Tile", "ExpandDims")) and call.inputs[0].rank:
         if call.inputs[0].dims[-1] != root.dims[-1] or root.dims[-1] == 1:
@@ -182,7 +182,7 @@ def _is_zero_column(value: Value, column: int) -> bool:
 
 
 def add(call: Call) -> list[Value]:
-    """A position within its row may be added to such a number, and anything to other columns."""
+    """Also knows that a pointer stays one if a position within its row is added to it."""
     for i, (value, other) in enumerate((call.inputs, call.inputs[::-1])):
         if not value.pointer or other.pointer:
             continue
@@ -204,14 +204,14 @@ def _on_pointer(call: Call, index: int, pointer: object) -> list[Value]:
 
 
 def maximum(call: Call) -> list[Value]:
-    """The gradient of a segment op clips its indices at 0."""
+    """Also knows that the gradient of a segment op clips its indices at 0."""
     value, floor = call.inputs
     is_clip = _is_plain(value) and floor.is_zeros and floor.shape in ((), value.shape)
     return _never_negative(call, value) if is_clip else entrywise(call)
 
 
 def minimum(call: Call) -> list[Value]:
-    """`bincount` clips its length from both sides, often to one and the same number."""
+    """Also knows that `bincount` clips its length from both sides, often to the same number."""
     for limit, other in (call.inputs, call.inputs[::-1]):
         floor = other.made_by("Maximum")
         if floor and limit in floor.inputs and limit.dtype.is_integer and other.shape == ():
@@ -220,7 +220,7 @@ def minimum(call: Call) -> list[Value]:
 
 
 def floor_divide(call: Call) -> list[Value]:
-    """The gradient of a sparse product divides its indices by ones, unless it broadcasts."""
+    """Also knows that the gradient of a sparse product divides its indices by ones."""
     value, divisor = call.inputs[0], call.inputs[1].constant
     are_ones = divisor is not None and value.dims[-1:] == divisor.shape and (divisor == 1).all()
     return [value] if value.pointer and are_ones else entrywise(call)

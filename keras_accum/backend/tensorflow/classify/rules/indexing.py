@@ -23,7 +23,10 @@ from keras_accum.plan.sizes import Dim, Size
 
 
 def pointing(call: Call, indices: Value, rows: Dim, column: int | None = None) -> Port:
-    """The micro-batch's indices into an axis with these rows. `column` is on their last axis."""
+    """Returns the micro-batch's indices into an axis with these rows.
+
+    If each index has several numbers along the last axis, `column` says which one is meant.
+    """
     pointer = indices.pointer
     if not pointer or indices.axis is None or not sizes.same_layout(pointer.target, rows):
         raise Unproven
@@ -69,7 +72,7 @@ def _within_micro_batch(call: Call, indices: Value, port: Port) -> Port:
 
 
 def _beside(call: Call, value: Value, indices: Value) -> Port:
-    """The part of a tensor that has one entry for each index."""
+    """Returns the micro-batch's part of a tensor that has one entry for each index."""
     assert indices.axis is not None
     if not value.has_rows and value.rank == 0:
         return call.views.true(value)
@@ -77,7 +80,7 @@ def _beside(call: Call, value: Value, indices: Value) -> Port:
 
 
 def _target(call: Call, dims: Sequence[Dim], depth: int) -> int | None:
-    """Among the first axes of a result's shape, the one with rows."""
+    """Returns the axis with rows among the first axes of a result's shape."""
     return next((i for i, dim in enumerate(dims[:depth]) if sizes.parts_of(dim)), None)
 
 
@@ -130,7 +133,7 @@ def gather_nd(call: Call) -> list[Value]:
 
 
 def crop_and_resize(call: Call) -> list[Value]:
-    """Boxes name their image by its row."""
+    """Cuts the boxes with their images, which they name by their rows."""
     views = call.views
     if call.type == "CropAndResize":
         image, boxes, indices, size = call.inputs
@@ -203,7 +206,7 @@ def _scatter_sum(call: Call, depth: int, ports: list[Port], shape: Any) -> list[
 
 
 def flat_rows(call: Call, data: Port, ids: Port, shape: Sequence[int]) -> list[Port]:
-    """Rows and their numbers, as a sum takes them. Segment ops skip negative numbers."""
+    """Returns rows and their numbers as a sum takes them. Negative numbers are skipped."""
 
     def flatten(data: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
         ids = tf.reshape(ids, [-1])
@@ -241,7 +244,7 @@ def scatter_nd(call: Call) -> list[Value]:
 
 
 def where(call: Call) -> list[Value]:
-    """The data decides how many entries each micro-batch has, but they stay in order."""
+    """Makes a new group of rows. The data decides how many there are, but they stay in order."""
     mask, builder = call.inputs[0], call.builder
     if mask.axis != 0 or call.follows_whole:
         return call.uncut([[None, mask.rank]])
@@ -252,7 +255,7 @@ def where(call: Call) -> list[Value]:
 
 
 def _selection(call: Call, mask: Value, count: Any, key: Any = None) -> Dim:
-    """The rows that are left if each part of the mask keeps `count(its entries)`."""
+    """Returns the rows that are left if each part of the mask keeps `count(its entries)`."""
     rows, width, tensor = mask.rows, sizes.product(mask.dims[1:]), call.views.true(mask)
     parts = sizes.parts_of(rows) or ()
     if not all(isinstance(part.outer, int) for part in parts):

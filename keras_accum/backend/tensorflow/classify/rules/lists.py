@@ -20,7 +20,7 @@ from keras_accum.plan.nodes import Port
 
 
 def _run(call: Call, *given: tuple[int, Port]) -> Port:
-    """The op on the micro-batch's lists. Its shape arguments count the micro-batch's rows."""
+    """Runs the op on the micro-batch's lists. Its shape arguments count the micro-batch's rows."""
     ports = [call.views.local(value) for value in call.inputs]
     for index, port in given:
         ports[index] = port
@@ -35,7 +35,7 @@ def _list(call: Call, items: Items, port: Port | None = None) -> Value:
 
 
 def _items(call: Call) -> Items:
-    """Those of the first input, for an op that has to do with rows."""
+    """Returns what the first input holds, provided that the op has anything to do with rows."""
     is_in_block = call.is_local and not call.builder.is_dry_run
     if is_in_block or not any(v.has_rows or v.counts_rows for v in call.inputs):
         raise Unproven
@@ -56,7 +56,7 @@ def _is_row_counter(call: Call, index: int, items: Items) -> bool:
 
 
 def _zeros_with_rows(call: Call, shape: Value) -> Value | None:
-    """The item that a list without any stands for, going by an `element_shape`."""
+    """Returns the item that an empty list stands for, going by its `element_shape`."""
     if items := Items.of(shape):
         return items.item
     if not shape.counts_rows:
@@ -70,7 +70,7 @@ def _zeros_with_rows(call: Call, shape: Value) -> Value | None:
 
 
 def _check_element_shape(shape: Value, items: Items) -> None:
-    """A loop passes it the micro-batch's counts, so only the items' own rows may be counted."""
+    """Refuses a shape that counts other rows than the items' own, which a loop would get wrong."""
     entries = () if shape.entries is None else shape.entries.flat
     growing = [axis for axis, dim in enumerate(entries) if sizes.grows(dim)]
     if growing and (items.along_rows or (items.item and growing != [items.item.axis])):
@@ -167,7 +167,7 @@ def set_item(call: Call) -> list[Value]:
 
 
 def push(call: Call) -> list[Value]:
-    """A `while` keeps what its gradient needs like this, with rows or without."""
+    """Notes what a `while` keeps for its gradient, with rows or without."""
     handle, item = call.inputs
     if not call.builder.is_dry_run or (Items.of(handle) or Items()).along_rows:
         raise Unproven
@@ -194,7 +194,7 @@ def length(call: Call) -> list[Value]:
 
 
 def element_shape(call: Call) -> list[Value]:
-    """Only other list ops take it, and they look at its `items`."""
+    """Hands the list's items on, since only other list ops take this shape."""
     return [_list(call, _items(call))]
 
 

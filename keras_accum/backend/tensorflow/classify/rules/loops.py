@@ -1,6 +1,6 @@
-"""`while`, and so `map_fn`, `scan` and recurrent layers.
+"""The rule for `while`, and so for `map_fn`, `scan` and recurrent layers.
 
-A `while` is never rewritten. Its body is classified as a trial, and if that shows that the traced
+A `while` is never rewritten. Its body is classified in a dry run, and if that shows that the traced
 ops would do the right thing on a micro-batch as they are, the `while` is a row op. It either counts
 through the rows, with each round touching its own row alone, or it carries tensors that have rows.
 Either kind may also add up sums over rows, as the gradient of a weight does.
@@ -41,7 +41,7 @@ def loop(call: Call) -> list[Value]:
             raise Unproven
         with call.builder.attempt():
             results = _Proof(call, body, condition, unchanged).results()
-    except (Unproven, Refused):  # A trial takes a row for a block, which it may well leave.
+    except (Unproven, Refused):  # A dry run takes a row for a block, which it may well leave.
         results = call.uncut()
     return [
         old if is_unchanged else new
@@ -54,6 +54,8 @@ def _source(tensor: tf.Tensor) -> tf.Tensor:
 
 
 class _Proof:
+    """Tries to show that one `while` may run on each micro-batch as it is."""
+
     def __init__(
         self, call: Call, body: tf.Graph, condition: tf.Graph, unchanged: list[bool]
     ) -> None:
@@ -118,7 +120,7 @@ class _Proof:
         return self.views.local(value) if Items.of(value) else self.views.true(value)
 
     def _counted_rows(self) -> Dim | None:
-        """If the loop makes one round for each row, those rows."""
+        """Returns the rows that the loop counts through, if it makes one round for each."""
         arguments = self._arguments(self.call.inputs, None)
         (test,) = self.call.visit(self.condition, arguments)
         tests, bounds = [test], []
@@ -147,7 +149,7 @@ class _Proof:
         return arguments
 
     def _settled(self) -> list[Value]:
-        """What holds of the carried tensors in every round."""
+        """Returns what holds of the carried tensors in every round."""
         row = self.rows and self.call.counting.symbol(
             None, lambda: self.builder.row(None, is_verbatim=False), counter_of=self.rows
         )
@@ -169,7 +171,7 @@ class _Proof:
         raise Unproven
 
     def _terms(self, index: int, arguments: list[Value], results: list[Value]) -> list[Value]:
-        """What each round adds to this tensor, if it is a sum over rows."""
+        """Returns what each round adds to this tensor, if it is a sum over rows."""
         total, first = arguments[index], self.call.inputs[index]
         if self.unchanged[index] or index in self.counters or first.has_rows or not first.is_zeros:
             return []
@@ -271,7 +273,7 @@ def _holds_rows(value: Value) -> bool:
 
 
 def _is_shared_draw(node: Node) -> bool:
-    """Numbers without rows, or an effect, that each micro-batch would repeat on its own."""
+    """Whether it is an effect, or a draw without rows, that each micro-batch would repeat."""
     return node.kind is Kind.ONCE and (node.is_effect or not node.is_repeatable)
 
 
@@ -293,7 +295,7 @@ def _added(value: Value, total: Value) -> list[Value] | None:
 
 
 def _is_own_row(result: Value, argument: Value) -> bool:
-    """In a loop over rows: whether a round leaves the other rows of this tensor as they were."""
+    """Whether a round of a loop over rows leaves the other rows of this tensor as they were."""
     if result is argument:
         return True
     if call := result.made_by("TensorListPushBack", "TensorListPopBack"):

@@ -7,14 +7,14 @@ from keras_accum.plan.errors import Unproven
 
 
 def pool(call: Call) -> list[Value]:
-    """TensorFlow's own kernels never pool over rows, but XLA's can."""
+    """Makes sure that the op does not pool over rows, as XLA's kernels can."""
     if {call.attribute(name, [1])[0] for name in ("ksize", "strides")} != {1}:
         raise Unproven
     return _POOLS[call.type](call)
 
 
 def frozen_batch_norm(call: Call) -> list[Value]:
-    """The fused op, where it normalises by the statistics that it is given."""
+    """Cuts the fused op where it normalises by the statistics that it is given."""
     if call.attribute("is_training") or any(t.consumers() for t in call.op.outputs[1:3]):
         raise Unproven
     names = [0, *"abcd"[: call.inputs[0].rank - 1]]
@@ -37,7 +37,7 @@ def fake_quant_grad(call: Call) -> list[Value]:
 
 
 def _rows_and_sums(call: Call, inputs: list[list], names: list) -> list[Value]:
-    """A gradient op whose first result is for its input, and whose others are for weights."""
+    """Cuts a gradient op whose first result is for its input, and whose others are for weights."""
     results = []
     for i in range(len(call.op.outputs)):
         with call.only(i):

@@ -44,7 +44,7 @@ def diagonal_part(call: Call) -> list[Value]:
 
 
 def diagonal(call: Call) -> list[Value]:
-    """Several diagonals come with one more axis."""
+    """Cuts the axes ahead of the matrix. Several diagonals come with one more axis."""
     loop = right_aligned(call.rank() - 2)
     inputs = [[*loop, *[None] * (value.rank - len(loop))] for value in call.inputs]
     if "Set" in call.type:
@@ -56,7 +56,7 @@ def diagonal(call: Call) -> list[Value]:
 
 
 def svd(call: Call) -> list[Value]:
-    """Results that were not asked for are empty, and no one uses them."""
+    """Ignores the results that were not asked for, which are empty and unused."""
     loop = right_aligned(call.inputs[0].rank - 2)
     if call.attribute("compute_uv", call.attribute("compute_v")):
         outputs = [[*loop, None], *[[*loop, None, None]] * (len(call.op.outputs) - 1)]

@@ -1,6 +1,6 @@
-"""Ragged tensors: their row splits, and the lengths that those come from.
+"""The rules for ragged tensors: their row splits, and the lengths that those come from.
 
-Splits are a `Fence`. A loop has those of its micro-batch, counted from its own first entry.
+A loop has the splits of its micro-batch, counted from its own first entry.
 """
 
 import dataclasses
@@ -69,7 +69,7 @@ def slice_splits(
 
 
 def _plain(value: Value) -> Value:
-    """What it was before any op that changes neither its entries nor their number."""
+    """Returns the value before any ops that change neither its entries nor their number."""
     while call := value.made_by("Cast", "BroadcastTo", *_VIEWS):
         source = call.inputs[0]
         if call.type == "Cast":
@@ -84,7 +84,7 @@ def _plain(value: Value) -> Value:
 
 
 def _between_splits(lengths: Value) -> Dim | None:
-    """If these are the lengths of a ragged tensor's rows, the number of its entries."""
+    """Returns the number of a ragged tensor's entries, if these are the lengths of its rows."""
     difference = lengths.made_by("Sub")
     ends, starts = map(RowSplits.of, difference.inputs) if difference else (None, None)
     is_own = ends and (ends.side, starts) == ("ends", replace(ends, side="starts"))
@@ -92,7 +92,7 @@ def _between_splits(lengths: Value) -> Dim | None:
 
 
 def counted_by(call: Call, lengths: Value) -> Dim:
-    """The entries of which each row has so many. A negative length stands for none."""
+    """Returns the group of entries of which each row has so many. A negative length means none."""
     lengths = _plain(lengths)
 
     def total(tensor: tf.Tensor) -> tf.Tensor:
@@ -113,7 +113,7 @@ def are_lengths(value: Value) -> bool:
 
 
 def running_sum(call: Call) -> list[Value] | None:
-    """`cumsum` of one integer for each row. Each micro-batch goes on from the sum before it."""
+    """Cuts a `cumsum` of one integer for each row, by going on from the earlier micro-batches."""
     numbers, builder = call.inputs[0], call.builder
     if (
         call.attribute("reverse")
@@ -129,7 +129,7 @@ def running_sum(call: Call) -> list[Value] | None:
 
 
 def close_splits(call: Call) -> Value | None:
-    """`concat([[0], ends])`, where `ends` are those of rows, or a running sum of their lengths."""
+    """Returns row splits for `concat([[0], ends])`, if `ends` are where the rows end."""
     first, *rest = call.inputs[:-1]
     if len(rest) != 1 or first.shape != (1,) or not first.is_zeros:
         return None
@@ -150,7 +150,7 @@ def close_splits(call: Call) -> Value | None:
 
 
 def _as_lengths(call: Call, numbers: Value) -> Port:
-    """The micro-batch's numbers, once it is sure that they can count entries."""
+    """Returns the micro-batch's numbers, once a check has made sure that they can count entries."""
     builder, port = call.builder, call.views.true(numbers)
     if _between_splits(_plain(numbers)):
         return port
@@ -162,7 +162,7 @@ def _as_lengths(call: Call, numbers: Value) -> Port:
 
 
 def repeated(call: Call) -> Dim | None:
-    """`tf.repeat` selects by `sequence_mask(lengths, max(lengths))`, which keeps `sum(lengths)`."""
+    """Returns the entries that `tf.repeat` selects with its mask, if this mask is that one."""
     less = call.inputs[0].before(*_VIEWS).made_by("Less")
     counter = less and less.inputs[0].made_by("Range")
     if not less or not counter or not counter.inputs[0].is_zeros or counter.inputs[2].constant != 1:
@@ -177,7 +177,7 @@ def repeated(call: Call) -> Dim | None:
 
 
 def unpadded(call: Call, ids: Value) -> Value:
-    """The gradient of `to_tensor` pads the entries' numbers with -1, and picks them out again."""
+    """Recovers the pointer that the gradient of `to_tensor` pads with -1 and picks out again."""
     picked = ids.made_by("GatherV2")
     padded = picked and picked.inputs[0].before("Reshape").made_by("RaggedTensorToTensor")
     pointer = padded and padded.inputs[1].pointer
@@ -196,7 +196,7 @@ def unpadded(call: Call, ids: Value) -> Value:
 
 
 def split_strings(call: Call) -> list[Value]:
-    """Its result is sparse, and as wide as the batch's longest row."""
+    """Cuts the split, whose result is sparse and as wide as the batch's longest row."""
     strings, builder = call.inputs[0], call.builder
     if strings.axis != 0 or call.inputs[1].has_rows or not is_contiguous(strings.rows):
         raise Unproven
@@ -242,7 +242,7 @@ def to_tensor(call: Call) -> list[Value]:
 
 
 def _by_splits(call: Call, values: Value, partitions: list[Value]) -> tuple[Dim, list[Port]]:
-    """The rows, and for each ragged axis the micro-batch's lengths."""
+    """Returns the rows, and for each ragged axis the micro-batch's lengths."""
     levels = [own for v in partitions if (own := RowSplits.of(v)) and v.axis is None]
     inner = [*(known.rows for known in levels[1:]), values.rows]
     if len(levels) != len(partitions) or [known.entries for known in levels] != inner:

@@ -37,7 +37,7 @@ def stateless(call: Call) -> list[Value]:
 
 
 def stateful(call: Call) -> list[Value]:
-    """The same numbers from a counter of our own, so that a later loop can draw them again."""
+    """Draws the same numbers from a counter of our own, so that a later loop can repeat them."""
     builder, state, dims = call.builder, call.state, call.sizes(0)
     has_rows = call.is_local or any(map(sizes.parts_of, dims))
     if not has_rows or any(value.has_rows for value in call.inputs[1:]):
@@ -70,7 +70,7 @@ def stateful(call: Call) -> list[Value]:
 
 
 def _counter(neighbours: Iterable[tf.Variable]) -> tf.Variable:
-    """It lies beside the step's own variables, since XLA can use none of another device."""
+    """Makes the counter beside the step's variables, since XLA can use none of another device."""
     with tf.device(next((own.device for own in neighbours if own.dtype.is_floating), None)):
         return tf.Variable(0, dtype="int64", trainable=False)
 
@@ -83,7 +83,7 @@ def _axis(dims: Sequence[Any]) -> int:
 
 
 def _draw(call: Call, kind: str, ports: list[Port], whole: Any) -> list[Value]:
-    """`ports` are the key, the counter, the algorithm and any limits."""
+    """Draws the micro-batch's part. `ports` are the key, counter, algorithm and any limits."""
     builder, counting, dims = call.builder, call.counting, call.sizes(0)
     dtype = call.op.outputs[0].dtype
 
@@ -158,9 +158,10 @@ def _stretch(
     stride: int,
     is_aligned: bool,
 ) -> tf.Tensor:
-    """Some rows of a flat draw. Each `stride` steps of the counter give a `group` of numbers.
+    """Returns some rows of a flat draw.
 
-    Shapes stay in 32 bits. In 64 they would live on a GPU, and the host would wait for them.
+    Each `stride` steps of the counter give a `group` of numbers. Shapes stay in 32 bits. In 64 they
+    would live on a GPU, and the host would wait for them.
     """
     first = tf.cast(start, "int64") * tf.cast(width, "int64")
     steps = first // group * tf.constant([stride, 0], "int64")

@@ -36,7 +36,7 @@ def reduce(call: Call) -> list[Value]:
 
 
 def _unbroadcast(call: Call) -> list[Value]:
-    """The gradient of a broadcast, where only a run can tell which axes were stretched."""
+    """Cuts the gradient of a broadcast, where only a run can tell which axes were stretched."""
     axes = call.inputs[1]
     source = axes.made_by("BroadcastGradientArgs")
     if not source or not call.attribute("keep_dims"):
@@ -74,7 +74,7 @@ def _mean(call: Call, axes: list[int], ports: list[Port], shape: Any) -> list[Va
 
 
 def _variance(call: Call, axes: list[int], result: Value) -> Value | None:
-    """`mean((x - mean(x))**2)` needs no second loop: moments can be merged."""
+    """Computes `mean((x - mean(x))**2)` by merging moments, which saves a second loop."""
     squares = call.inputs[0].made_by("SquaredDifference")
     if not squares or not (mean := squares.inputs[1].made_by("Mean")):
         return None

@@ -52,7 +52,7 @@ def broadcast_args(call: Call) -> list[Value]:
 
 
 def was_broadcast(views: Views, call: TracedOp, side: int) -> list[tuple[Dim, bool | None]]:
-    """For one input of a `BroadcastGradientArgs`, each length and whether it is stretched."""
+    """Returns each length of one input of a `BroadcastGradientArgs`, and if it is stretched."""
 
     def answer(ours: Dim, theirs: Dim) -> bool | None:
         if ours == 1 or ours == theirs or theirs == 1 or isinstance(ours, int):
@@ -127,7 +127,7 @@ def _on_int32(call: Call) -> Any:
 
 
 def resolved(call: Call, shape: Sequence[Dim] | None, target: Sequence[Dim]) -> list[Any]:
-    """A reshape's result. A number that is no size may turn out to be the -1."""
+    """Returns the shape that a reshape gives. A number that is no size may turn out to be the -1."""
     if -1 not in target:
         return [dim if all(s.is_size for s in sizes.symbols_of([dim])) else None for dim in target]
     rest = None
@@ -142,7 +142,7 @@ def resolved(call: Call, shape: Sequence[Dim] | None, target: Sequence[Dim]) -> 
 def _rows_after_reshape(
     call: Call, value: Value, target: list[Dim], shape: list[Any]
 ) -> tuple[int, Dim, Port | None]:
-    """Rows stay apart if what lies before them in memory is the same on both sides."""
+    """Finds the rows in the result. They stay apart if the axes ahead of them hold as much."""
     cut, parts = value.axis, sizes.parts_of(value.rows) or ()
     assert cut is not None
     growing = [i for i, dim in enumerate(target) if sizes.grows(dim)]
@@ -193,7 +193,7 @@ def _rows_after_reshape(
 
 
 def _per_row(call: Call, elements: Dim, width: Dim) -> Dim:
-    """How many entries of this width a row fills. If only a run can tell, it checks."""
+    """Returns how many entries of this width a row fills. If need be, each run checks that."""
     if (exact := sizes.quotient(elements, width)) is not None:
         return exact
     if not sizes.symbols_of([elements, width]):
@@ -281,7 +281,7 @@ def _repeated(rows: Dim, times: Dim) -> Dim:
 
 
 def space_to_batch(call: Call) -> list[Value]:
-    """Dilated convolutions stack shifted copies of the batch, and take them apart again."""
+    """Follows the shifted copies of the batch that a dilated convolution stacks and takes apart."""
     value, copies = call.inputs[0], int(call.constant(1).prod())
     if value.axis != 0:
         raise Unproven

@@ -1,4 +1,4 @@
-"""Single rows, as a `while` takes them when it counts through the rows. `map_fn` makes such loops."""
+"""The single rows that a `while` takes when it counts through the rows, as `map_fn` does."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ class UsedCounters(set[Dim]):
 
 
 def counted_rows(dim: Any) -> Dim | None:
-    """The rows that this number counts through, if it is a loop's counter."""
+    """Returns the rows that this number counts through, if it is a loop's counter."""
     symbols = sizes.symbols_of([dim])
     return next((s.counter_of for s in symbols if dim == Size.of(s) and s.counter_of), None)
 
@@ -36,7 +36,7 @@ def is_one_row(call: Call, kind: str, begin: Any, end: Any, stride: Any, rows: D
 
 
 def one_row(call: Call, shape: Any, ports: Sequence[Any]) -> list[Value]:
-    """What the op takes out of this round's row. Any op may work on it."""
+    """Ends a rule with what the op takes out of this round's row. Any op may work on that."""
     tensor = call.op.outputs[0]
     port = call.builder.row(call.copy, *ports)
     value = Value(

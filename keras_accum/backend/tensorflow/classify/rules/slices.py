@@ -29,7 +29,7 @@ def _but(rank: int, axis: int, name: Any = None) -> list[Any]:
 
 
 def _column(value: Value, axis: int, taken: Sequence[int], new_axis: int | None) -> Pointer | None:
-    """What is left of a pointer's column among the entries `taken` along an axis."""
+    """Returns what is left of a pointer's column among the entries `taken` along an axis."""
     assert value.pointer and value.pointer.axis == axis
     if value.pointer.column not in taken:
         return None
@@ -67,7 +67,7 @@ def concat(call: Call) -> list[Value]:
 
 
 def _pointer_among(call: Call, values: Sequence[Value], axis: int, dims: Sequence[Dim]) -> Any:
-    """Row numbers that are put beside other indices become a column."""
+    """Makes a column of row numbers that are put beside other indices."""
     if sizes.symbols_of(dims) or all(value.pointer for value in values):
         return None
     for i, value in enumerate(values):
@@ -249,7 +249,7 @@ def _length(call: Call, cut: Cut, dim: Dim) -> Dim | None:
 
 
 def _stretch(call: Call, cut: Cut, rows: Dim) -> tuple[Dim, list[Port]]:
-    """The rows that a cut takes, and the op's other inputs for a micro-batch."""
+    """Returns the rows that a cut takes, and the op's other inputs for a micro-batch."""
     edges = [cut.begin or 0, rows if cut.end is None else cut.end]
     for i, edge in enumerate(edges):
         if sizes.parts_of(-edge):
@@ -270,7 +270,7 @@ def _stretch(call: Call, cut: Cut, rows: Dim) -> tuple[Dim, list[Port]]:
 
 
 def _sliced(call: Call, dims: Sequence[Dim], axis: int | None) -> tuple[list[Cut], list[Any], Any]:
-    """The cut of each axis, the slice's shape, and where each axis goes."""
+    """Returns the cut of each axis, the slice's shape, and where each axis goes."""
     cuts, shape, places = [], [], {}  # type: ignore[var-annotated]
     for cut in cuts_of(call, len(dims)):
         if cut.kind == "range":
@@ -318,7 +318,7 @@ def slice_(call: Call) -> list[Value]:
 
 
 def _bounds_at_row(call: Call, cut: Cut) -> list[Port]:
-    """What must be verbatim about the bounds, besides the row's own number."""
+    """Returns the slice's bounds on the other axes, which must be verbatim."""
     indices = (1, 2) if call.type == "Slice" else (1, 2, 3)
     others = [dim for i in indices for at, dim in enumerate(call.sizes(i)) if at != cut.at]
     return [call.counting.of(others, TRUE)]
@@ -356,7 +356,7 @@ def unslice(call: Call) -> list[Value]:
 
 
 def update_slice(call: Call) -> list[Value]:
-    """A slice's gradient under XLA. On an axis that the piece fills, its start is clamped to 0."""
+    """Cuts a slice's gradient under XLA. On an axis that the piece fills, its start is always 0."""
     target, piece = call.inputs[:2]
     pairs = list(enumerate(zip(target.dims, piece.dims, strict=True)))
     names = [[i if a == b else f"{side}{i}" for i, (a, b) in pairs] for side in "tp"]

@@ -12,7 +12,10 @@ from keras_accum.plan.sizes import Dim
 
 
 def _parts(call: Call, indices: int, values: int, shape: int) -> tuple[list[Port], list[Dim]]:
-    """The call's inputs for a micro-batch, given where the sparse tensor's are, and its shape."""
+    """Returns the op's inputs for a micro-batch, and the sparse tensor's shape.
+
+    The arguments say which inputs are the indices, the values and the shape.
+    """
     dims, own = call.sizes(shape), call.inputs[indices]
     if not is_contiguous(dims[0]) or any(map(sizes.grows, dims[1:])) or own.axis != 0:
         raise Unproven
@@ -61,7 +64,7 @@ def dense_entrywise(call: Call) -> list[Value]:
 
 
 def ctc_loss(call: Call) -> list[Value]:
-    """Its labels are sparse, and its logits have time first."""
+    """Cuts the loss, whose labels are sparse and whose logits have time first."""
     logits, indices, labels, lengths = call.inputs
     if logits.axis != 1:
         raise Unproven

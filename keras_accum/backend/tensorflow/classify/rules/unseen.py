@@ -49,7 +49,7 @@ def trusted(call: Call) -> list[Value]:
 
 
 def _with_rows(call: Call) -> list[Any]:
-    """The results' shapes, if the call has rows in and out."""
+    """Returns the shapes of the results, provided that the call has rows in and rows out."""
     cut = [value for value in call.inputs if value.has_rows]
     # A count of rows could mean the micro-batch's or the batch's.
     if not cut or call.follows_whole or any(value.counts_rows for value in call.inputs):
@@ -71,7 +71,7 @@ def _is_used(tensor: tf.Tensor) -> bool:
 
 
 def _declared_shape(tensor: tf.Tensor) -> Sequence[Any] | None:
-    """Its shape as the first op after it knows it. If that reshapes, `...` stands for the rest."""
+    """Returns the shape that the next op knows. If that op reshapes, `...` stands for the rest."""
     if tensor.shape.rank is not None:
         return static_shape(tensor)
     for op in (op for op in tensor.consumers() if op.type != "Shape" and op.outputs):
@@ -103,7 +103,7 @@ def _checked(call: Call, value: Value) -> Value:
 
 
 class _Tapes:
-    """TensorFlow keeps the tape of a `tf.py_function`'s last call; each micro-batch needs one."""
+    """Keeps a tape of a `tf.py_function` for each micro-batch. TensorFlow keeps only the last."""
 
     def __init__(self, call: Call, function: Callable[..., Any]) -> None:
         self._call, self._function = call, function

@@ -54,10 +54,12 @@ _LOSS_SCOPE = re.compile(r"accum\.loss\.(\d+)\.")
 
 @dataclasses.dataclass
 class Diagnosis:
-    """Attributes:
-    bases: For each call of a wrapper's `apply`, what its loss was averaged over, if one thing.
-    causes: Why a window can differ from the large batch.
-    obstacle: Why the step could not be analysed.
+    """What the trace says of a step that is to run across steps.
+
+    Attributes:
+        bases: For each call of a wrapper's `apply`, what its loss was averaged over, if one thing.
+        causes: Why a window can differ from the large batch.
+        obstacle: Why the step could not be analysed.
     """
 
     bases: list[Any] = dataclasses.field(default_factory=list)
@@ -104,6 +106,8 @@ def mixed_terms(details: str = "") -> Cause:
 
 @dataclasses.dataclass
 class _Apply:
+    """One call of a wrapper's `apply` in the traced step."""
+
     is_weighed: bool
     is_summed: bool
     is_stock: bool
@@ -193,6 +197,8 @@ def _stateful(model: keras.Model) -> Iterator[Cause]:
 
 
 class _Analysis:
+    """Reads a classified step for all that would make a window differ from the large batch."""
+
     def __init__(
         self,
         model: keras.Model,
@@ -280,7 +286,7 @@ class _Analysis:
         return f" The counts come from {' and '.join(places)}." if places else ""
 
     def _single(self, factor: dict[Any, int], apply: _Apply) -> Any:
-        """The basis of a gradient whose sums are all divided by this one count, or by none."""
+        """Returns the basis of a gradient whose sums are all divided by this count, if any."""
         if not factor:
             return SUM
         (count,) = factor
@@ -299,7 +305,7 @@ class _Analysis:
         return SAMPLES
 
     def _is_users(self, count: Value) -> bool:
-        """Within a Keras loss, only its reduction's count is watched."""
+        """Whether the count is not that of a Keras loss's reduction, which alone is watched."""
         base, stock = map(inspect.getfile, (keras.Loss, keras.losses.Dice))
         frames = [frame.filename for frame in count.op.traceback.get_user_frames()]
         inner = frames[len(frames) - frames[::-1].index(base) :] if base in frames else frames

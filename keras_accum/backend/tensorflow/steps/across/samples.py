@@ -13,8 +13,10 @@ from keras_accum.window.sums import Window
 
 
 class SampleCounter:
-    """Attributes:
-    is_watching: Whether `check` must see each batch, because a trace cannot see its shapes.
+    """Counts what a batch holds, by the model's `count_samples`.
+
+    Attributes:
+        is_watching: Whether `check` must see each batch, because a trace cannot see its shapes.
     """
 
     def __init__(self, model: keras.Model, settings: Settings) -> None:
@@ -38,12 +40,12 @@ class SampleCounter:
         return count
 
     def weight(self, data: Any) -> tf.Tensor:
-        """For a loss that the user's own code has averaged."""
+        """Returns the weight of a loss that the user's own code has averaged."""
         self._rely_on(data)
         return self.samples(data)
 
     def filling(self, window: Window, data: Any) -> Callable[[], tf.Tensor] | None:
-        """With `samples_per_update`, what counts this batch and says whether the window is full."""
+        """Returns a function that counts this batch and says whether the budget is reached."""
         if self._budget is None:
             return None
         self._rely_on(data)
@@ -59,7 +61,7 @@ class SampleCounter:
             self.check([data])
 
     def check(self, shares: Sequence[Any]) -> None:
-        """Weights need only be in proportion. A budget needs the very number."""
+        """Refuses inputs that leave the count open. For a weight, counts in proportion will do."""
         for data in map(feeding.without_optionals, shares):
             if (rivals := _rivals(batching.as_tensors(data))) is None:
                 continue
@@ -76,7 +78,7 @@ class SampleCounter:
 
 
 def _rivals(data: Any) -> list[int] | None:
-    """The rows that would be counted, and the other candidates. None if nothing is in doubt."""
+    """Returns the rows that would be counted and the other candidates, or None without a doubt."""
     x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
     inputs, targets = batching.lengths(x), batching.lengths(y)
     if not inputs or None in inputs + targets or not (rows := int(batching.count_rows(data))):

@@ -62,7 +62,10 @@ def times(first: Factor, second: Iterable[tuple[Hashable, int]], sign: int = 1) 
 
 
 class Scaling:
-    """`row_counts` are numbers that may stand for the rows."""
+    """Follows sums over rows through a classified step.
+
+    `row_counts` are the numbers that, as constants, may stand for the rows of a batch.
+    """
 
     def __init__(self, classified: Classified, row_counts: Collection[int] = ()) -> None:
         self._row_counts = row_counts
@@ -79,7 +82,7 @@ class Scaling:
         return self._forms.get(value, PLAIN)
 
     def of_result(self, value: Value, selectors: Sequence[Value] = ()) -> Form:
-        """As `of`, for what the step applies or logs within the branches of these selectors.
+        """Like `of`, for what the step applies or logs within the branches of these selectors.
 
         A test such as `count > 0` is harmless only where the result is divided by that count,
         because a micro-batch that fails it then has no weight.
@@ -140,6 +143,9 @@ class Scaling:
         forms = [self.of(value) for value in inputs]
         if faults := [form for form in forms if isinstance(form, Fault)]:
             return faults[0]
+        # A rule hands a pointer on as it is where the op would only change negative numbers.
+        if same := [value for value in inputs if result.pointer and value.inside is result.inside]:
+            return self.of(same[0])
         if call.type == "ReadVariableOp":
             return forms[0]
         if call.type == "Mean" and _longest(call.inputs[0]) - _longest(result):
@@ -213,7 +219,7 @@ def _is_plain(form: frozenset[Summand]) -> bool:
 
 
 def _size_factor(size: sizes.Dim) -> Factor:
-    """Sizes that do not grow are the same in the window as in the large batch."""
+    """Returns the factor for a size. What does not grow is the same in every micro-batch."""
     terms = sizes.terms_of(size)
     growing = {tuple(symbol for symbol in monomial if symbol.grows) for monomial in terms}
     if len(growing) > 1:
@@ -238,7 +244,7 @@ def _number(value: Value) -> float | None:
 
 
 def _only_guards(call: TracedOp, count: Value) -> bool:
-    """`count + 1e-7`, `maximum(count, 1)` and `count > 0` only keep a division from zero."""
+    """Whether the op only keeps a division from zero, as `count + 1e-7` and `count > 0` do."""
     numbers = [_number(value) for value in call.inputs if value is not count]
     if len(numbers) != 1 or numbers[0] is None or count.has_rows:
         return False
@@ -258,7 +264,7 @@ def _counts_a_mask(total: Value) -> bool:
 
 
 def _product(first: Any, second: Any, sign: int, is_rows: bool) -> Form | None:
-    """A total that multiplies rows, or divides anything, counts as a factor."""
+    """Multiplies or divides two forms. A total that scales rows, or divides, becomes a factor."""
     terms = set()
     for ours in first:
         for theirs in second:

@@ -32,6 +32,8 @@ from keras_accum.window.pending_moments import PendingMoments
 
 
 class AcrossSteps(Step):
+    """The mode of `accumulation_steps` and `samples_per_update`."""
+
     def __init__(self, model: keras.Model, settings: Settings) -> None:
         super().__init__(model, settings)
         self.stock = StockStep(model, self.messages) if self.accumulator else None
@@ -43,7 +45,7 @@ class AcrossSteps(Step):
 
     @functools.cached_property
     def _windowless(self) -> PendingMoments:
-        """For the moments of a step that uses no window."""
+        """Takes the moments of a step that applies no wrapper."""
         moments = PendingMoments(Runtime(self.model.distribute_strategy))
         moments.layers = functools.partial(batch_norms, self.model)
         return moments
@@ -138,7 +140,7 @@ class AcrossSteps(Step):
         return weighting.by_main_term(loss, stock.window.once_per_window(), parts, is_summed)
 
     def _rebase(self, loss: Loss, basis: Any, data: Any) -> None:
-        """The graph, or `count_samples`, knows better than the losses that could be watched."""
+        """Corrects what the loss was averaged over, where the graph or the user knows better."""
         main = loss.main
         is_own = main.loss is None or main.may_couple_rows or (loss.is_custom and main.basis == SUM)
         if isinstance(basis, int) and basis < len(loss.of_keras):

@@ -28,7 +28,10 @@ Weigh = Callable[[Loss, tf.Tensor], weighting.Contribution]
 
 
 class PlainLoop(StockStep):
-    """`size` gives the rows of a micro-batch, and `after_loops` runs ahead of the update."""
+    """Runs Keras's own steps on each micro-batch of a batch in turn.
+
+    `size` gives the rows of a micro-batch, and `after_loops` runs ahead of the update.
+    """
 
     def __init__(
         self,
@@ -135,5 +138,5 @@ class PlainLoop(StockStep):
         return lambda loss, once: weighting.by_totals(loss, once, totals)
 
     def _extra(self, logs: Any) -> Any:
-        """Only a custom `compute_metrics` logs anything that the metrics cannot tell later."""
+        """Returns the logs of a custom `compute_metrics`, which no metric can tell later."""
         return {} if type(self.model).compute_metrics is keras.Model.compute_metrics else logs

@@ -26,7 +26,7 @@ class Pieces:
             return self._array.stack()
 
     def concat(self, count: Any = None) -> tf.Tensor:
-        """With a `count` of pieces that is a Python number, its rows may be one too."""
+        """Joins the pieces. If their `count` is a Python number, the rows may be one too."""
         if self._shape.rank == 0:
             raise ValueError(
                 "An output of the model is a scalar, so its micro-batches cannot be joined. "
@@ -111,7 +111,7 @@ class MicroBatches:
         return job.result
 
     def last(self, results: Any) -> Any:
-        """Of `map`'s results, those of the last part."""
+        """Returns those of `map`'s results that belong to the last part."""
         return map_pieces(lambda pieces: pieces.read(self.count - 1), results)
 
     def dry_run(self, body: Callable[[Any], None]) -> None:
@@ -130,7 +130,7 @@ class MicroBatches:
 
 
 def _compiled(function: Callable[[], Any]) -> Any:
-    """XLA gets the body and not the loop, whose last part may have another shape."""
+    """Runs a loop's body with XLA. The loop stays outside, as its last part may be shorter."""
     job = _Job(lambda _: function())
     return job.fill(tf.function(lambda: job.run(None), jit_compile=True, autograph=False)() or [])
 

@@ -20,6 +20,8 @@ from keras_accum.statistics.norm_layers import batch_norms
 
 @dataclasses.dataclass
 class Survey:
+    """What the dry run has found."""
+
     # Whether the loss's terms need a weight each.
     needs_totals: bool = False
     # The BatchNormalization layer of each call in training mode.

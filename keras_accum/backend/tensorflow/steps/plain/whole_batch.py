@@ -88,10 +88,10 @@ def _whole_loss(
 def _differentiate_loss(
     step: StockStep, batches: MicroBatches, outputs: _Outputs
 ) -> tuple[list[Any], list[Any]]:
-    """The gradients with respect to this replica's outputs, and to the added losses.
+    """Returns the gradients with respect to this replica's outputs, and to the added losses.
 
-    Every replica computes the same loss, so each adds a share of the gradient of the variables
-    that the loss uses directly.
+    Every replica computes the same loss, so each adds a share of the gradient of the variables that
+    the loss uses directly.
     """
     y_pred = batching.map_tensors(lambda v: tf.identity(collectives.gather(v)), outputs.joined)
     watched = batching.floats(y_pred)

@@ -26,9 +26,11 @@ def is_out_of_memory(error: tf.errors.OpError) -> bool:
 
 
 class AutoSize:
-    """Attributes:
-    limit: The most rows that are known to be worth a try.
-    chosen: The most rows that a micro-batch has had.
+    """Finds a size of micro-batch that fits, by trying.
+
+    Attributes:
+        limit: The most rows that are known to be worth a try.
+        chosen: The most rows that a micro-batch has had.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Plans one of a model's steps: what it is traced within, and why that can fail."""
+"""Takes one of a model's steps through the phases, and says why if it can have no plan."""
 
 import contextlib
 import dataclasses
@@ -81,7 +81,7 @@ def trace(
     rows: int | None,
     for_one_batch: bool = False,
 ) -> Traced:
-    """Raises `NoPlan`, or an error for a step that has no other path.
+    """Traces the step. It raises `NoPlan`, or an error for a step that has no other path.
 
     If the trace is `for_one_batch`, the step's Python is run a second time only where it must be.
     """
@@ -136,13 +136,16 @@ def trace(
 
 
 def _hooked(model: keras.Model) -> list[int]:
-    """The layers and variables that a trace must know of before the step uses them."""
+    """Returns the ids of the layers and variables that must be hooked before the step uses them."""
     layers = [layer for layer in keras_internals.all_layers(model) if blocks.is_block(layer)]
     return [*map(id, layers), *map(id, _guarded_statistics(model))]
 
 
 def _normalizing(model: keras.Model, settings: Settings, layer: keras.Layer) -> blocks.Normalizing:
-    """Renormalisation has no pooled form, and a synchronised layer asks for all replicas' rows."""
+    """Returns how a layer normalises.
+
+    Renormalisation has no pooled form, and a synchronised layer asks for the rows of all replicas.
+    """
     is_shared = tf_internals.replicas_of(model.distribute_strategy) > 1
     if settings.exact or getattr(layer, "renorm", False) or (is_shared and layer.synchronized):
         return blocks.Normalizing.EXACT
@@ -161,9 +164,9 @@ def _check_layers(model: keras.Model, settings: Settings) -> None:
 
 @contextlib.contextmanager
 def _updating_at_once(model: keras.Model, idle: dict[int, tf.Variable]) -> Iterator[None]:
-    """The gradients that the compiled optimizer gets are those of a whole window.
+    """Makes each `apply` update, since its gradients are those of a whole window.
 
-    So their variables' accumulators are idle, and are put into `idle`.
+    The accumulators of their variables then have nothing to hold, and are put into `idle`.
     """
     if not is_wrapper(getattr(model, "optimizer", None)):
         yield
@@ -199,7 +202,7 @@ def _guarded_statistics(model: keras.Model) -> list[keras.Variable]:
 
 @contextlib.contextmanager
 def _dropping_statistics(model: keras.Model, accumulator: Accumulator) -> Iterator[None]:
-    """A window that is dropped for its gradient takes its moving statistics with it."""
+    """Puts the moving statistics back if the update is dropped for its gradient."""
     variables = _guarded_statistics(model)
     before = [tf.convert_to_tensor(variable) for variable in variables]
     skipped = tf.convert_to_tensor(accumulator.skipped) if variables else None

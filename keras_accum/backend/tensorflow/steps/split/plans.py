@@ -27,10 +27,12 @@ _SEED_DISTANCE = 1_000_003
 
 @dataclasses.dataclass(eq=False)
 class Plan:
-    """Attributes:
-    refused: What it does not assume.
-    function: What runs it, once that has been written.
-    relaxed: The plans that do without one more assumption.
+    """A program, and what is remembered for running it.
+
+    Attributes:
+        refused: What it does not assume.
+        function: What runs it, once that has been written.
+        relaxed: The plans that do without one more assumption.
     """
 
     traced: planning.Traced
@@ -41,9 +43,11 @@ class Plan:
 
 
 class Plans:
-    """Args:
-    numbers: Gives each plan a number of its own, which sets its random numbers apart.
-    is_eager: Whether the step's Python must run for each batch.
+    """Makes and remembers the plans of one step.
+
+    Args:
+        numbers: Gives each plan a number of its own, which sets its random numbers apart.
+        is_eager: Whether the step's Python must run for each batch.
 
     Attributes:
         obstacle: Why the step has no plan, if it has none.
@@ -58,7 +62,7 @@ class Plans:
         self.obstacle: errors.NoPlan | None = None
 
     def first(self, layout: Layout) -> Plan | None:
-        """The plan to try first on a batch."""
+        """Returns the plan to try first on a batch, or None if the step has none."""
         if self.obstacle:
             return None
         last = layout.plan and layout.plan()
@@ -76,7 +80,7 @@ class Plans:
         return plan
 
     def without(self, plan: Plan, assumption: Assumption, layout: Layout) -> Plan:
-        """The next plan to try, when a batch has broken an assumption."""
+        """Returns the next plan to try, after a batch has broken an assumption."""
         if assumption not in plan.relaxed:
             with distribute.scope(self._step.model.distribute_strategy):
                 # The step has run as the large batch's, so it cannot go over to the plain loop.

@@ -45,6 +45,8 @@ class _Reached(Exception):
 
 
 class Probe:
+    """Tells the user that a step has no plan, and whether that makes a difference."""
+
     def __init__(self, step: Step) -> None:
         self._step, self._model, self._settings = step, step.model, step.settings
         self._messages = step.messages
@@ -57,7 +59,7 @@ class Probe:
             self._data = batching.as_tensors(data)
 
     def tell(self, phase: str, obstacle: NoPlan, method: Run, batch: Batch, size: Any) -> None:
-        """After each step on the plain loop. Runs across replicas."""
+        """Gives the notice or the warning, once. It is called across replicas after each step."""
         if phase == "train" and self._is_done:
             return
         opening = causes.no_plan(phase, obstacle)
@@ -88,25 +90,23 @@ class Probe:
 
     def _warn(self, opening: str, size: int, has_two_readings: bool) -> None:
         if has_two_readings:
-            self._messages.warn(
-                Cause(
-                    f"{opening} That number, {size}, is also `micro_batch_size`, so it is taken for "
-                    "the rows of a micro-batch. But the reshape is valid on the whole batch too, and "
-                    "the two readings give different results. To have the large batch's, choose "
-                    "another `micro_batch_size`. If the number means the rows, write "
-                    "`keras.ops.shape(x)[0]`."
-                )
+            text = (
+                f"{opening} That number, {size}, is also `micro_batch_size`, so it is taken for "
+                "the rows of a micro-batch. But the reshape is valid on the whole batch too, and "
+                "the two readings give different results. To have the large batch's, choose "
+                "another `micro_batch_size`. If the number means the rows, write "
+                "`keras.ops.shape(x)[0]`."
             )
-        elif not self._messages.warned:
+        else:
             fix = "" if self._settings.whole_batch_loss else _WHOLE_BATCH_LOSS
-            self._messages.warn(
-                Cause(
-                    f"{opening} It runs as one loop over micro-batches, but a test shows that the "
-                    "model or its loss couples rows, so the update is not the large batch's. To give "
-                    "it a plan, take the number of rows from `keras.ops.shape(x)[0]`, and compile "
-                    f"without `run_eagerly`.{fix}"
-                )
+            text = (
+                f"{opening} It runs as one loop over micro-batches, but a test shows that the "
+                "model or its loss couples rows, so the update is not the large batch's. To give "
+                "it a plan, take the number of rows from `keras.ops.shape(x)[0]`, and compile "
+                f"without `run_eagerly`.{fix}"
             )
+        if has_two_readings or not self._messages.warned:
+            self._messages.warn(Cause(text))
 
     def _differs(self, method: Run, batch: Batch, size: int, has_two_readings: bool) -> bool:
         if not tf.executing_eagerly():
@@ -154,7 +154,7 @@ class Probe:
             yield lambda: not seeds.isdisjoint(map(id, written))
 
     def _inputs(self, method: Run, batch: Batch) -> Any:
-        """What the mixin's step gets of the first replica's share."""
+        """Returns what the mixin's step gets of the first replica's share."""
         data = batch.layout.signature.pack(batch.tensors)
 
         def stop(phase: str, run: Run, data: Any) -> None:
@@ -170,7 +170,7 @@ class Probe:
         raise _Unknown("the step did not call the mixin's")
 
     def _outcome(self, parts: Sequence[Any], whole: Any) -> list[list[np.ndarray]]:
-        """The gradient and the loss that the plain loop would make of these parts."""
+        """Returns the gradient and the loss that the plain loop would make of these parts."""
         with tf.GradientTape() as tape:
             passes = list(map(self._forward, parts))
             if self._settings.whole_batch_loss:
@@ -195,7 +195,7 @@ _WHOLE_BATCH_LOSS = " If only the loss couples rows, `whole_batch_loss=True` is 
 
 
 def _joined(passes: Sequence[Any], parts: Sequence[Any]) -> Any:
-    """The outputs and the added losses of several parts, as those of one batch."""
+    """Joins the outputs and the added losses of several parts, as if they were of one batch."""
     outputs, added = zip(*passes, strict=True)
     concat = lambda *leaves: tf.concat(leaves, 0)  # noqa: E731
     joined = batching.unpack(tf.nest.map_structure(concat, *map(batching.pack, outputs)))
@@ -209,7 +209,7 @@ def _joined(passes: Sequence[Any], parts: Sequence[Any]) -> Any:
 
 
 def _distance(ours: Sequence[Any], reference: Sequence[Any]) -> float:
-    """The larger of the gradient's and the loss's, each relative to the reference."""
+    """Returns the larger relative error, of the gradient or of the loss."""
 
     def norm(arrays: Any) -> float:
         return float(np.linalg.norm([np.linalg.norm(np.float64(array)) for array in arrays]))

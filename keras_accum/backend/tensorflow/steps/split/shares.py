@@ -32,19 +32,26 @@ class Layout:
 
 
 class Batch(NamedTuple):
+    """A batch as the flat list of tensors that a plan takes."""
+
     layout: Layout
     # Those of each replica in this process, one after the other.
     tensors: list[Any]
 
 
 class Reader:
+    """Flattens batches, and remembers what it has found out about each shape."""
+
     def __init__(self, strategy: distribute.Strategy) -> None:
         self._strategy = strategy
         self._is_alone = distribute.is_default(strategy)
         self._known: dict[tuple[Any, ...], Layout] = {}
 
     def read(self, data: Any, from_replicas: bool = False) -> Batch:
-        """What comes `from_replicas` is their shares, even if all have passed the same."""
+        """Flattens one batch.
+
+        Data that comes `from_replicas` is their shares, even if all of them have passed the same.
+        """
         own = [data] if self._is_alone else self._shares(data, from_replicas)
         leaves = [leaf for share in own for leaf in tf.nest.flatten(share)]
         if not all(isinstance(leaf, batching.TENSORS) for leaf in leaves):
@@ -78,7 +85,7 @@ class Reader:
         return [batching.slice_rows(data, *edges[i : i + 2]) for i in range(count)]
 
     def _with_other_workers(self, own: Sequence[Any], tensors: Sequence[Any]) -> Sequence[Any]:
-        """All workers must make the same plan, so they tell each other their shapes."""
+        """Returns the shapes of all workers' shares, so that all of them make the same plan."""
         if not distribute.has_workers(self._strategy):
             return own
         dims = [-1 if dim is None else dim for tensor in tensors for dim in tensor.shape]
@@ -132,7 +139,7 @@ def _is_alike(structure: Any, data: Any, is_all_tensors: bool) -> bool:
 
 
 def own_rows(outputs: Any, data: Any) -> Any:
-    """On a replica, its part of outputs that cover all replicas' rows."""
+    """Returns this replica's part of outputs that cover the rows of all replicas."""
     if distribute.replicas() == 1:
         return outputs
     rows = batching.count_rows(data)

@@ -1,4 +1,4 @@
-"""Split: `fit` feeds the large batch, and one step cuts it up and updates."""
+"""Runs each batch on a plan, on another if that fails, or on the plain loop."""
 
 import collections
 import functools
@@ -31,6 +31,8 @@ from keras_accum.window.variables import as_int
 
 
 class Split(Step):
+    """The mode of `micro_batch_size`."""
+
     def __init__(self, model: keras.Model, settings: Settings) -> None:
         super().__init__(model, settings)
         is_auto = settings.micro_batch_size == "auto"
@@ -77,7 +79,7 @@ class Split(Step):
         return from_iterator
 
     def run(self, phase: str, method: Run, data: Any) -> Any:
-        """For a step that is called by hand."""
+        """Runs a step that the user has called by hand."""
         data = batching.as_tensors(data)
         distribute.once(self._apply_open_window, phase)
         if not tf.executing_eagerly():
@@ -94,7 +96,7 @@ class Split(Step):
         return result
 
     def _apply_open_window(self, phase: str) -> None:
-        """One that was loaded from another mode. The plan's sums need its room."""
+        """Applies a window that was loaded from another mode, since the plan needs its buffers."""
         if phase != "train" or not (accumulator := self.accumulator):
             return
         if not tf.executing_eagerly():
@@ -160,7 +162,7 @@ class _Batches:
         self._reader = shares.Reader(self.model.distribute_strategy)
 
     def run(self, data: Any) -> Any:
-        """Eagerly, across replicas."""
+        """Runs one batch. It is called eagerly, across replicas."""
         batch = self._reader.read(data)
         if plan := self._plans.first(batch.layout):
             return self._on_plans(plan, batch)
@@ -207,7 +209,7 @@ class _Batches:
         return plan.function(*batch.tensors, *[tf.constant(rows)] if self.step.auto else [])
 
     def _function(self, program: Program) -> Any:
-        """One for any number of rows, and under "auto" for any size of micro-batch."""
+        """Emits one function for any number of rows, and under "auto" for any size."""
 
         def step(*tensors: Any) -> Any:
             return self._emit(program, tensors, tensors[-1] if self.step.auto else self.step.size)
@@ -257,7 +259,7 @@ class _Batches:
             )
 
     def on_replica(self, data: Any) -> Any:
-        """Within the caller's own `tf.function` or `strategy.run`."""
+        """Runs one batch within the caller's own `tf.function` or `strategy.run`."""
 
         def across_replicas(data: Any) -> Any:
             batch = self._reader.read(data, from_replicas=True)

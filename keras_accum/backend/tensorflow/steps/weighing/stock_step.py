@@ -1,4 +1,4 @@
-"""The way from a tape into the window, for Keras's own step on one micro-batch."""
+"""Does the work of Keras's own `train_step` on one micro-batch, and adds it to the window."""
 
 import contextlib
 import dataclasses
@@ -53,6 +53,8 @@ class Backward:
 
 
 class StockStep:
+    """The forward pass, the loss, the backward pass and the metrics of one micro-batch."""
+
     def __init__(self, model: keras.Model, messages: Messages) -> None:
         self.model, self.messages, self.optimizer = model, messages, model.optimizer
         self.accumulator = accumulator_of(model.optimizer)
@@ -102,7 +104,7 @@ class StockStep:
         self.norms = list(dict.fromkeys(call.layer for call in forward_calls))
 
     def seed(self, loss: tf.Tensor, divisor: Any = None) -> tf.Tensor:
-        """The gradient to start from at `loss`. `taped` undoes the loss scale in it."""
+        """Returns the gradient to start from at `loss`. `taped` undoes the loss scale in it."""
         scale = self.accumulator.loss_scale
         seed = tf.cast(scale.value() if scale.enabled else 1.0, loss.dtype)
         return seed if divisor is None else seed / tf.cast(divisor, loss.dtype)
@@ -158,18 +160,18 @@ class StockStep:
         return self.model.get_metrics_result()
 
     def _metrics_are_stock(self) -> bool:
-        """A custom `compute_metrics` may return more, or meet other replicas."""
+        """Whether the metrics may be skipped. A custom `compute_metrics` may meet replicas."""
         is_stock = type(self.model).compute_metrics is keras.Model.compute_metrics
         return is_stock and all(getattr(metric, "built", True) for metric in self.model.metrics)
 
     def with_losses(self, logs: Any) -> Any:
-        """The metrics' logs, with the losses as they are after the window has had them."""
+        """Returns the metrics' logs, with the losses as they are after the window has had them."""
         if not logs or type(self.model).compute_metrics is keras.Model.compute_metrics:
             return self.model.get_metrics_result()
         return {**logs, **{k: v for k, v in self.log.results().items() if k in logs}}
 
     def check_gradients(self) -> None:
-        """Keras's own warning, or error, about variables that the loss does not reach."""
+        """Gives Keras's own warning, or error, about variables that the loss does not reach."""
         variables = self.model.trainable_weights
         if variables:
             marks = [i if i in self.added else None for i in self.accumulator.indices(variables)]

@@ -23,6 +23,8 @@ _COUPLING_LOSSES = tuple(getattr(keras.losses, n) for n in ("Circle",) if hasatt
 
 @dataclasses.dataclass
 class Term:
+    """One part of a loss, what it was averaged over (its `basis`), and the count of those."""
+
     value: tf.Tensor
     basis: Hashable
     count: tf.Tensor
@@ -46,7 +48,7 @@ class Added(NamedTuple):
 
 
 def added_losses(root: keras.Layer) -> list[Added]:
-    """What the last call of `root` added. A scalar counts as a mean over rows."""
+    """Returns what the last call of `root` added. A scalar counts as a mean over rows."""
     return [
         Added(layer, value, bool(value.shape.rank) or _sums_activity(layer))
         for layer in keras_internals.all_layers(root)
@@ -63,7 +65,7 @@ def restore_added_losses(model: keras.Model, added: Sequence[Added]) -> None:
 
 
 def keeping_added_losses(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
-    """Replicas share the layers' lists, and take turns where a synchronised layer waits."""
+    """Keeps this replica's added losses while others run, since they share the layers' lists."""
 
     def meet(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         own = added_losses(model)
@@ -119,7 +121,7 @@ class Loss:
         return {term.basis for term in (self.main, *self.terms)} - {ONCE}
 
     def weighted(self, base: Any, coefficients: Sequence[Any]) -> tf.Tensor:
-        """`base * total`, except that terms with a coefficient of their own get that instead."""
+        """Returns `base * total`, except that a term with a coefficient of its own gets that."""
         base = tf.cast(base, self.total.dtype)
         result = base * self.total
         special = [
@@ -135,7 +137,7 @@ class Loss:
         return result
 
     def rebase(self, basis: Hashable, count: Any) -> None:
-        """For a loss that is known to be averaged over one thing, whatever its terms suggest."""
+        """Takes the whole loss for a mean over one thing, whatever its terms suggest."""
         self.main = self.rest = Term(self.total, basis, tf.cast(count, "float64"))
         self.terms = self._regularizers
 
@@ -229,7 +231,7 @@ class Measure:
     def _divisor(
         self, loss: keras.Loss, values: tf.Tensor, masks: list[Any], sample_weight: Any
     ) -> tuple[Hashable, tf.Tensor]:
-        """The basis and the count of one call of a Keras loss."""
+        """Returns the basis and the count of one call of a Keras loss."""
         if loss.reduction in ("sum", "none", None):
             return SUM, self.rows
         if values.shape.rank == 0:

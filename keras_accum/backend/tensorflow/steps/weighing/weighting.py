@@ -24,7 +24,7 @@ class Contribution(NamedTuple):
 def by_main_term(
     loss: Loss, once: tf.Tensor, parts: tf.Tensor, summed: bool = False
 ) -> Contribution:
-    """One weight for the micro-batch. Exact if all terms share a basis.
+    """Gives the micro-batch one weight, which is exact if all terms share a basis.
 
     Args:
         loss: The micro-batch's loss.
@@ -47,12 +47,12 @@ def by_main_term(
 
 
 def counts(loss: Loss) -> tf.Tensor:
-    """What `by_totals` needs summed over the window."""
+    """Returns the counts that `by_totals` needs summed over the window."""
     return tf.stack([term.count for term in (loss.rest, *loss.terms)])
 
 
 def by_totals(loss: Loss, once: tf.Tensor, totals: tf.Tensor) -> Contribution:
-    """One weight for each term, from the window's totals. Always exact."""
+    """Gives each term a weight of its own, from the window's totals. That is always exact."""
     shares = tf.unstack(tf.math.divide_no_nan(counts(loss), totals))
     by_basis: dict[Any, Any] = {SUM: 1.0, ONCE: once}
     base, *coefficients = (

@@ -1,0 +1,35 @@
+"""Chooses among the combinations of a test's parameters, since their product is too slow to run.
+
+`make test` runs each value of each parameter at least once. With `make test-slow`, each pair of
+values has run.
+"""
+
+import itertools
+
+
+def _values(item):
+    """One key for each `parametrize` and each parametrised fixture of the test."""
+    params = dict(item.callspec.params)
+    keys = []
+    for mark in item.iter_markers("parametrize"):
+        names = mark.args[0]
+        names = [name.strip() for name in names.split(",")] if isinstance(names, str) else names
+        keys.append(tuple((name, id(params.pop(name))) for name in names))
+    return keys + [(name, id(value)) for name, value in params.items()]
+
+
+def cover(items, together, chosen=()):
+    """Returns `chosen` and a few more items, which have all sets of so many values among them."""
+    sets = {}
+    for item in items:
+        values = _values(item)
+        sets[item] = set(itertools.combinations(values, min(together, len(values))))
+    chosen, uses = list(chosen), []
+    missing = set().union(*sets.values()).difference(*(sets[item] for item in chosen))
+    while missing:
+        # Among equals, values take turns, so that no value of a short list is favoured.
+        best = max(items, key=lambda i: (len(sets[i] & missing), -sum(map(uses.count, _values(i)))))
+        chosen.append(best)
+        uses += _values(best)
+        missing -= sets[best]
+    return chosen
