@@ -9,10 +9,11 @@ from reference import TESTS, run_python
 import keras_accum
 
 PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").glob("*.md"))]
+INTERNALS = TESTS.parent / "docs" / "internals.md"
 
 # In a process of its own, because the pages make strategies and set global policies.
 RUNNER = r"""
-import pathlib, re, sys
+import contextlib, io, pathlib, re, sys
 import keras, numpy as np, tensorflow as tf
 import keras_accum
 
@@ -25,15 +26,21 @@ given = dict(globals())
 for page in sys.argv[1:]:
     keras.config.set_dtype_policy("float32")
     names = {**given, "model": make_model()}
-    for block in re.findall(r"```python\n(.*?)```", pathlib.Path(page).read_text(), re.S):
-        exec(compile(block, page, "exec"), names)
+    pattern = r"```python\n(.*?)```(?:\n\n```output\n(.*?)```)?"
+    for block, shown in re.findall(pattern, pathlib.Path(page).read_text(), re.S):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            exec(compile(block, page, "exec"), names)
+        assert not shown or printed.getvalue() == shown, printed.getvalue()
         print("Ran a block.")
 """
 
 
-def test_code_blocks_run(tmp_path):
-    blocks = sum(page.read_text().count("```python") for page in PAGES)
-    assert run_python("-c", RUNNER, *PAGES, cwd=tmp_path).count("Ran a block.") == blocks > 0
+@pytest.mark.parametrize(
+    "pages", [[PAGES[0], INTERNALS], pytest.param(PAGES[1:], marks=pytest.mark.slow)]
+)
+def test_code_blocks_run_and_print_what_the_page_shows(pages, tmp_path):
+    blocks = sum(page.read_text().count("```python") for page in pages)
+    assert run_python("-c", RUNNER, *pages, cwd=tmp_path).count("Ran a block.") == blocks > 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

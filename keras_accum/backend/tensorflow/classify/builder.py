@@ -4,12 +4,15 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import logging
+import traceback
 from collections.abc import Callable, Container, Hashable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
+from keras_accum._support import messages
 from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.graph import places
 from keras_accum.backend.tensorflow.graph.totals import Reduced
@@ -21,6 +24,7 @@ from keras_accum.plan.nodes import Branch, Kind, Node, Port
 from keras_accum.plan.report import Reason
 
 T = TypeVar("T")
+_NO_ATTEMPT = "it has no rule, or its rule did not try to cut it"
 
 
 class Fork(NamedTuple):
@@ -78,6 +82,8 @@ class Builder:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._memories: dict[type, Any] = {}
+        # For each op, the line at which its rule last gave up. It is kept only for debugging.
+        self._gave_up: dict[tf.Operation, traceback.FrameSummary] = {}
         self.nodes: list[Node] = []
         self.roots: list[Node] = []
         self.notes: list[Note] = []
@@ -101,7 +107,9 @@ class Builder:
         lengths, changes, origin = list(map(len, lists)), len(self._undo), self.origin
         try:
             yield
-        except Exception:
+        except Exception as error:
+            if messages.logger.isEnabledFor(logging.DEBUG):
+                self._gave_up[origin] = traceback.extract_tb(error.__traceback__)[-1]
             while len(self._undo) > changes:
                 self._undo.pop()()
             for own, length in zip(lists, lengths, strict=True):
@@ -216,7 +224,12 @@ class Builder:
         return made
 
     def note(self, kind: Reason, port: Port, values: Sequence[Value] = ()) -> None:
+        """Notes what to tell the user of the present op, if a plan turns out to need this node."""
         self.notes.append(Note(kind, port.node, self.origin, values))
+        if kind == Reason.WHOLE and self.origin is not None:
+            line = self._gave_up.get(self.origin)
+            why = f"`{line.name}` gave up at {line.filename}:{line.lineno}" if line else _NO_ATTEMPT
+            messages.logger.debug("`%s` runs whole: %s.", self.origin.name, why)
 
     @contextlib.contextmanager
     def within(self, forks: tuple[Fork, ...]) -> Iterator[None]:

@@ -140,7 +140,7 @@ def _branches(
         def run() -> Any:
             own, token = function()
             stand_ins = ((i, key) for i, key in enumerate(keys) if i not in own)
-            own |= {i: known[key] if key in known else _empty(like[i]) for i, key in stand_ins}
+            own |= {i: known[key] if key in known else _stand_in(like[i]) for i, key in stand_ins}
             return [own[i] for i in range(len(keys))], token
 
         return run
@@ -152,10 +152,11 @@ def _branches(
     return token
 
 
-def _empty(like: tf.Tensor) -> tf.Tensor:
+def _stand_in(like: tf.Tensor) -> tf.Tensor:
     if like.dtype == tf.variant:
         return tf.raw_ops.OptionalNone()
     if like.dtype == tf.resource:
         return tf.raw_ops.FakeParam(dtype=like.dtype, shape=())
-    shape = [] if like.shape.rank is None else [dim or 0 for dim in like.shape]
+    # XLA takes an axis that differs between branches for dynamic, and cannot squeeze such a one.
+    shape = [] if like.shape.rank is None else [1 if dim is None else dim for dim in like.shape]
     return tf.zeros(shape, like.dtype)

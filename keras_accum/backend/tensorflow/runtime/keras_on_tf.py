@@ -24,14 +24,14 @@ def strategy_of_optimizer(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
 
 
 def slot(optimizer: keras.Optimizer, name: str, variable: Any) -> tf.Variable:
-    """Returns a stock optimizer's "momentums", "velocities" or "average_gradients" for a variable."""
+    """Returns a variable's slot in a stock optimizer, such as its "momentums"."""
     slots = getattr(optimizer, name if hasattr(optimizer, name) else f"_{name}")
     return tf_variable(slots[optimizer._get_variable_index(variable)])
 
 
 @functools.cache
 def activity_losses_are_sums() -> bool:
-    """Whether this Keras does not divide activity regularisers by the rows, as older ones."""
+    """Whether an activity regulariser sums over rows, as in older versions of Keras."""
     with tf.init_scope():
         layer = keras.layers.Identity(
             activity_regularizer=keras.regularizers.L1(1.0), dtype="float32", name="probe"

@@ -175,3 +175,25 @@ def test_every_loop_and_replica_sees_the_same_draw(draw, shape, strategy):
     np.testing.assert_allclose(second, first + np.mean(first), rtol=1e-5)
     assert len(np.unique(first, axis=0)) == (1 if shape == "[4]" else len(x))
     assert not np.allclose(planned.run([x])[0], first)
+
+
+def test_a_branch_under_xla_hands_its_gradient_an_axis_of_length_one():
+    """Its length is unknown in the trace, so the other branches need a stand-in for it."""
+    kernel, scale = tf.Variable([[0.3]]), tf.Variable(0.7)
+
+    def gradients(x):
+        rows = tf.shape(x)[0]
+        with tf.GradientTape() as tape:
+            h = tf.tile(tf.tanh(x @ kernel), [rows, 1])
+            h = tf.switch_case(rows % 3, [lambda: tf.sin(h * scale), lambda: h * 0.5, lambda: h])
+            loss = tf.reduce_sum(tf.sin(h))
+        return tape.gradient(loss, [scale, kernel])
+
+    assert check(gradients, expressions.inputs(9)["x"][:, :1], size=2, xla=True).program.is_compiled
+
+
+def test_the_debug_log_says_why_an_op_runs_whole(caplog):
+    with caplog.at_level("DEBUG", "keras_accum"):
+        Planned(lambda x: (tf.cumsum(x), tf.linalg.tensor_diag(x)), [expressions.inputs()["v"]])
+    assert "`Cumsum` runs whole: `_rows` gave up at" in caplog.text
+    assert "`Diag` runs whole: it has no rule" in caplog.text

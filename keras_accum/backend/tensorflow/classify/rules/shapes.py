@@ -127,7 +127,7 @@ def _on_int32(call: Call) -> Any:
 
 
 def resolved(call: Call, shape: Sequence[Dim] | None, target: Sequence[Dim]) -> list[Any]:
-    """Returns the shape that a reshape gives. A number that is no size may turn out to be the -1."""
+    """Returns the shape that a reshape gives. A number that is no size may be the -1."""
     if -1 not in target:
         return [dim if all(s.is_size for s in sizes.symbols_of([dim])) else None for dim in target]
     rest = None
@@ -142,7 +142,7 @@ def resolved(call: Call, shape: Sequence[Dim] | None, target: Sequence[Dim]) -> 
 def _rows_after_reshape(
     call: Call, value: Value, target: list[Dim], shape: list[Any]
 ) -> tuple[int, Dim, Port | None]:
-    """Finds the rows in the result. They stay apart if the axes ahead of them hold as much."""
+    """Finds the rows in the result. The axes ahead of them must keep their total size."""
     cut, parts = value.axis, sizes.parts_of(value.rows) or ()
     assert cut is not None
     growing = [i for i, dim in enumerate(target) if sizes.grows(dim)]
