@@ -73,13 +73,15 @@ SAVED = [
 PENDING = {"wrapper": 2, "functional": 2, "norm": 2, "own_across": 2, "budget": 2}
 
 
+@pytest.mark.parametrize("form", [*FORMS, PICKLE])
 @pytest.mark.parametrize(("release", "kind"), SAVED)
-def test_files_that_a_release_saved(release, kind):
+def test_files_that_a_release_saved(release, kind, form):
     folder = TESTS / "saved" / release / kind
-    for form in FORMS if release == "format_1" else (*FORMS, PICKLE):
-        model = load(kind, folder / form)
-        assert int(model.optimizer.pending_steps) == PENDING.get(kind, 0), form
-        assert_close(go_on(model), arrays(folder / "finished.npz"), 1e-4)
+    if (release, form) == ("format_1", PICKLE):
+        pytest.skip("No pickle was kept of the first release.")
+    model = load(kind, folder / form)
+    assert int(model.optimizer.pending_steps) == PENDING.get(kind, 0)
+    assert_close(go_on(model), arrays(folder / "finished.npz"), 1e-4)
 
 
 @pytest.mark.parametrize(("release", "kind"), SAVED)

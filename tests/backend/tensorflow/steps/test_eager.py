@@ -48,9 +48,9 @@ def programs(monkeypatch):
     """Weak references to the traces of all plans that are made."""
     made, make = [], scheduler.make_program
 
-    def noting(model, function, *args):
-        made.append(weakref.ref(function.graph))
-        return make(model, function, *args)
+    def noting(step, *args):
+        made.append(weakref.ref(step.function.graph))
+        return make(step, *args)
 
     monkeypatch.setattr(scheduler, "make_program", noting)
     return made

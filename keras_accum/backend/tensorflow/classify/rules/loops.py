@@ -251,8 +251,8 @@ class _Proof:
         if index in self.sums:
             return call.total([port], value.shape, output=index)
         if value.dtype == tf.variant:
-            value = Value(value.dtype, (), inside=port, source=call)
-            return call.bound(value.knowing(Items.of(value)), node.inputs)
+            filled = Value(value.dtype, (), inside=port, source=call).knowing(Items.of(value))
+            return call.bound(filled, node.inputs)
         shape = refined(
             value.shape and containers.outside(call, value.shape),
             call.op.outputs[index],
