@@ -22,7 +22,8 @@ test-slow: $(VENV)/extra-test $(VENV)/extra-examples $(VENV)/extra-benchmark
 # The comparisons with plain Keras, on this machine's GPUs. One GPU is divided into two.
 test-gpu: $(VENV)/extra-test
 	KERAS_ACCUM_TEST_GPU=1 $(VENV)/bin/python -m pytest -m "not hub" \
-		$(foreach name,models split exact across optimizer precision,tests/test_$(name).py)
+		tests/end_to_end/test_models.py tests/test_optimizer.py tests/window/test_precision.py \
+		$(foreach name,split exact across,tests/backend/tensorflow/steps/test_$(name).py)
 
 lint: $(VENV)/extra-lint
 	$(VENV)/bin/ruff check .

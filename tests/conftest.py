@@ -64,7 +64,7 @@ def pytest_collection_modifyitems(config, items):
         return
     left_out = set()
     for own in by_test.values():
-        quick = covering.cover([item for item in own if not item.get_closest_marker("slow")], 1)
+        quick = covering.sample([item for item in own if not item.get_closest_marker("slow")])
         left_out |= set(own) - set(covering.cover(own, 2, quick))
         for item in set(own) - set(quick):
             item.add_marker("slow")

@@ -16,6 +16,8 @@ from keras_accum import (
     with_accumulation,
 )
 
+pytestmark = pytest.mark.each_value
+
 BAD_COUNTS = [0, -1, 2.5, True, "4"]
 
 

@@ -44,6 +44,7 @@ def plan_of(model):
 
 
 @pytest.mark.parametrize("cls", each(ALL))
+@pytest.mark.each_value
 def test_on_one_device(cls):
     model = fitted(cls, micro_batch_size=3)
     assert_same_model(model, reference_of(cls))

@@ -16,6 +16,8 @@ from keras_accum.plan import schedule
 from keras_accum.plan.check import BrokenPlan, check
 from keras_accum.plan.nodes import Branch, Kind, Loop, Node, Port
 
+pytestmark = pytest.mark.each_value
+
 
 class Sample:
     """`w += sum(noise * (h - sum(h)))`, where `h` is made from `w`. That takes two loops."""

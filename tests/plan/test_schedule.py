@@ -12,6 +12,8 @@ from keras_accum.plan import keeping, schedule
 from keras_accum.plan.check import check
 from keras_accum.plan.nodes import Kind, Node, Port
 
+pytestmark = pytest.mark.each_value
+
 
 class Graph(list):
     def add(self, kind, *parents, **fields):

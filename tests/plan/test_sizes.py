@@ -4,11 +4,14 @@ import functools
 import math
 import operator
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_accum.plan import sizes
 from keras_accum.plan.sizes import Part, RowGroup, Size, Symbol
+
+pytestmark = pytest.mark.each_value
 
 BATCH = RowGroup(None, grows=True, least=1, count=None, offset=None)
 SELECTION = RowGroup(None, grows=True, count=None, offset=None)

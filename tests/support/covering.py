@@ -1,10 +1,11 @@
 """Chooses among the combinations of a test's parameters, since their product is too slow to run.
 
-`make test` runs each value of each parameter at least once. With `make test-slow`, each pair of
-values has run.
+`make test` runs one case of each test, or each value of each parameter if the test is marked
+`each_value`. With `make test-slow`, each pair of values has run.
 """
 
 import itertools
+import zlib
 
 
 def _values(item):
@@ -33,3 +34,10 @@ def cover(items, together, chosen=()):
         uses += _values(best)
         missing -= sets[best]
     return chosen
+
+
+def sample(items):
+    """The cases for `make test`. The name picks one, so that the tests differ in their choice."""
+    if not items or items[0].get_closest_marker("each_value"):
+        return cover(items, 1)
+    return [items[zlib.crc32(items[0].originalname.encode()) % len(items)]]

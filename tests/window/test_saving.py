@@ -41,6 +41,7 @@ def arrays(path):
         return list(file.values())
 
 
+@pytest.mark.slow
 def test_a_fresh_process_goes_on_as_the_unbroken_run(tmp_path):
     expected = {kind: run_and_save(make(kind), tmp_path / kind) for kind in KINDS}
     run_python(resumable.__file__, tmp_path, *KINDS)
@@ -75,6 +76,7 @@ PENDING = {"wrapper": 2, "functional": 2, "norm": 2, "own_across": 2, "budget": 
 
 @pytest.mark.parametrize("form", [*FORMS, PICKLE])
 @pytest.mark.parametrize(("release", "kind"), SAVED)
+@pytest.mark.each_value
 def test_files_that_a_release_saved(release, kind, form):
     folder = TESTS / "saved" / release / kind
     if (release, form) == ("format_1", PICKLE):
@@ -85,6 +87,7 @@ def test_files_that_a_release_saved(release, kind, form):
 
 
 @pytest.mark.parametrize(("release", "kind"), SAVED)
+@pytest.mark.each_value
 def test_checkpoints_that_a_release_saved_are_used_up(release, kind):
     model, path = make(kind), TESTS / "saved" / release / kind / "checkpoint"
     status = tf.train.Checkpoint(model=model).read(str(path))
@@ -219,6 +222,7 @@ model.train_on_batch(x, x[:, :2])
 """
 
 
+@pytest.mark.slow
 def test_plain_and_exported_files_open_without_the_library(tmp_path):
     model = half_way(make("functional", keras.optimizers.Adam))
     without_accumulation(model).save(tmp_path / "plain.keras")

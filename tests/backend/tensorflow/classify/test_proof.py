@@ -115,6 +115,7 @@ FORMULAS = {
 
 @pytest.mark.parametrize("name", FORMULAS)
 @pytest.mark.slow_on_two
+@pytest.mark.each_value
 def test_awkward_values(name, strategy):
     cls = stepping(FORMULAS[name])
     assert_same_model(fitted(cls, strategy=strategy, micro_batch_size=3), fitted(cls))

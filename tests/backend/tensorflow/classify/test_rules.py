@@ -37,11 +37,13 @@ def check_cases(group, rows=(7,), whole=(), **options):
 
 
 @pytest.mark.parametrize("group", in_groups(cases.ROW_WISE, 9))
+@pytest.mark.each_value
 def test_what_treats_rows_apart_stays_in_micro_batches(group):
     expressions.check_awkward(*check_cases(group, rows=(7, 1, 2, 40)))
 
 
 @pytest.mark.parametrize("group", in_groups(cases.MIXING, 9))
+@pytest.mark.each_value
 def test_what_mixes_rows_is_exact(group):
     expressions.check_awkward(*check_cases(group, rows=(7, 1, 2), whole=None))
 
@@ -137,6 +139,7 @@ def test_an_op_without_a_rule_runs_whole(monkeypatch):
         ("tf.tanh(x * w(4) - tf.reduce_mean(x * w(4), 0))", 3),
     ],
 )
+@pytest.mark.each_value
 def test_the_fewest_loops(case, loops):
     assert check_cases([case])[0].loops == loops
 

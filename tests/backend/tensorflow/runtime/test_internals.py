@@ -18,6 +18,8 @@ from keras_accum._support import keras_internals
 from keras_accum._support.hooks import intercept
 from keras_accum.backend.tensorflow.runtime import distribute, keras_on_tf, tf_internals
 
+pytestmark = pytest.mark.each_value
+
 
 def ids(items):
     return [id(item) for item in items]

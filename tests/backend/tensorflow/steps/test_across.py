@@ -262,6 +262,7 @@ def faults(*rows):
         (models.Texts, "padding", "GlobalAveragePooling1D"),
     ),
 )
+@pytest.mark.each_value
 def test_a_window_that_can_differ_is_told_once_with_its_line(cls, words, source):
     _, said = diagnosis(cls)
     assert len(set(said)) == len(said)

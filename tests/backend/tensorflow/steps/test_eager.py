@@ -96,6 +96,7 @@ def test_a_first_batch_that_builds_the_layers_counts_once():
     assert model.batches == 1
 
 
+@pytest.mark.slow
 def test_old_traces_are_freed(programs):
     model = fitted(Changing, sizes=(1,) * 14, micro_batch_size=2)
     gc.collect()

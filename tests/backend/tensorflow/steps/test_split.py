@@ -311,6 +311,7 @@ def test_auto_leaves_no_trace_of_failed_tries(lazy, capsys, strategy):
     assert_close(auto.history.history.values(), fixed.history.history.values())
 
 
+@pytest.mark.slow
 def test_auto_loses_no_batch_when_a_longer_one_fails_later():
     def make():
         return keras.Sequential([keras.Input((4,)), Hungry(5), layers.Dense(2)])
@@ -339,6 +340,7 @@ def test_auto_also_serves_evaluate_and_predict():
         assert model.micro_batch_size == 6
 
 
+@pytest.mark.slow
 def test_auto_says_when_one_row_does_not_fit():
     model = with_accumulation(hungry(0))
     model.compile("sgd", "mse", micro_batch_size="auto")
