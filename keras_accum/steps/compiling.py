@@ -36,7 +36,7 @@ def wrap(model: keras.Model, optimizer: Any, settings: Settings) -> Any:
 
 
 def make_step(model: keras.Model, settings: Settings, auto_scale_loss: bool = True) -> Step | None:
-    """Checks the model and hands its wrappers what they need. None if nothing accumulates."""
+    """Returns the step, if anything accumulates, and hands the wrappers what they need."""
     optimizer: Any = getattr(model, "optimizer", None)
     is_wrapped, is_own = isinstance(optimizer, AccumulatingOptimizer), has_own_step(model)
     if not (is_wrapped or settings.size_option or (is_own and wrappers(model, nested=False))):

@@ -196,7 +196,7 @@ class Accumulator(abc.ABC):
         return added
 
     def count_step(self, added: Collection[int]) -> None:
-        """Runs across replicas, once for each step."""
+        """Counts one step, and the variables that had a gradient. It runs across replicas."""
         marks = np.isin(np.arange(len(self.targets)), list(added)).astype("int64")
         self.runtime.increase(self.window.seen, marks)
         self.runtime.increase(self.window.pending, 1)
@@ -227,7 +227,7 @@ class Accumulator(abc.ABC):
     # Updating
 
     def close(self, certain: Collection[int]) -> None:
-        """Updates and clears the window. Runs across replicas.
+        """Updates and clears the window. It runs across replicas.
 
         Args:
             certain: The variables that are known to have had a gradient. Other traces of the
@@ -318,7 +318,6 @@ class Accumulator(abc.ABC):
         skip = ops.cast(~finite, "int64")
         self.skipped.assign_add(skip)
         streak = self.skip_streak.assign((self.skip_streak + 1) * skip)
-
         self._watch_streak(streak)
 
     @abc.abstractmethod

@@ -23,7 +23,7 @@ from reference import (
 )
 
 from keras_accum import AccumulatingOptimizer, AccumulationMixin, verify, with_accumulation
-from keras_accum.backend.tensorflow.classify import rules
+from keras_accum.backend.tensorflow.classify import rule_table
 
 ACROSS, SPLIT = {"accumulation_steps": 4}, {"micro_batch_size": 4}
 CROSSENTROPY = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)
@@ -183,7 +183,7 @@ def test_any_step(cls, cause):
 
 
 def test_it_checks_the_plan_itself(monkeypatch):
-    monkeypatch.setitem(rules.RULES, "Cumsum", rules.RULES["Tanh"])
+    monkeypatch.setitem(rule_table.RULES, "Cumsum", rule_table.RULES["Tanh"])
     cumulative = layers.Lambda(lambda x: tf.cumsum(x), lambda shape: shape)
     assert not verify(compiled(keras.Sequential([mlp(), cumulative]), **SPLIT), *regression())
 

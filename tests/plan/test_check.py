@@ -9,7 +9,7 @@ from planning import check as check_against_itself
 from reference import assert_same, assert_same_model, fitted, regression, state_of
 
 from keras_accum import with_accumulation
-from keras_accum.backend.tensorflow.classify import rules
+from keras_accum.backend.tensorflow.classify import rule_table
 from keras_accum.backend.tensorflow.graph.totals import Reduced
 from keras_accum.backend.tensorflow.steps.across import scaling
 from keras_accum.plan import schedule
@@ -110,7 +110,7 @@ def test_a_rule_that_raises_leaves_nothing_behind(monkeypatch, caplog):
         call.views.whole(call.inputs[0])
         raise IndexError
 
-    monkeypatch.setitem(rules.RULES, "Tanh", faulty)
+    monkeypatch.setitem(rule_table.RULES, "Tanh", faulty)
     planned = check_against_itself(lambda x: tf.tanh(tf.tanh(tf.sin(x))), regression()[0])
     assert "Tanh" in planned.whole
     assert caplog.text.count("The rule for `Tanh` failed") == 1 and "IndexError" in caplog.text

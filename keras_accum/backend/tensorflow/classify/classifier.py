@@ -12,10 +12,11 @@ import tensorflow as tf
 
 from keras_accum._support import messages
 from keras_accum._support.graphs import reach
-from keras_accum.backend.tensorflow.classify import inputs, rules
+from keras_accum.backend.tensorflow.classify import inputs, rule_table
 from keras_accum.backend.tensorflow.classify.builder import Builder, Note, Target
 from keras_accum.backend.tensorflow.classify.call import Call, Scope
 from keras_accum.backend.tensorflow.classify.fold import fold
+from keras_accum.backend.tensorflow.classify.rules import blocks
 from keras_accum.backend.tensorflow.classify.state import State
 from keras_accum.backend.tensorflow.classify.values import TracedOp, Value, as_numbers
 from keras_accum.backend.tensorflow.classify.views import Views
@@ -101,9 +102,7 @@ class _Classifier:
             for op in _in_order(graph):
                 if not (op.outputs and id(op.outputs[0]) in values):
                     self.builder.origin = op
-                    is_in_block = op in openings and rules.blocks.has_rows(
-                        self.builder, openings[op]
-                    )
+                    is_in_block = op in openings and blocks.has_rows(self.builder, openings[op])
                     given = [values[id(tensor)] for tensor in op.inputs]
                     results = self._classify(op, given, in_block if is_in_block else outer)
                     values.update(zip(map(id, op.outputs), results, strict=True))
@@ -172,7 +171,7 @@ class _Classifier:
 
 
 def _by_rule(call: Call) -> list[Value]:
-    return rules.blocks.marker(call) or fold(call) or rules.find(call.op)(call)
+    return blocks.marker(call) or fold(call) or rule_table.find(call.op)(call)
 
 
 def _has_place(op: tf.Operation) -> bool:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from planning import Planned, assert_alike, check, tensors
 from reference import OLDEST_KERAS, TESTS
 
-from keras_accum.backend.tensorflow.classify import rules
+from keras_accum.backend.tensorflow.classify import rule_table
 from keras_accum.backend.tensorflow.trace.signature import Signature
 
 slow = pytest.mark.slow
@@ -116,17 +116,17 @@ def test_the_metrics_of_keras(group, weights):
 
 
 def test_each_rule_is_for_an_op_that_exists():
-    missing = {kind for kind in rules.RULES if not hasattr(tf.raw_ops, kind)}
+    missing = {kind for kind in rule_table.RULES if not hasattr(tf.raw_ops, kind)}
     assert missing == {"XlaDynamicUpdateSlice"}  # It has no public function.
 
 
 def test_an_op_of_xla_without_a_rule_is_not_trusted(monkeypatch):
-    monkeypatch.delitem(rules.RULES, "XlaDynamicUpdateSlice")
+    monkeypatch.delitem(rule_table.RULES, "XlaDynamicUpdateSlice")
     check_cases(["tf.slice(x, [0, 0], [1, -1]) * y"], whole=None, xla=True)
 
 
 def test_an_op_without_a_rule_runs_whole(monkeypatch):
-    monkeypatch.delitem(rules.RULES, "Tanh")
+    monkeypatch.delitem(rule_table.RULES, "Tanh")
     planned = check(lambda x: tf.reduce_sum(tf.tanh(x)), expressions.inputs()["x"])
     assert planned.whole == ["Tanh", "Sum"]
 

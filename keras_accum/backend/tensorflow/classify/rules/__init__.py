@@ -1,45 +1,5 @@
-"""The table of rules: for each type of op, what it does with rows.
+"""The rules, which say what each type of op does with rows. Each file holds one family.
 
 A rule takes a `Call` and returns the op's results, or raises `Unproven`. To add one, give the op a
-line in the table at the end of its family's file. An op without a rule runs whole.
+line in the table at the end of its family's file.
 """
-
-import tensorflow as tf
-
-from keras_accum.backend.tensorflow.classify.call import Call, Rule
-from keras_accum.backend.tensorflow.classify.rules import (
-    blocks,
-    branches,
-    effects,
-    entrywise,
-    indexing,
-    lists,
-    loops,
-    neural,
-    products,
-    ragged,
-    random,
-    reductions,
-    shapes,
-    slices,
-    sparse,
-    unseen,
-)
-from keras_accum.backend.tensorflow.runtime import tf_internals
-
-__all__ = ["RULES", "blocks", "find"]
-
-_FAMILIES = (
-    *(entrywise, shapes, slices, reductions, products, neural, indexing, ragged, sparse),
-    *(random, lists, branches, loops, effects, unseen),
-)
-RULES: dict[str, Rule] = {kind: rule for f in _FAMILIES for kind, rule in f.RULES.items()}
-
-
-def find(op: tf.Operation) -> Rule:
-    if op.type in RULES:
-        return RULES[op.type]
-    if tf_internals.is_function(op):
-        return branches.inline
-    is_tensorflows = hasattr(tf.raw_ops, op.type) or op.type.startswith(("Xla", "_"))
-    return Call.uncut if is_tensorflows else unseen.trusted

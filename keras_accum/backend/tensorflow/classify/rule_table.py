@@ -1,0 +1,38 @@
+"""All rules in one table, by the type of their op. An op without a rule runs whole."""
+
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.classify.call import Call, Rule
+from keras_accum.backend.tensorflow.classify.rules import (
+    branches,
+    effects,
+    entrywise,
+    indexing,
+    lists,
+    loops,
+    neural,
+    products,
+    ragged,
+    random,
+    reductions,
+    shapes,
+    slices,
+    sparse,
+    unseen,
+)
+from keras_accum.backend.tensorflow.runtime import tf_internals
+
+_FAMILIES = (
+    *(entrywise, shapes, slices, reductions, products, neural, indexing, ragged, sparse),
+    *(random, lists, branches, loops, effects, unseen),
+)
+RULES: dict[str, Rule] = {kind: rule for f in _FAMILIES for kind, rule in f.RULES.items()}
+
+
+def find(op: tf.Operation) -> Rule:
+    if op.type in RULES:
+        return RULES[op.type]
+    if tf_internals.is_function(op):
+        return branches.inline
+    is_tensorflows = hasattr(tf.raw_ops, op.type) or op.type.startswith(("Xla", "_"))
+    return Call.uncut if is_tensorflows else unseen.trusted
