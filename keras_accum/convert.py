@@ -1,23 +1,72 @@
-"""The same model with the mixin, or without it."""
+"""Gives a model the mixin, in place or as a copy, and takes it off again."""
 
 from typing import Any
 
 import keras
 
-from keras_accum._support import checks, keras_internals
-from keras_accum.mixin import copy_with_mixin, plain_copy
-from keras_accum.optimizer import AccumulatingOptimizer
-from keras_accum.window.accumulator import accumulator_of
+from keras_accum._support import checks, messages
+from keras_accum._support.settings import OPTIONS, Settings
+from keras_accum.mixin import (
+    AccumulationMixin,
+    class_with_mixin,
+    copy_with_mixin,
+    plain_with_optimizer,
+)
+from keras_accum.models import references
+from keras_accum.steps import compiling
+
+
+def accumulate(model: keras.Model, **options: Any) -> Any:
+    """Makes this very model train in micro-batches, and returns it.
+
+        keras_accum.accumulate(model, micro_batch_size=16)
+
+    Call it before or after `compile`. The loss, the metrics, the optimizer and its state stay as
+    they are. The options hold through each later `compile` that names none, also after the model
+    has been saved and loaded. A second call replaces them, or clears them if it names none.
+
+    Args:
+        model: Any Keras model.
+        **options: Those that `AccumulationMixin.compile` adds, such as `micro_batch_size`.
+    """
+    checks.tensorflow_backend()
+    checks.is_model(model)
+    if unknown := sorted(options.keys() - set(OPTIONS)):
+        raise TypeError(
+            f"`accumulate` takes the options {', '.join(OPTIONS)}. Received: {', '.join(unknown)}. "
+            "Pass anything else to `compile`."
+        )
+    settings, cls = Settings(**options), model.__class__
+    if not isinstance(model, AccumulationMixin):
+        model.__class__ = class_with_mixin(cls)
+    try:
+        if model.compiled:
+            compiling.change_settings(model, settings)
+        elif settings.size_option:
+            compiling.check_model(model, settings)
+    except BaseException:
+        model.__class__ = cls
+        raise
+    model._accumulation_standing = settings
+    return model
 
 
 def with_accumulation(model: keras.Model) -> Any:
     """Returns the model with `AccumulationMixin` in front of its class.
 
     The result shares its layers and variables with `model`, which stays as it is. A model that
-    has the mixin already is returned itself.
+    has the mixin already is returned itself. `accumulate` does the same without a copy.
     """
-    _check_model(model)
-    return copy_with_mixin(model)
+    checks.is_model(model)
+    copy = copy_with_mixin(model)
+    if copy is not model and (names := references.leading_to(model, copy)):
+        messages.logger.warning(
+            "keras_accum: `with_accumulation` returns a copy, but %s still refers to the original "
+            "model. What is assigned to an attribute of one is not seen on the other, so the "
+            "result can differ. `keras_accum.accumulate(model)` makes no copy.",
+            ", ".join(f"`{name}`" for name in names),
+        )
+    return copy
 
 
 def without_accumulation(model: keras.Model) -> keras.Model:
@@ -26,28 +75,5 @@ def without_accumulation(model: keras.Model) -> keras.Model:
     If `model` is compiled, so is the result, with the inner optimizer. An unfinished window stays
     with `model`.
     """
-    _check_model(model)
-    plain = plain_copy(model)
-    if isinstance(getattr(model, "optimizer", None), AccumulatingOptimizer):
-        keras_internals.set_optimizer(plain, _plain_optimizer(model.optimizer))
-    return plain
-
-
-def _check_model(model: Any) -> None:
-    checks.keras_3(type(model))
-    if not isinstance(model, keras.Model):
-        raise TypeError(f"Expected an instance of `keras.Model`. Received: {model!r}.")
-
-
-def _plain_optimizer(optimizer: AccumulatingOptimizer) -> keras.Optimizer:
-    accumulator = accumulator_of(optimizer)
-    scale = accumulator.loss_scale
-    if not (scale.enabled and scale.growth_steps):
-        return accumulator.inner
-    with accumulator.runtime.scope():
-        plain = keras.optimizers.LossScaleOptimizer(
-            accumulator.inner, float(scale.value()), scale.growth_steps
-        )
-        if accumulator.built:
-            plain.build(list(accumulator.targets))
-    return plain
+    checks.is_model(model)
+    return plain_with_optimizer(model)

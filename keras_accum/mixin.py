@@ -2,13 +2,13 @@
 
 import functools
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import keras
 
 from keras_accum import backend
 from keras_accum._support import checks, keras_internals
-from keras_accum._support.settings import POOLED, Settings
+from keras_accum._support.settings import OPTIONS, POOLED, SUMMED, Settings
 from keras_accum.models import marks
 from keras_accum.models.step import Step, has_own_step, wrappers
 from keras_accum.optimizer import AccumulatingOptimizer
@@ -29,6 +29,8 @@ class AccumulationMixin(backend.ModelBase):
     """
 
     _accumulation_settings = Settings()
+    # What `accumulate` has asked for. It holds through each `compile` that names no options.
+    _accumulation_standing = Settings()
     _accumulation_step: Step | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -57,6 +59,7 @@ class AccumulationMixin(backend.ModelBase):
         whole_batch_loss: bool = False,
         batch_norm: str = POOLED,
         keep_every: int | str = "auto",
+        embedding_gradient: str = SUMMED,
         **kwargs: Any,
     ) -> None:
         """Compiles the model with these further options. The first three exclude one another.
@@ -74,16 +77,12 @@ class AccumulationMixin(backend.ModelBase):
                 `"exact"` also normalises by the whole batch.
             keep_every: With `"exact"`, keep the tensors of every n-th stage and recompute the
                 rest. 1 is the fastest; `"auto"` needs the least memory.
+            embedding_gradient: `"summed"` adds up the gradients of an id's occurrences before the
+                optimizer sees them. With `micro_batch_size`, `"sparse"` hands it one slice for
+                each occurrence, as stock Keras does.
         """
-        settings = Settings(
-            accumulation_steps,
-            samples_per_update,
-            micro_batch_size,
-            partial_window,
-            whole_batch_loss,
-            batch_norm,
-            keep_every,
-        )
+        given = locals()
+        settings = self._accumulation_standing.overridden({name: given[name] for name in OPTIONS})
         compiling.compile_with(self, super().compile, settings, args, kwargs)  # type: ignore[misc]
 
     def count_samples(self, data: Any) -> Any:
@@ -171,10 +170,9 @@ class AccumulationMixin(backend.ModelBase):
         config = super().get_compile_config()  # type: ignore[misc]
         if config and self._accumulation_step is not None:
             saved = self._accumulation_settings.get_config()
-            layers = keras_internals.all_layers(self)
-            if marked := [i for i, layer in enumerate(layers) if marks.is_vouched(layer)]:
-                saved["row_wise"] = marked
-            config = {**config, "accumulation": saved}
+            if standing := self._accumulation_standing.named():
+                saved["standing"] = standing
+            config = {**config, "accumulation": {**saved, **marks.of_layers(self)}}
             # `clone_model` makes a plain model, and is about to compile it with this.
             clone = keras_internals.clone_in_the_making(self)
             if clone is not None and not isinstance(clone, AccumulationMixin):
@@ -184,27 +182,31 @@ class AccumulationMixin(backend.ModelBase):
     def compile_from_config(self: Any, config: dict[str, Any]) -> None:
         config = dict(config)
         saved = dict(config.pop("accumulation", None) or {})
-        marked = saved.pop("row_wise", ())
-        for i, layer in enumerate(keras_internals.all_layers(self)):
-            if i in marked:
-                marks.row_wise(layer)
+        marks.restore(self, {name: saved.pop(name, ()) for name in marks.MARKS})
+        if standing := saved.pop("standing", None):
+            self._accumulation_standing = Settings(**standing)
         settings = Settings.from_config(saved) if saved else Settings()
+        # The saved optimizer has its window already, whose length may have changed since.
+        with compiling.without_standing(self):
+            self._compile_as_saved(config)
+        if saved:
+            compiling.start_accumulating(self, settings)
+
+    def _compile_as_saved(self: Any, config: dict[str, Any]) -> None:
         inherited = super().compile_from_config  # type: ignore[misc]
         if inherited.__func__ is not keras.Model.compile_from_config:
             inherited(config)
+            return
+        # Keras's own refuses any class that overrides `compile`, as this one does.
+        arguments = keras.saving.deserialize_keras_object(config)
+        try:
+            inspect.signature(self.compile).bind(**arguments)
+        except TypeError:
+            AccumulationMixin.compile(self, **arguments)
         else:
-            # Keras's own refuses any class that overrides `compile`, as this one does.
-            arguments = keras.saving.deserialize_keras_object(config)
-            try:
-                inspect.signature(self.compile).bind(**arguments)
-            except TypeError:
-                AccumulationMixin.compile(self, **arguments)
-            else:
-                self.compile(**arguments)
-            if self.built and self.optimizer is not None:
-                self.optimizer.build(self.trainable_variables)
-        if saved:
-            compiling.start_accumulating(self, settings)
+            self.compile(**arguments)
+        if self.built and self.optimizer is not None:
+            self.optimizer.build(self.trainable_variables)
 
 
 # Classes that are given the mixin, or lose it, after they were defined
@@ -230,6 +232,8 @@ class _Saved:
             "class_name": cls.__name__,
             "registered_name": None if is_public else keras.saving.get_registered_name(cls),
         }
+        if standing := cast(AccumulationMixin, self)._accumulation_standing.named():
+            origin["standing"] = standing
         return {**plain.get_config(), _CONFIG_KEY: origin}
 
     @classmethod
@@ -239,8 +243,12 @@ class _Saved:
             return copy_with_mixin(_without_mixin(cls).from_config(config))
         origin = dict(config.pop(_CONFIG_KEY))
         checks.readable_format(origin.pop("format_version", None))
-        plain = keras.saving.deserialize_keras_object({**origin, "config": config}, custom_objects)
-        return copy_with_mixin(plain)
+        standing = Settings(**origin.pop("standing", {}))
+        model = keras.saving.deserialize_keras_object({**origin, "config": config}, custom_objects)
+        if not isinstance(model, AccumulationMixin):
+            model.__class__ = class_with_mixin(model.__class__)
+        model._accumulation_standing = standing
+        return model
 
     def __reduce__(self) -> Any:
         # Pickle cannot find a class that was made at run time.
@@ -252,9 +260,17 @@ def class_with_mixin(base: type) -> type:
     if isinstance(base, _SkipsMixin):  # It would skip the mixin again.
         return base.__bases__[0]
     # Weights files name a nested model after its class.
-    cls = _register(type(base.__name__, (_Saved, AccumulationMixin, base), {"__module__": _MODULE}))
+    members: dict[str, Any] = {"__module__": _MODULE}
+    if hasattr(base, "save_to_preset"):
+        members["save_to_preset"] = _save_to_preset
+    cls = _register(type(base.__name__, (_Saved, AccumulationMixin, base), members))
     _register(_Saved)  # The name must go on leading to the class that can load them all.
     return cls
+
+
+def _save_to_preset(self: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    """Writes a keras-hub preset of the plain model, which then loads without keras_accum."""
+    return plain_with_optimizer(self).save_to_preset(*args, **kwargs)
 
 
 def copy_with_mixin(model: keras.Model) -> Any:
@@ -267,8 +283,16 @@ def copy_with_mixin(model: keras.Model) -> Any:
 def plain_copy(model: keras.Model) -> keras.Model:
     """Returns a model that lacks the mixin, and shares all of this one's layers and variables."""
     plain = keras_internals.copy_as(model, _without_mixin(model.__class__))
-    for name in ("_accumulation_settings", "_accumulation_step"):
+    for name in ("_accumulation_settings", "_accumulation_standing", "_accumulation_step"):
         vars(plain).pop(name, None)
+    return plain
+
+
+def plain_with_optimizer(model: keras.Model) -> keras.Model:
+    """Like `plain_copy`, and a compiled result has the inner optimizer in place of the wrapper."""
+    plain = plain_copy(model)
+    if isinstance(getattr(model, "optimizer", None), AccumulatingOptimizer):
+        keras_internals.set_optimizer(plain, compiling.unwrapped(model.optimizer))
     return plain
 
 

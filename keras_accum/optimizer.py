@@ -225,11 +225,15 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def get_config(self) -> dict[str, Any]:
         tracks = {"track_norm": True} if self.track_norm else {}
+        inner = keras.optimizers.serialize(self.inner_optimizer)
+        # Experiment trackers read the rate from here.
+        rate = {k: v for k, v in inner["config"].items() if k == "learning_rate"}
         return {
             **tracks,
+            **rate,
             "format_version": checks.FORMAT_VERSION,
             "name": self.name,
-            "inner_optimizer": keras.optimizers.serialize(self.inner_optimizer),
+            "inner_optimizer": inner,
             "steps": self.steps,
             "reduction": self.reduction,
             "skip_nonfinite": self.skip_nonfinite,
@@ -242,7 +246,11 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         config = dict(config)
         checks.readable_format(config.pop("format_version", None))
         scale = config.pop("loss_scale")
-        inner = keras.saving.deserialize_keras_object(config.pop("inner_optimizer"), custom_objects)
+        saved = config.pop("inner_optimizer")
+        if "learning_rate" in config:
+            rate = config.pop("learning_rate")
+            saved = {**saved, "config": {**saved["config"], "learning_rate": rate}}
+        inner = keras.saving.deserialize_keras_object(saved, custom_objects)
         optimizer = cls(inner, **config)
         optimizer._accumulator.loss_scale.set_config(scale)
         return optimizer

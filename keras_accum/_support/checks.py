@@ -50,3 +50,9 @@ def readable_format(version: Any) -> None:
             f"This keras_accum reads format version {FORMAT_VERSION}. Received: "
             f"format_version={version}. Upgrade keras_accum to open the file."
         )
+
+
+def is_model(model: Any) -> None:
+    keras_3(type(model))
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"Expected an instance of `keras.Model`. Received: {model!r}.")

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import traceback
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -171,6 +172,13 @@ def held(layer: keras.Layer, kind: type) -> list[Any]:
     return [value for value in seen.values() if isinstance(value, kind)]
 
 
+def users_attributes(layer: keras.Layer) -> dict[str, Any]:
+    """Returns the layer's attributes, without Keras's own records and its wrappers of methods."""
+    own = ("_self_", "_tracker", *_COMPILED)
+    wrappers = ("build", "call", "quantize", "quantized_call")
+    return {k: v for k, v in vars(layer).items() if not k.startswith(own) and k not in wrappers}
+
+
 def compiled_metric_variables(model: keras.Model) -> list[keras.Variable]:
     return model._compile_metrics.variables if model._compile_metrics else []
 
@@ -211,7 +219,12 @@ def copy_as(model: keras.Model, cls: type) -> keras.Model:
     checkpoint_edges = {
         name: copy.copy(value) for name, value in vars(model).items() if name.startswith("_self_")
     }
-    vars(twin).update({**vars(model), **checkpoint_edges, **bound_to_twin})
+    own_methods = {
+        name: types.MethodType(value.__func__, twin)
+        for name, value in vars(model).items()
+        if isinstance(value, types.MethodType) and value.__self__ is model
+    }
+    vars(twin).update({**vars(model), **checkpoint_edges, **own_methods, **bound_to_twin})
     twin.train_function = twin.test_function = twin.predict_function = None
     if not model.built and not is_default(model.build) and not isinstance(model, keras.Sequential):
         vars(twin)["build"] = _building_both(model, twin)

@@ -1,6 +1,7 @@
 """The options that the mixin adds to `compile`, and the rules among them."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from keras_accum._support import checks
@@ -12,7 +13,7 @@ class _Default(str):
     """A value that the user did not pass."""
 
 
-POOLED = _Default("pooled")
+POOLED, SUMMED = _Default("pooled"), _Default("summed")
 
 
 @dataclasses.dataclass
@@ -26,6 +27,7 @@ class Settings:
     whole_batch_loss: bool = False
     batch_norm: str = POOLED
     keep_every: int | str = "auto"
+    embedding_gradient: str = SUMMED
 
     def __post_init__(self) -> None:
         for name in (*SIZES, "keep_every"):
@@ -39,6 +41,8 @@ class Settings:
         checks.one_of("whole_batch_loss", self.whole_batch_loss, False, True)
         if self.batch_norm is not POOLED:
             checks.one_of("batch_norm", self.batch_norm, "pooled", "exact")
+        if self.embedding_gradient is not SUMMED:
+            checks.one_of("embedding_gradient", self.embedding_gradient, "summed", "sparse")
 
         given = [f"{name}={getattr(self, name)!r}" for name in SIZES if getattr(self, name)]
         if len(given) > 1:
@@ -46,8 +50,13 @@ class Settings:
                 "`accumulation_steps`, `samples_per_update` and `micro_batch_size` exclude one "
                 f"another. Received: {', '.join(given)}. Keep one."
             )
-        if not self.split and (self.whole_batch_loss or self.exact):
-            option = "whole_batch_loss=True" if self.whole_batch_loss else 'batch_norm="exact"'
+        needing_split = {
+            "whole_batch_loss=True": self.whole_batch_loss,
+            'batch_norm="exact"': self.exact,
+            'embedding_gradient="sparse"': self.sparse,
+        }
+        option = next((option for option, is_set in needing_split.items() if is_set), None)
+        if option and not self.split:
             raise ValueError(
                 f"`{option}` needs the whole batch in one step. Compile with `micro_batch_size`, "
                 "and give `fit` the large batch."
@@ -69,15 +78,32 @@ class Settings:
         return self.batch_norm == "exact"
 
     @property
+    def sparse(self) -> bool:
+        return self.embedding_gradient == "sparse"
+
+    @property
     def size_option(self) -> str | None:
         """The name of the option that sizes the window."""
         return next((name for name in SIZES if getattr(self, name)), None)
 
+    def named(self) -> dict[str, Any]:
+        """Returns the options that the user has named, as far as their values show that."""
+        return _named(vars(self))
+
     def get_config(self) -> dict[str, Any]:
         # `accumulation_steps` lives on in the optimizer, where it may have changed.
-        config = {**dataclasses.asdict(self), "accumulation_steps": None}
-        config["batch_norm"] = "exact" if self.exact else "pooled"
+        config = {**vars(self), "accumulation_steps": None, "batch_norm": str(self.batch_norm)}
+        if self.embedding_gradient is SUMMED:
+            del config["embedding_gradient"]
         return {"format_version": checks.FORMAT_VERSION, **config}
+
+    def overridden(self, options: Mapping[str, Any]) -> "Settings":
+        """Returns the settings for a `compile` with these options, where these ones stand.
+
+        Options that size the window replace all of these. Any others are added to them.
+        """
+        named = _named(options)
+        return Settings(**named if named.keys() & set(SIZES) else {**self.named(), **named})
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Settings":
@@ -88,3 +114,14 @@ class Settings:
 
 def _is_auto(value: Any) -> bool:
     return isinstance(value, str) and value == "auto"
+
+
+OPTIONS = tuple(field.name for field in dataclasses.fields(Settings))
+
+
+def _named(options: Mapping[str, Any]) -> dict[str, Any]:
+    def is_default(value: Any, default: Any) -> bool:
+        return type(value) is type(default) and value == default
+
+    defaults = vars(Settings())
+    return {name: v for name, v in options.items() if not is_default(v, defaults[name])}

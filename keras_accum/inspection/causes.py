@@ -78,5 +78,5 @@ def _of_split(step: Step, report: PlanReport | None) -> Iterator[Cause]:
         if found.kind in (Reason.VOUCHED, Reason.UNSEEN):
             yield Cause(
                 f"{found} is trusted to treat each row by itself ({found.reason}). If it does not, "
-                "write it with TensorFlow's own ops and without `row_wise`."
+                "mark it `whole_batch`, and not `row_wise`."
             )

@@ -7,12 +7,17 @@ from typing import Any
 import keras
 import rich.console
 import rich.table
+from rich import filesize
 
 from keras_accum import backend
-from keras_accum.convert import with_accumulation
+from keras_accum._support import checks
+from keras_accum.mixin import copy_with_mixin
 from keras_accum.plan.errors import NoPlan
-from keras_accum.plan.report import Finding, LoopReason, megabytes
+from keras_accum.plan.report import Finding, PlanReport
 from keras_accum.steps.compiling import settings_of
+
+# A tensor of less than this share of the peak is not worth a line in the table.
+_SMALL = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,21 +29,33 @@ class Explanation:
         whole: What runs on all rows at once, each with `op`, `layer`, `file`, `line` and `size`.
         trusted: The same for what runs on each micro-batch without a proof that it may.
         no_plan: Why the step takes the plain loop, if it does.
+        peak: An estimate of the step's tensors at their peak on one device, in bytes. It is for
+            the model's `micro_batch_size`, or else for one row at a time. It is None without a
+            plan.
+        unsplit_peak: The same for the whole batch at once.
     """
 
     loops: int
     whole: Sequence[Finding] = ()
     trusted: Sequence[Finding] = ()
     no_plan: str | None = None
-    _reasons: Sequence[LoopReason] = dataclasses.field(default=(), repr=False)
+    peak: int | None = None
+    unsplit_peak: int | None = None
+    _report: PlanReport | None = dataclasses.field(default=None, repr=False)
 
     def __str__(self) -> str:
-        if self.no_plan:
+        if self._report is None:
             return f"The step has no plan, because {self.no_plan}. It runs as one plain loop."
+        memory = self._report.memory
+        whole, largest = (
+            [f for f in own if f.size >= _SMALL * memory.peak]
+            for own in (self.whole, memory.largest)
+        )
         table = rich.table.Table("", "why", "op", "layer", "where", box=None, pad_edge=False)
         rows = [
-            *((f"loop {i}", *reason) for i, reason in enumerate(self._reasons, 1)),
-            *(("whole", megabytes(found.size), found) for found in self.whole),
+            *((f"loop {i}", *reason) for i, reason in enumerate(self._report.loops, 1)),
+            *(("whole", filesize.decimal(found.size), found) for found in whole),
+            *(("at the peak", filesize.decimal(found.size), found) for found in largest),
             *(("trusted", found.reason, found) for found in self.trusted),
         ]
         for title, why, found in rows:
@@ -47,6 +64,11 @@ class Explanation:
         console = rich.console.Console(width=1000, color_system=None, markup=False)
         with console.capture() as captured:
             console.print(table)
+            console.print(
+                f"In micro-batches of {memory.micro_batch_size}, the tensors take about "
+                f"{filesize.decimal(memory.peak)} at their peak, and unsplit "
+                f"{filesize.decimal(memory.unsplit_peak)}."
+            )
         return "\n".join(line.rstrip() for line in captured.get().splitlines())
 
 
@@ -61,7 +83,8 @@ def explain(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None
         y: The targets.
         sample_weight: As for `fit`.
     """
-    model = with_accumulation(model)
+    checks.is_model(model)
+    model = copy_with_mixin(model)
     if not model.compiled:
         raise ValueError("`explain` needs a compiled model. Call `compile` first.")
     data = backend.batches(model, x, y, sample_weight)[0]
@@ -78,5 +101,5 @@ def explain(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None
         report = backend.report_on_plan(model, settings, data)
     except NoPlan as reason:
         return Explanation(1, no_plan=str(reason))
-    loops = report.loops
-    return Explanation(len(loops), tuple(report.whole), tuple(report.trusted), None, loops)
+    found, memory = (tuple(report.whole), tuple(report.trusted)), report.memory
+    return Explanation(len(report.loops), *found, None, memory.peak, memory.unsplit_peak, report)

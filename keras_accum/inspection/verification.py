@@ -10,9 +10,8 @@ import keras
 from keras_accum import backend
 from keras_accum._support import checks
 from keras_accum._support.settings import Settings
-from keras_accum.convert import with_accumulation
 from keras_accum.inspection import causes, distances
-from keras_accum.mixin import AccumulationMixin
+from keras_accum.mixin import AccumulationMixin, copy_with_mixin
 from keras_accum.models import comparing, model_state
 from keras_accum.models.outcomes import Outcome
 from keras_accum.models.step import Step, has_own_step, wrappers
@@ -150,5 +149,5 @@ def _keys(variables: Any) -> set[int]:
 
 
 def _accumulate(model: keras.Model, settings: Settings) -> Step:
-    start_accumulating(model := with_accumulation(model), settings)
+    start_accumulating(model := copy_with_mixin(model), settings)
     return model._current_step()

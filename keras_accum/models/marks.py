@@ -1,17 +1,17 @@
-"""`row_wise`, by which users tell the plan what no graph can show."""
+"""`row_wise` and `whole_batch`, by which users tell the plan what no graph can show."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import keras
 
-from keras_accum._support import scoped
+from keras_accum._support import keras_internals, scoped
 from keras_accum._support.aliases import Context
 
 T = TypeVar("T")
-
-_FLAG = "_is_row_wise"
+ROW_WISE, WHOLE_BATCH = MARKS = ("row_wise", "whole_batch")
+_ATTRIBUTE = "_accumulation_mark"
 
 
 def row_wise(layer_or_function: T) -> T:
@@ -26,29 +26,63 @@ def row_wise(layer_or_function: T) -> T:
         layer_or_function: A layer, a class of layers, or a function of tensors. For a function,
             use what is returned.
     """
-    target: Any = layer_or_function
-    if isinstance(target, keras.Layer) or (
-        isinstance(target, type) and issubclass(target, keras.Layer)
-    ):
-        setattr(target, _FLAG, True)
-        return layer_or_function
-    if not callable(target) or isinstance(target, type):
-        raise TypeError(f"`row_wise` takes a layer or a function. Received: {target!r}.")
+    return _marked(layer_or_function, ROW_WISE)
+
+
+def whole_batch(layer_or_function: T) -> T:
+    """Says that a layer or a function must see all rows of the batch, and returns it.
+
+    With `micro_batch_size`, nothing within the call is then trusted to treat each row by itself.
+    So its `tf.numpy_function` and `tf.py_function` get the whole batch, and BatchNormalization
+    within it is exact. Where the whole batch cannot be had, you get a warning.
+
+    Args:
+        layer_or_function: A layer, a class of layers, or a function of tensors. For a function,
+            use what is returned. Mark the function that calls `tf.numpy_function`, and not the
+            one that is passed to it.
+    """
+    return _marked(layer_or_function, WHOLE_BATCH)
+
+
+def _marked(target: Any, mark: str) -> Any:
+    is_class = isinstance(target, type)
+    if isinstance(target, keras.Layer) or (is_class and issubclass(target, keras.Layer)):
+        setattr(target, _ATTRIBUTE, mark)
+        return target
+    if not callable(target) or is_class:
+        raise TypeError(f"`{mark}` takes a layer or a function. Received: {target!r}.")
 
     @functools.wraps(target, updated=())
     def marked(*args: Any, **kwargs: Any) -> Any:
         if (handler := scoped.current(handling_functions)) is None:
             return target(*args, **kwargs)
-        return handler(getattr(target, "__name__", type(target).__name__), target, *args, **kwargs)
+        name = getattr(target, "__name__", type(target).__name__)
+        return handler(mark, name, target, *args, **kwargs)
 
-    return marked  # type: ignore[return-value]
+    return marked
 
 
-def is_vouched(layer: keras.Layer) -> bool:
-    """Whether the layer, or its class, is marked `row_wise`."""
-    return getattr(layer, _FLAG, False)
+def mark_of(layer: keras.Layer) -> str | None:
+    """Returns the mark that the layer has, or else that of its class."""
+    return getattr(layer, _ATTRIBUTE, None)
 
 
 def handling_functions(handler: Callable[..., Any]) -> Context:
-    """Within the block, a marked function calls `handler(name, function, *args)` in its place."""
+    """Within the block, a marked function calls `handler(mark, name, function, *args)` instead."""
     return scoped.holding(handling_functions, handler)
+
+
+def of_layers(model: keras.Model) -> dict[str, list[int]]:
+    """Returns the numbers of the model's layers that have each mark, for saving."""
+    found: dict[str, list[int]] = {}
+    for number, layer in enumerate(keras_internals.all_layers(model)):
+        if mark := mark_of(layer):
+            found.setdefault(mark, []).append(number)
+    return found
+
+
+def restore(model: keras.Model, saved: Mapping[str, Sequence[int]]) -> None:
+    """Marks a loaded model's layers as `of_layers` found them."""
+    for number, layer in enumerate(keras_internals.all_layers(model)):
+        for mark in (mark for mark, numbers in saved.items() if number in numbers):
+            _marked(layer, mark)

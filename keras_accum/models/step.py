@@ -1,16 +1,19 @@
 """What the mixin asks of a mode, and how it knows that a step is running already."""
 
 import abc
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import keras
 
-from keras_accum._support import causes, scoped
-from keras_accum._support.aliases import Context, Data, Run, Tensor
+from keras_accum._support import causes, keras_internals, scoped
+from keras_accum._support.aliases import Context, Data, Run, Tensor, Variable
+from keras_accum._support.causes import Cause
 from keras_accum._support.messages import Messages
-from keras_accum._support.settings import POOLED, Settings
-from keras_accum.models import model_state
+from keras_accum._support.settings import POOLED, SUMMED, Settings
+from keras_accum.models import marks, model_state
+from keras_accum.window import update
 from keras_accum.window.accumulator import accumulator_of, is_wrapper
 
 # What runs in place of the method that follows the mixin's. It gets the phase, that method and
@@ -97,6 +100,49 @@ class Step(abc.ABC):
     @abc.abstractmethod
     def logs(self) -> Sequence[OpenLog]:
         """Returns the logs that may hold part of an open window's loss."""
+
+    @contextlib.contextmanager
+    def warning_of_marks(self) -> Iterator[None]:
+        """Warns of each `whole_batch` call, for a block in which it sees only a micro-batch."""
+
+        def warn(name: str) -> None:
+            problem = (
+                f"'{name}' is marked `whole_batch`, but it sees only a micro-batch, so the result "
+                "is not the large batch's. It needs `micro_batch_size` and a step that has a plan."
+            )
+            self.messages.warn(Cause(problem))
+
+        def handle(mark: str, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if mark == marks.WHOLE_BATCH:
+                warn(name)
+            return function(*args, **kwargs)
+
+        for layer in keras_internals.all_layers(self.model):
+            if marks.mark_of(layer) == marks.WHOLE_BATCH:
+                warn(layer.name)
+        with marks.handling_functions(handle):
+            yield
+
+    def tell_of_summing(self, gradients: Sequence[Tensor], variables: Sequence[Variable]) -> None:
+        """Gives a notice if summing a sparse gradient makes a difference that nobody has chosen."""
+        pairs = zip(gradients, variables, strict=True)
+        tables = [variable for gradient, variable in pairs if hasattr(gradient, "indices")]
+        inner = self.accumulator and self.accumulator.inner
+        if not (tables and inner and update.treats_occurrences_apart(inner)):
+            return
+        problem = (
+            f"The gradient of '{getattr(tables[0], 'path', tables[0].name)}' is summed over the "
+            f"occurrences of each id before {type(inner).__name__} sees it. Stock Keras squares or "
+            "clips each occurrence by itself, so the result differs where an id repeats in a batch."
+        )
+        if self.settings.sparse:
+            self.messages.warn(Cause(f'{problem} `embedding_gradient="sparse"` needs a plan.'))
+        elif self.settings.embedding_gradient is SUMMED:
+            advice = (
+                'With `micro_batch_size`, `embedding_gradient="sparse"` does as Keras does. Pass '
+                '`embedding_gradient="summed"` to keep it so, without this notice.'
+            )
+            self.messages.notice(f"{problem} {advice}", "summed")
 
     def tell_of_pooling(self, layers: Iterable[str]) -> None:
         """Gives a notice of these layers, unless the user has asked for pooling."""

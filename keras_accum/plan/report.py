@@ -5,8 +5,10 @@ import enum
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from rich import filesize
+
 # From this many bytes on, running whole is worth a notice.
-_LARGE = 2**20
+LARGE = 2**20
 
 
 class Place(NamedTuple):
@@ -25,6 +27,7 @@ class Reason(enum.StrEnum):
 
     WHOLE = "whole"
     MEET = "meet"
+    LARGE = "large"
     # It is a block, which runs on each micro-batch without a proof that it may.
     POOLED = "pooled"
     STOCK = "stock"
@@ -40,6 +43,7 @@ TRUSTED = (Reason.POOLED, Reason.STOCK, Reason.VOUCHED, Reason.UNSEEN)
 _WORDS = {
     Reason.WHOLE: "runs on all rows at once",
     Reason.MEET: "a later loop needs its result",
+    Reason.LARGE: "is among the largest tensors at the peak",
     Reason.POOLED: "normalises each micro-batch by its own moments",
     Reason.STOCK: "a Keras layer that treats each row by itself",
     Reason.VOUCHED: "marked `row_wise`",
@@ -60,7 +64,7 @@ class Finding:
     """An op of the step, and what the plan does about it.
 
     Attributes:
-        op: The op's type, or "call" for the call of a layer or a function.
+        op: The op's type. For a trusted call it is the layer's class, or "row_wise".
         layer: The name of the innermost layer that made it, if any.
         file: With `line`, the last place in the user's own code that led to it.
         size: The bytes of the largest tensor that it needs for all rows at once.
@@ -90,6 +94,31 @@ class LoopReason(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class MemoryUse:
+    """Estimates of a step's tensors on one device, in bytes.
+
+    Attributes:
+        peak: With the plan, in micro-batches of `micro_batch_size` rows.
+        unsplit_peak: Without it.
+        expected_saving: What micro-batches would save if all that has rows were cut into them.
+        accumulators: What the plan holds all the time, and the unsplit step does not.
+        largest: The few tensors that weigh most at the plan's peak.
+    """
+
+    peak: int
+    unsplit_peak: int
+    micro_batch_size: int
+    expected_saving: int
+    accumulators: int
+    largest: Sequence[Finding]
+
+    @property
+    def saves_too_little(self) -> bool:
+        saving = self.unsplit_peak - self.peak + self.accumulators
+        return self.expected_saving >= LARGE and saving < self.expected_saving / 2
+
+
+@dataclasses.dataclass(frozen=True)
 class PlanReport:
     """All that is told of one plan.
 
@@ -99,6 +128,7 @@ class PlanReport:
         trusted: The blocks.
         pooled: The names of the BatchNormalization layers among them.
         obstacle: What makes a step that was meant for XLA run without it.
+        memory: How much the plan saves.
     """
 
     loops: Sequence[LoopReason]
@@ -106,25 +136,37 @@ class PlanReport:
     trusted: Sequence[Finding]
     pooled: Sequence[str]
     obstacle: Finding | None
+    memory: MemoryUse
 
     def notices(self) -> Iterator[tuple[Hashable, str]]:
         """Yields each notice with a key that stays the same from plan to plan."""
         for found in self.whole:
-            if found.size >= _LARGE:
+            if found.size >= LARGE:
                 text = (
-                    f"{found} runs on all rows at once ({megabytes(found.size)}), because it mixes "
-                    "rows or has no rule. The result is exact, but this memory grows with the "
-                    "batch. If it treats each row by itself, mark its layer or function with "
+                    f"{found} runs on all rows at once ({filesize.decimal(found.size)}), because "
+                    "it mixes rows or has no rule. The result is exact, but this memory grows with "
+                    "the batch. If it treats each row by itself, mark its layer or function with "
                     "`keras_accum.row_wise`."
                 )
                 yield (found.op, found.layer, found.file, found.line), text
+        memory = self.memory
+        if memory.saves_too_little and all(found.size < LARGE for found in self.whole):
+            largest = "; ".join(f"{own} ({filesize.decimal(own.size)})" for own in memory.largest)
+            text = (
+                f"Micro-batches save little memory here: about {filesize.decimal(memory.peak)} at "
+                f"the peak, against {filesize.decimal(memory.unsplit_peak)} unsplit. The result is "
+                f"exact. The largest tensors are those of {largest}, which are needed for all rows "
+                "at once. Make the rows the first axis of each input, keep less between loops, or "
+                "use `accumulation_steps`. `keras_accum.explain` shows the plan."
+            )
+            yield "saves little", text
         for found in self.trusted:
             if found.kind == Reason.UNSEEN:
                 text = (
                     f"{found} is code that no graph shows. It runs on each micro-batch, and is "
                     "trusted to treat each row by itself. If it looks at other rows, the result "
-                    "differs from the large batch's: write it with TensorFlow's ops then. If it "
-                    "does not, `keras_accum.row_wise` around the call ends this notice."
+                    "differs from the large batch's, unless you put `keras_accum.whole_batch` "
+                    "around the call. If not, `keras_accum.row_wise` around it ends this notice."
                 )
                 yield (found.op, found.file, found.line), text
         if obstacle := self.obstacle:
@@ -133,7 +175,3 @@ class PlanReport:
                 f"To have it compiled, {_TO_COMPILE[obstacle.kind]}."
             )
             yield (obstacle.kind, obstacle.file, obstacle.line), text
-
-
-def megabytes(size: float) -> str:
-    return f"{size / 1e6:.3g} MB"

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -15,7 +15,7 @@ from keras_accum.models.step import Step, has_own_step, wrappers
 from keras_accum.optimizer import AccumulatingOptimizer
 from keras_accum.statistics.norm_layers import batch_norms, check_poolable
 from keras_accum.steps import epochs
-from keras_accum.window.accumulator import accumulator_of
+from keras_accum.window.accumulator import Accumulator, Options, accumulator_of
 from keras_accum.window.saving import saved_state_of
 
 
@@ -35,6 +35,28 @@ def wrap(model: keras.Model, optimizer: Any, settings: Settings) -> Any:
     return optimizer
 
 
+def unwrapped(optimizer: AccumulatingOptimizer) -> keras.Optimizer:
+    """Returns the inner optimizer, within a `LossScaleOptimizer` if the scale is dynamic."""
+    accumulator = accumulator_of(optimizer)
+    scale = accumulator.loss_scale
+    if not (scale.enabled and scale.growth_steps):
+        return accumulator.inner
+    with accumulator.runtime.scope():
+        plain = keras.optimizers.LossScaleOptimizer(
+            accumulator.inner, float(scale.value()), scale.growth_steps
+        )
+        if accumulator.built:
+            plain.build(list(accumulator.targets))
+    return plain
+
+
+def check_model(model: keras.Model, settings: Settings, held: Sequence[Any] = ()) -> None:
+    """Refuses a model that cannot accumulate in this way, or not with the wrappers it `held`."""
+    backend.check_model(model, [wrapper.inner_optimizer for wrapper in held])
+    if not settings.split:
+        check_poolable(batch_norms(model))
+
+
 def make_step(model: keras.Model, settings: Settings, auto_scale_loss: bool = True) -> Step | None:
     """Returns the step, if anything accumulates, and hands the wrappers what they need."""
     optimizer: Any = getattr(model, "optimizer", None)
@@ -42,9 +64,7 @@ def make_step(model: keras.Model, settings: Settings, auto_scale_loss: bool = Tr
     if not (is_wrapped or settings.size_option or (is_own and wrappers(model, nested=False))):
         return None
     held = wrappers(model, nested=is_own) if is_own else [optimizer]
-    backend.check_model(model, [wrapper.inner_optimizer for wrapper in held])
-    if not settings.split:
-        check_poolable(batch_norms(model))
+    check_model(model, settings, held)
     step = (backend.Split if settings.split else backend.AcrossSteps)(model, settings)
 
     for accumulator in map(accumulator_of, held):
@@ -53,6 +73,7 @@ def make_step(model: keras.Model, settings: Settings, auto_scale_loss: bool = Tr
         accumulator = accumulator_of(optimizer)
         policies = {layer.dtype_policy.name for layer in keras_internals.all_layers(model)}
         accumulator.loss_scale.follow_model(auto_scale_loss and "mixed_float16" in policies)
+        accumulator.on_gradients = step.tell_of_summing
         accumulator.sized_by = None if settings.accumulation_steps else settings.size_option
         saved_state_of(optimizer).variables = None if is_own else lambda: model.trainable_variables
     return step
@@ -84,6 +105,43 @@ def start_accumulating(model: Any, settings: Settings, auto_scale_loss: bool = T
     if isinstance(optimizer, AccumulatingOptimizer) and model.compiled:
         keras_internals.set_optimizer(model, optimizer)
     model._accumulation_step = make_step(model, settings, auto_scale_loss)
+
+
+def change_settings(model: Any, settings: Settings) -> None:
+    """Makes a compiled model go on with other settings, and keeps its optimizer's state."""
+    optimizer: Any = getattr(model, "optimizer", None)
+    earlier = model._accumulation_step
+    with backend.scope(model), _all_or_nothing(model), contextlib.ExitStack() as undo:
+        accumulator = earlier.accumulator if earlier and earlier.optimizer is optimizer else None
+        if accumulator and settings.size_option:
+            undo.callback(setattr, accumulator, "configured_steps", accumulator.configured_steps)
+            undo.enter_context(accumulator.runtime.restored_on_error([accumulator.changed_steps]))
+            accumulator.configured_steps = settings.accumulation_steps or 1
+            accumulator.changed_steps.assign(0)
+        elif accumulator and _was_made_for_options(model, accumulator):
+            optimizer.flush()
+            keras_internals.set_optimizer(model, unwrapped(optimizer))
+        start_accumulating(model, settings)
+        if model._accumulation_step and model._accumulation_step.accumulator:
+            model._accumulation_step.accumulator.loss_scale.take_over(optimizer)
+        undo.pop_all()
+    model.train_function = model.test_function = model.predict_function = None
+
+
+def _was_made_for_options(model: Any, accumulator: Accumulator) -> bool:
+    """Whether a wrapper has no purpose left, once the options that sized its window are gone."""
+    sized = model._accumulation_settings.size_option or model._accumulation_standing.size_option
+    return bool(sized) and accumulator.options == Options()
+
+
+@contextlib.contextmanager
+def without_standing(model: Any) -> Iterator[None]:
+    """Within the block, `compile` does not see the options that `accumulate` has set."""
+    standing, model._accumulation_standing = model._accumulation_standing, Settings()
+    try:
+        yield
+    finally:
+        model._accumulation_standing = standing
 
 
 def step_function(model: Any, phase: str, inherited: Any, force: bool) -> Any:

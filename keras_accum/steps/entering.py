@@ -1,6 +1,5 @@
 """Leads each call of a step, and of `compile`, through the mixin, wherever its class defines it."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -10,12 +9,11 @@ import keras
 
 from keras_accum import backend
 from keras_accum._support.aliases import Run
-from keras_accum._support.settings import Settings
+from keras_accum._support.settings import OPTIONS
 from keras_accum.models.step import inherited_of
-from keras_accum.steps.compiling import compile_with
+from keras_accum.steps import compiling
 
 _PHASES = ("train", "test", "predict")
-_OPTIONS = tuple(field.name for field in dataclasses.fields(Settings))
 
 
 def _entering(phase: str, method: Callable[..., Any]) -> Any:
@@ -106,16 +104,21 @@ def _compiling(method: Callable[..., Any]) -> Any:
 
     def compile(self: Any, *args: Any, **kwargs: Any) -> None:
         options = {
-            name: kwargs[name] for name in _OPTIONS if name in kwargs and name not in parameters
+            name: kwargs[name] for name in OPTIONS if name in kwargs and name not in parameters
         }
-        if not options or not hasattr(self, "_current_step"):
+        if not hasattr(self, "_current_step"):
             return method(self, *args, **kwargs)
-        if takes_any:
+        settings = self._accumulation_standing.overridden(options)
+        if not (options or settings.named()):
+            return method(self, *args, **kwargs)
+        # The mixin's own `compile` may run within this one, and must not apply them a second time.
+        with compiling.without_standing(self):
+            if not takes_any:
+                own = {name: value for name, value in kwargs.items() if name not in options}
+                return compiling.compile_with(self, method.__get__(self), settings, args, own)
             method(self, *args, **kwargs)
             if self._accumulation_settings.size_option:
                 return None
-            return compile_with(self, lambda: None, Settings(**options), (), {})
-        own = {name: value for name, value in kwargs.items() if name not in options}
-        return compile_with(self, method.__get__(self), Settings(**options), args, own)
+            return compiling.compile_with(self, lambda: None, settings, (), {})
 
     return compile

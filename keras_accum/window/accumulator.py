@@ -67,6 +67,8 @@ class Accumulator(abc.ABC):
         self.runtime, self.window, self.loss_scale = window.runtime, window, loss_scale
         self.sized_by: str | None = None
         self.built = False
+        # A model with the mixin is shown the gradients, to tell its user of sparse ones.
+        self.on_gradients: Callable[[Sequence[Tensor], Sequence[Variable]], None] = lambda *_: None
 
         def create() -> None:
             self.changed_steps = counter("changed_steps")
@@ -184,6 +186,7 @@ class Accumulator(abc.ABC):
         self, gradients: Sequence[Tensor], variables: Sequence[Variable], factor: Any
     ) -> set[int]:
         """Adds one replica's gradients times `factor`. Returns the indices that had one."""
+        self.on_gradients(gradients, variables)
         added = set()
         for index, gradient in zip(self.indices(variables), gradients, strict=True):
             if gradient is None:
@@ -247,7 +250,7 @@ class Accumulator(abc.ABC):
         """Updates with the gradients of a whole window, which need not be added up first."""
         factor = self.unscaling(gradients, weight if self.options.reduction == "sum" else None)
         scaled = [
-            g if factor is None or is_overwritten(v) else g * ops.cast(factor, g.dtype)
+            g if factor is None or is_overwritten(v) else ops.multiply(g, ops.cast(factor, g.dtype))
             for g, v in zip(gradients, variables, strict=True)
         ]
         self._ensure_averages()
@@ -273,14 +276,18 @@ class Accumulator(abc.ABC):
         def clip(gradients: Sequence[Tensor]) -> list[Tensor]:
             assert self.options.adaptive_clip
             return [
-                g if is_overwritten(v) else update.clip_adaptively(g, v, self.options.adaptive_clip)
+                g
+                if is_overwritten(v)
+                else update.clip_adaptively(self.runtime.dense(g), v, self.options.adaptive_clip)
                 for g, v in zip(gradients, variables, strict=True)
             ]
 
         def apply() -> None:
             if self.norm is not None:
                 true = [g for g, v in zip(shared, variables, strict=True) if not is_overwritten(v)]
-                squares = [ops.sum(ops.square(ops.cast(g, "float32"))) for g in true]
+                squares = [
+                    ops.sum(ops.square(ops.cast(self.runtime.dense(g), "float32"))) for g in true
+                ]
                 self.norm.assign(ops.sqrt(ops.sum(ops.stack(squares))) if squares else 0.0)
             clipped = (
                 self.runtime.each(clip, gradients) if self.options.adaptive_clip else gradients
@@ -289,7 +296,9 @@ class Accumulator(abc.ABC):
             self.runtime.each(then)
 
         if self.guarded():
-            finite = ops.all(ops.stack([ops.all(ops.isfinite(g)) for g in shared] or [True]))
+            finite = ops.all(
+                ops.stack([ops.all(ops.isfinite(_entries(g))) for g in shared] or [True])
+            )
             self.runtime.when(finite, apply)
             self._count_skip(finite)
             self.loss_scale.update(finite)
@@ -379,6 +388,11 @@ class Accumulator(abc.ABC):
             self.updated.assign(0)
 
         self.runtime.once(across_replicas)
+
+
+def _entries(gradient: Tensor) -> Tensor:
+    """Returns the numbers that a gradient holds, which for a sparse one are those of its slices."""
+    return gradient.values if hasattr(gradient, "indices") else gradient
 
 
 def is_wrapper(optimizer: Any) -> bool:

@@ -46,6 +46,12 @@ class LossScale(abc.ABC):
         if not self.settled:
             self.enabled, self.settled = needed, True
 
+    def take_over(self, optimizer: keras.Optimizer) -> None:
+        """Goes on from the scale that the optimizer has reached, if it is Keras's own kind."""
+        if type(optimizer) is keras.optimizers.LossScaleOptimizer and optimizer.built:
+            self.scale.assign(optimizer.dynamic_scale)
+            self.finite_streak.assign(ops.cast(optimizer.step_counter, "int64"))
+
     def value(self) -> Tensor:
         if self.growth_steps:
             return self.runtime.read(self.scale)

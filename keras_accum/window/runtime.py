@@ -89,6 +89,9 @@ class Runtime(Protocol):
     ) -> None:
         """Runs one of two actions, both of which may assign variables."""
 
+    def dense(self, gradient: Tensor) -> Tensor:
+        """Sums the slices of a sparse gradient into a tensor of its variable's shape."""
+
     def fused_update(
         self, optimizer: keras.Optimizer, step: Any, gradient: Tensor, variable: Variable, rate: Any
     ) -> bool:

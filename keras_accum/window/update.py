@@ -20,6 +20,18 @@ def leaves(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     return list(getattr(optimizer, "optimizers", [optimizer]))
 
 
+def treats_occurrences_apart(optimizer: keras.Optimizer) -> bool:
+    """Whether its update can change if the slices of a sparse gradient are summed first."""
+    linear = keras.optimizers.SGD.update_step, keras.optimizers.Lion.update_step
+    return any(
+        type(leaf).update_step not in linear
+        or leaf.clipnorm
+        or leaf.clipvalue
+        or leaf.global_clipnorm
+        for leaf in leaves(optimizer)
+    )
+
+
 def clip_adaptively(gradient: Any, weights: Any, limit: float) -> Any:
     """Caps each unit's gradient norm at `limit` times its weights' norm (Brock et al., 2021).
 

@@ -39,11 +39,13 @@ class Scope:
         selectors: The conditions of the `cond`s and `switch_case`s around it.
         must_compile: Whether a function around it must be compiled with XLA.
         is_in_block: Whether it was traced within a block that has rows.
+        must_see_all: Whether it was traced within a call that is marked `whole_batch`.
     """
 
     selectors: tuple[Value, ...] = ()
     must_compile: bool = False
     is_in_block: bool = False
+    must_see_all: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,8 +193,9 @@ class Call(TracedOp):
         dtype = tensor.dtype
         value = Value(dtype, refined(shape, tensor, None), source=self)
         static = value.static_shape()
-        if static is None:
+        if static is None or not (dtype.is_numeric or dtype.is_bool):
             raise Unproven
+        way = "Any" if way == "Sum" and dtype.is_bool else way  # A scatter can add booleans.
         whole = self.builder.meet(Reduced(way, wide(dtype), static), *parts)
         if wide(dtype) != dtype:  # To round, and to overflow, as the large batch does.
             whole = self.builder.once(Rounding(dtype), whole, is_view=True)

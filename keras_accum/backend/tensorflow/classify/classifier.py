@@ -97,14 +97,12 @@ class _Classifier:
         """Classifies the ops of a function, and returns the values of its results."""
         values = {id(tensor): value for tensor, value in zip(graph.inputs, arguments, strict=True)}
         origin, openings = self.builder.origin, markers.openings(graph)
-        in_block = replace(outer, is_in_block=True)
         try:
             for op in _in_order(graph):
                 if not (op.outputs and id(op.outputs[0]) in values):
                     self.builder.origin = op
-                    is_in_block = op in openings and blocks.has_rows(self.builder, openings[op])
-                    given = [values[id(tensor)] for tensor in op.inputs]
-                    results = self._classify(op, given, in_block if is_in_block else outer)
+                    scope = blocks.within(self.builder, outer, openings.get(op))
+                    results = self._classify(op, [values[id(t)] for t in op.inputs], scope)
                     values.update(zip(map(id, op.outputs), results, strict=True))
         finally:
             self.builder.origin = origin

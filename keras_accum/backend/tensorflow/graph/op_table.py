@@ -60,6 +60,12 @@ WITHOUT_ROUNDING = _ops("Reshape ExpandDims Squeeze Transpose Neg Abs Cast Max M
 
 # They give their input's memory another shape, and do no work.
 VIEWS = _ops("Reshape ExpandDims Squeeze Bitcast")
+# They look only at their input's shape, and so do not keep it in memory.
+READING_SHAPES = _ops("Shape ShapeN Size Rank ZerosLike OnesLike")
+# On a CPU, each takes a workspace of a fixed size, however few rows it has.
+WITH_WORKSPACE = _ops(
+    "Conv2DBackpropInput Conv2DBackpropFilter Conv3DBackpropInputV2 Conv3DBackpropFilterV2"
+)
 # The data decides how many entries their result has.
 SELECTING = _ops(
     """Where Unique UniqueV2 UniqueWithCounts UniqueWithCountsV2 DynamicPartition ListDiff

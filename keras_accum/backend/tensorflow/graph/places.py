@@ -17,17 +17,20 @@ from keras_accum.plan.report import Place
 
 _GRADIENT_SCOPE = re.compile(r"(gradient_tape|gradients)(_\d+)?/")
 _TENSORFLOW = os.path.dirname(tf.__file__) + os.sep
+_OURS = __file__.rpartition("backend")[0]
 _LIBRARIES = (
     os.path.dirname(keras.__file__) + os.sep,
     _TENSORFLOW,
-    __file__.rpartition("backend")[0],
+    _OURS,
     "<",
 )
 
 
 def _innermost(frames: Iterable[Any]) -> Place:
     frames = list(frames)
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    # A replica's thread has none of the user's frames, and Keras's say more than ours.
+    own = own or [frame for frame in frames if not frame.filename.startswith(_OURS)] or frames
     return Place(own[-1].filename, own[-1].lineno, own[-1].name) if own else Place("?", 0, "?")
 
 

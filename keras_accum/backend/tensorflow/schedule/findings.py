@@ -9,22 +9,30 @@ import tensorflow as tf
 from keras_accum._support import keras_internals
 from keras_accum.backend.tensorflow.classify.builder import Note
 from keras_accum.backend.tensorflow.graph import places
+from keras_accum.backend.tensorflow.schedule import peaks
 from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.plan.nodes import Kind, Loop, Node, ancestry
-from keras_accum.plan.report import TRUSTED, Finding, LoopReason, PlanReport, Reason
+from keras_accum.plan.report import TRUSTED, Finding, LoopReason, MemoryUse, PlanReport, Reason
+
+# How many of the tensors at the peak are named.
+_LARGEST = 3
 
 
 def finding(
     model: keras.Model, op: tf.Operation, kind: Reason = Reason.WHOLE, size: float = 0
 ) -> Finding:
-    names = {layer.name for layer in keras_internals.all_layers(model) if layer is not model}
-    place = places.place_of(op)
-    name = "call" if kind in TRUSTED and kind != Reason.UNSEEN else op.type
-    return Finding(name, places.layer_of(op, names), place.file, place.line, int(size), kind)
+    layers = {k.name: k for k in keras_internals.all_layers(model) if k is not model}
+    place, layer, name = places.place_of(op), places.layer_of(op, layers), op.type
+    if kind in TRUSTED and kind != Reason.UNSEEN:  # The op is only the marker of a block.
+        name = "row_wise" if kind == Reason.VOUCHED or not layer else type(layers[layer]).__name__
+    return Finding(name, layer, place.file, place.line, int(size), kind)
 
 
-def report(model: keras.Model, program: Program, rows: int | None) -> PlanReport:
-    """Returns the program's report. Its sizes are for so many rows, if their number is known."""
+def report(model: keras.Model, program: Program, rows: int | None, size: int | None) -> PlanReport:
+    """Returns the program's report, for a batch of so many rows in micro-batches of `size`.
+
+    Either number is taken for 1 if it is not known.
+    """
     notes = [note for note in program.notes if note.op is not None]
     trusted = (finding(model, note.op, note.kind) for note in notes if note.kind in TRUSTED)
     names = {layer.name for layer in keras_internals.all_layers(model)}
@@ -35,6 +43,20 @@ def report(model: keras.Model, program: Program, rows: int | None) -> PlanReport
         list(dict.fromkeys(trusted)),
         [places.layer_of(note.op, names) or "?" for note in notes if note.kind == Reason.POOLED],
         finding(model, obstacle.op, obstacle.kind) if obstacle else None,
+        _memory(model, program, rows or 1, size or 1),
+    )
+
+
+def _memory(model: keras.Model, program: Program, rows: int, size: int) -> MemoryUse:
+    ours, theirs = peaks.planned(program, rows, size), peaks.unsplit(program, rows)
+    tensors = [t for t in ours.tensors[:_LARGEST] if t.origin is not None and t.size]
+    found = (finding(model, places.forward_of(t.origin), Reason.LARGE, t.size) for t in tensors)
+    largest = list(dict.fromkeys(found))
+    fraction = min(size * program.target.replicas / rows, 1)
+    # Only what grows with the rows can shrink, and a single row shows how much does not.
+    growing = (theirs.size - peaks.unsplit(program, program.target.replicas).size) * (1 - fraction)
+    return MemoryUse(
+        ours.size, theirs.size, size, int(growing), int(ours.fixed - theirs.fixed), largest
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.builder import Note, Target
+from keras_accum.backend.tensorflow.classify.values import TracedOp
 from keras_accum.backend.tensorflow.graph.totals import Joined
 from keras_accum.backend.tensorflow.graph.traced_ops import Check
 from keras_accum.backend.tensorflow.trace.signature import Signature
@@ -30,6 +31,7 @@ class Program:
         nodes: All the nodes that it needs.
         rest: What runs after the last loop.
         results: One port for each tensor that the step returns.
+        calls: The traced ops, with what is known of their tensors.
         notes: What there is to tell the user.
         obstacle: What makes it run without XLA, though it was traced for that.
         assumptions: What each run checks.
@@ -44,6 +46,7 @@ class Program:
     loops: Sequence[Loop]
     rest: Sequence[Node]
     results: Sequence[Port]
+    calls: Sequence[TracedOp]
     notes: Sequence[Note]
     obstacle: Note | None
     assumptions: Sequence[Assumption]

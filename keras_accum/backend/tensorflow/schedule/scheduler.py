@@ -58,6 +58,7 @@ def make_program(
         loops,
         rest,
         results,
+        step.calls,
         notes,
         obstacle,
         step.assumptions,

@@ -23,6 +23,8 @@ from keras_accum.plan.errors import Refused
 from keras_accum.plan.report import Reason
 from keras_accum.statistics import norm_layers
 
+_OF_MARK = {marks.ROW_WISE: Reason.VOUCHED, marks.WHOLE_BATCH: Reason.WHOLE}
+
 
 class Normalizing(enum.Enum):
     """What a trace does with a BatchNormalization layer in training mode."""
@@ -41,8 +43,8 @@ def is_block(layer: keras.Layer) -> bool:
 
 
 def _trust_in(layer: keras.Layer) -> Reason | None:
-    if marks.is_vouched(layer):
-        return Reason.VOUCHED
+    if mark := marks.mark_of(layer):
+        return _OF_MARK[mark]
     return Reason.STOCK if stock_layers.is_row_wise(layer) else None
 
 
@@ -60,8 +62,11 @@ def marking(
             if trust := _trust_in(layer):
                 hook = functools.partial(marker.block, trust, layer, layer.name)
                 stack.enter_context(hooks.intercept(layer, "call", hook))
-        handler = functools.partial(marker.block, Reason.VOUCHED, model)
-        stack.enter_context(marks.handling_functions(handler))
+
+        def handle(mark: str, /, *args: Any, **kwargs: Any) -> Any:
+            return marker.block(_OF_MARK[mark], model, *args, **kwargs)
+
+        stack.enter_context(marks.handling_functions(handle))
         yield marker.blocks
 
 
@@ -70,7 +75,7 @@ class _Marker:
 
     def __init__(self) -> None:
         self.blocks: list[Reason] = []
-        self._is_in_block = False
+        self._is_in_block = self._must_see_all = False
 
     def block(
         self,
@@ -83,8 +88,11 @@ class _Marker:
         **kwargs: Any,
     ) -> Any:
         """Calls the function between edges. `owner` holds the weights that it may use."""
+        if trust == Reason.WHOLE:
+            with self._seeing_all(name):
+                return function(*args, **kwargs)
         tensors = [t for t in _parts((args, kwargs)) if t.shape.rank and None in t.shape]
-        if self._is_in_block or not tensors or tf.executing_eagerly():
+        if self._is_in_block or self._must_see_all or not tensors or tf.executing_eagerly():
             return function(*args, **kwargs)
         number, edges = len(self.blocks), itertools.count()
         self.blocks.append(trust)
@@ -111,6 +119,25 @@ class _Marker:
         markers.mark("end", tensors[:1], number)
         return results
 
+    @contextlib.contextmanager
+    def _seeing_all(self, name: str) -> Iterator[None]:
+        """Marks the ops of the block as ones that nothing may be trusted about."""
+        if self._is_in_block:
+            raise Refused(
+                f"'{name}' is marked `whole_batch`, but it lies within a call that is marked "
+                "`row_wise` and so sees only a micro-batch. Take one of the two marks off."
+            )
+        if self._must_see_all or tf.executing_eagerly():
+            yield
+            return
+        markers.mark(Reason.WHOLE, [tf.constant(0)])
+        self._must_see_all = True
+        try:
+            yield
+        finally:
+            self._must_see_all = False
+        markers.mark("end", [tf.constant(0)])
+
     def batch_norm(
         self,
         layer: layers.BatchNormalization,
@@ -121,6 +148,8 @@ class _Marker:
         mask: Any = None,
     ) -> tf.Tensor:
         """Stands in for BatchNormalization's own `call`."""
+        if self._must_see_all:
+            normalizing = Normalizing.EXACT
         if normalizing is Normalizing.SKETCHED:
             return _sketch(layer, inputs)
         is_training = training and layer.trainable

@@ -25,6 +25,7 @@ class Runtime:
     exchange = staticmethod(collectives.exchange)
     already_summed = staticmethod(distribute.already_summed)
     fused_update = staticmethod(fused.update)
+    dense = staticmethod(tf.convert_to_tensor)
 
     @property
     def replicas(self) -> int:

@@ -200,3 +200,8 @@ def test_the_debug_log_says_why_an_op_runs_whole(caplog):
         Planned(lambda x: (tf.cumsum(x), tf.linalg.tensor_diag(x)), [expressions.inputs()["v"]])
     assert "`Cumsum` runs whole: `_rows` gave up at" in caplog.text
     assert "`Diag` runs whole: it has no rule" in caplog.text
+
+
+def test_a_scatter_of_booleans_or_strings_over_the_rows():
+    check_cases(["tf.scatter_nd(label[:, None], keep, [4])"], gradients=False)
+    check_cases(["tf.scatter_nd(label[:, None], words[:, 0], [4])"], whole=None, gradients=False)

@@ -280,6 +280,15 @@ def test_copies():
     assert_same(keras_internals.unpickle_model(*mlp().__reduce__()[1]).input_shape, (None, 4))
 
 
+def test_a_stock_model_has_no_attribute_of_the_users_that_refers_to_it():
+    model = mlp()
+    model.compile("sgd", "mse")
+    model.fit(*regression(), verbose=0)
+    model.own = 1
+    attributes = keras_internals.users_attributes(model)
+    assert attributes["own"] == 1 and not any(map(inspect.isroutine, attributes.values()))
+
+
 def test_as_dataset():
     batches, length = keras_on_tf.as_dataset(np.arange(5), 2)
     assert length == 3

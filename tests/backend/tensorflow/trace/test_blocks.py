@@ -134,7 +134,7 @@ def test_explain_tells_of_each_loop_and_what_runs_whole():
     assert_same(state_of(model), before)
     product = found.whole[0]
     assert (product.op, product.file, product.size) == ("MatMul", models.__file__, 4_000_000)
-    assert f"{models.__file__}:{product.line}" in str(found) and "4 MB" in str(found)
+    assert f"{models.__file__}:{product.line}" in str(found) and "4.0 MB" in str(found)
     assert str(found).count("loop ") >= found.loops == 3
 
 

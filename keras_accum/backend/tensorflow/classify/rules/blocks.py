@@ -6,12 +6,13 @@ pooled moments. A gradient crosses an edge as its tensor did, but the other way.
 """
 
 import dataclasses
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.builder import Builder
-from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.call import Call, Scope
 from keras_accum.backend.tensorflow.classify.counting import LOCAL
 from keras_accum.backend.tensorflow.classify.rules.ragged import RowSplits
 from keras_accum.backend.tensorflow.classify.values import Value
@@ -41,10 +42,13 @@ class _Blocks(dict[int, Block]):
     """The blocks that have rows, by their number."""
 
 
-def has_rows(builder: Builder, opening: tf.Operation) -> bool:
-    """Whether the block that this marker opens runs on micro-batches."""
-    found = markers.marker_of(opening)
-    return found is not None and found.number in builder.memory(_Blocks)
+def within(builder: Builder, outer: Scope, opening: tf.Operation | None) -> Scope:
+    """Returns the scope of an op that was traced after this opening marker, if there is one."""
+    found = None if opening is None else markers.marker_of(opening)
+    if found and found.kind == Reason.WHOLE:
+        return replace(outer, must_see_all=True)
+    has_rows = found and found.number in builder.memory(_Blocks)
+    return replace(outer, is_in_block=True) if has_rows else outer
 
 
 def marker(call: Call) -> list[Value] | None:

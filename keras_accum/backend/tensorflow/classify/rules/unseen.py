@@ -25,6 +25,8 @@ from keras_accum.plan.report import Reason
 
 
 def trusted(call: Call) -> list[Value]:
+    if call.scope.must_see_all:
+        raise Unproven
     python = call.type == "EagerPyFunc" and tf_internals.python_function(call.attribute("token"))
     if python and python.gradient_of:
         if (tapes := call.builder.memory(_TapesByToken).get(python.gradient_of)) is None:

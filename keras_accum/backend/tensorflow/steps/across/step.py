@@ -1,5 +1,6 @@
 """Across steps: `fit` feeds micro-batches, and the window spans several of them."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -104,7 +105,9 @@ class AcrossSteps(Step):
             is_stock = phase == "train" and is_keras(run, phase) and self.stock
             return self._stock(diagnosis, batching.as_tensors(data)) if is_stock else run(data)
 
-        with running(self.model, inherited):
+        # An analysis has told of such calls already, as ops that mix rows.
+        marked = contextlib.nullcontext() if diagnosis.is_known else self.warning_of_marks()
+        with running(self.model, inherited), marked:
             if has_own_step(self.model):
                 return own_step.train(self, self.counter, diagnosis, self._windowless, method, data)
             return method(data)

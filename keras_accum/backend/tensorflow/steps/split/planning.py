@@ -104,7 +104,9 @@ def trace(
         with (
             running(model, inherited),
             blocks.marking(model, functools.partial(_normalizing, model, settings)) as kinds,
-            _updating_at_once(model, idle) if settings.split else contextlib.nullcontext(),
+            _updating_at_once(model, settings, idle)
+            if settings.split
+            else contextlib.nullcontext(),
         ):
             return method(data)
 
@@ -163,7 +165,9 @@ def _check_layers(model: keras.Model, settings: Settings) -> None:
 
 
 @contextlib.contextmanager
-def _updating_at_once(model: keras.Model, idle: dict[int, tf.Variable]) -> Iterator[None]:
+def _updating_at_once(
+    model: keras.Model, settings: Settings, idle: dict[int, tf.Variable]
+) -> Iterator[None]:
     """Makes each `apply` update, since its gradients are those of a whole window.
 
     The accumulators of their variables then have nothing to hold, and are put into `idle`.
@@ -177,7 +181,10 @@ def _updating_at_once(model: keras.Model, idle: dict[int, tf.Variable]) -> Itera
         for index in accumulator.indices(variables):
             total = keras_on_tf.tf_variable(accumulator.window.sums[index])
             idle[index] = distribute.all_copies(total)[0]
-        accumulator.update_now(list(map(_dense, gradients, variables)), variables, weight)
+        if not settings.sparse:
+            accumulator.on_gradients(gradients, variables)
+            gradients = list(map(_dense, gradients, variables))
+        accumulator.update_now(gradients, variables, weight)
 
     with (
         accumulator.redirected(receive),
@@ -272,4 +279,5 @@ def report_on_plan(model: keras.Model, settings: Settings, data: Data) -> PlanRe
     rows = int(batching.count_rows(data))
     with distribute.scope(model.distribute_strategy):
         traced = trace(model, settings, "train", model.train_step, Signature.of([data]), rows)
-        return findings.report(model, traced.planned(), rows)
+        size = getattr(model, "micro_batch_size", None)
+        return findings.report(model, traced.planned(), rows, size)

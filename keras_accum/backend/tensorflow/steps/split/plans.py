@@ -143,7 +143,8 @@ class Plans:
         return next(self._numbers) * _SEED_DISTANCE
 
     def _tell_of(self, plan: Plan, layout: Layout) -> None:
-        found = findings.report(self._step.model, plan.program, layout.total)
+        size = self._step.micro_batch_size or layout.total
+        found = findings.report(self._step.model, plan.program, layout.total, size)
         self._step.tell_of_pooling(found.pooled if self._phase == "train" else [])
         for key, text in found.notices():
             self._step.messages.notice(text, key)

@@ -135,7 +135,7 @@ class Split(Step):
             self.tell_of_pooling(layer.name for layer in plain.norms)
             return logs
 
-        with running(self.model, inherited):
+        with running(self.model, inherited), self.warning_of_marks():
             return method(data)
 
 

@@ -1,0 +1,47 @@
+"""Finds what still refers to a model, once a copy of it has been made."""
+
+import functools
+import gc
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from keras_accum._support import keras_internals
+from keras_accum._support.graphs import reach
+
+
+def leading_to(original: keras.Model, copy: keras.Model) -> list[str]:
+    """Returns the attributes of the copy and of its layers that lead to the original."""
+    found = []
+    for layer in keras_internals.all_layers(copy):
+        for name, value in keras_internals.users_attributes(layer).items():
+            if _leads_to(value, original):
+                found.append(name if layer is copy else f"{layer.name}.{name}")
+    return found
+
+
+def _leads_to(start: Any, target: keras.Model) -> bool:
+    objects = {id(start): start}
+
+    def neighbours(key: int) -> list[int]:
+        held = list(_held_by(objects[key]))
+        objects.update(zip(map(id, held), held, strict=True))
+        return list(map(id, held))
+
+    return id(target) in reach([id(start)], neighbours)
+
+
+def _held_by(value: Any) -> Iterable[Any]:
+    """Returns what a container, a closure or a method holds. Other objects are not looked into."""
+    if isinstance(value, dict | list | tuple):
+        return value.values() if isinstance(value, dict) else value
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, types.MethodType):
+        return [value.__self__]
+    if isinstance(value, types.FunctionType):
+        # A cell that is still empty refers to nothing.
+        return [*gc.get_referents(*value.__closure__ or ()), value.__defaults__]
+    return [vars(value)["__wrapped__"]] if "__wrapped__" in getattr(value, "__dict__", ()) else ()
