@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from reference import FLOAT32, TESTS, assert_same, error, run_python, values
 
-from keras_accum import explain, verify, with_accumulation
+from keras_accum import accumulate, explain, verify, with_accumulation
 
 pytestmark = pytest.mark.hub
 EXAMPLES = TESTS.parent / "examples"
@@ -95,3 +95,23 @@ def test_the_lora_example_learns_its_text():
 def test_the_resnet_example_learns():
     output = run_python(EXAMPLES / "resnet18.py")
     assert np.float64(output.split("Test accuracy ")[1].split()[0]) > 0.7
+
+
+WITHOUT_US = """
+import sys
+sys.modules["keras_accum"] = None
+import keras_hub, numpy as np
+task = keras_hub.models.ImageClassifier.from_preset(sys.argv[1])
+np.save(sys.argv[2], task.get_weights()[-2])
+"""
+
+
+def test_a_preset_loads_without_the_library(example, tmp_path):
+    resnet = example("resnet18")
+    task, (x, y) = resnet.pretrained(), (array[:4] for array in resnet.digits())
+    task.backbone.trainable = False
+    task.compile("adam", resnet.LOSS)
+    accumulate(task, micro_batch_size=2).fit(x, y, verbose=0)
+    task.save_to_preset(str(tmp_path / "preset"))
+    run_python("-c", WITHOUT_US, tmp_path / "preset", tmp_path / "kernel.npy")
+    assert_same([np.load(tmp_path / "kernel.npy")], [task.get_weights()[-2]])

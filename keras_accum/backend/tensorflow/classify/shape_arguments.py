@@ -18,7 +18,7 @@ def gives_shape(op: tf.Operation, index: int) -> bool:
         return (
             len(arguments) == len(op.inputs) and arguments[index].name in op_table.SHAPE_ARGUMENTS
         )
-    position = index - op.type.endswith(("If", "Case"))
+    position = index - (op.type in op_table.BRANCHING)
     graphs = list(bodies(op)) if position >= 0 else []
     uses = {use for graph in graphs for use in _uses(graph.inputs[position])}
     # A loop over rows counts up to their number.

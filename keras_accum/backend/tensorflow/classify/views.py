@@ -22,7 +22,7 @@ from keras_accum.backend.tensorflow.classify.values import (
     Wholeness,
     entries_array,
 )
-from keras_accum.backend.tensorflow.graph import places
+from keras_accum.backend.tensorflow.graph import op_table, places
 from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced
 from keras_accum.plan import errors, sizes
 from keras_accum.plan.errors import Unproven
@@ -344,8 +344,10 @@ def _in_order(joined: tf.Tensor, stretches: tf.Tensor) -> tf.Tensor:
 
 
 def static_shape(tensor: tf.Tensor) -> list[int | None] | None:
-    shape = tensor.shape
-    return None if shape.rank is None else shape.as_list()
+    if tensor.shape.rank is None:
+        return None
+    is_of_branch = tf.is_symbolic_tensor(tensor) and tensor.op.type in op_table.BRANCHING
+    return [dim or None if is_of_branch else dim for dim in tensor.shape]
 
 
 def refined(shape: Sequence[Any] | None, tensor: tf.Tensor, axis: int | None) -> Shape | None:

@@ -42,6 +42,10 @@ class Copy:
             definition = op.node_def
             for function in tf_internals.called_functions(definition.attr):
                 function.name = tf_internals.import_function(op.graph, function.name, edit)
+            if op.type in op_table.BRANCHING:
+                for shape in definition.attr["output_shapes"].list.shape:
+                    for dim in shape.dim:
+                        dim.size = dim.size or -1
             if edit:
                 edit(definition)
             attributes = {key: definition.attr[key] for key in attributes}
@@ -62,7 +66,7 @@ def bodies(op: tf.Operation) -> Iterator[tf.Graph]:
     if tf_internals.is_function(op):
         yield tf_internals.function_graph(op, op.type, op.inputs)
     elif op.type in op_table.CALLING:
-        inputs = op.inputs[1:] if op.type.endswith(("If", "Case")) else op.inputs
+        inputs = op.inputs[1:] if (op.type in op_table.BRANCHING) else op.inputs
         for function in tf_internals.called_functions(op.node_def.attr):
             yield tf_internals.function_graph(op, function.name, inputs)
 

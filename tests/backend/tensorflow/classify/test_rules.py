@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import stock
 import tensorflow as tf
-from planning import Planned, assert_alike, check, tensors
+from planning import Planned, assert_alike, check, differentiated, tensors
 from reference import OLDEST_KERAS, TESTS
 
 from keras_accum.backend.tensorflow.classify import rule_table
@@ -205,3 +205,14 @@ def test_the_debug_log_says_why_an_op_runs_whole(caplog):
 def test_a_scatter_of_booleans_or_strings_over_the_rows():
     check_cases(["tf.scatter_nd(label[:, None], keep, [4])"], gradients=False)
     check_cases(["tf.scatter_nd(label[:, None], words[:, 0], [4])"], whole=None, gradients=False)
+
+
+@pytest.mark.each_value
+@pytest.mark.parametrize("limit", [0.0, 100.0])
+def test_under_xla_a_branch_declares_lengths_of_zero_for_what_only_the_other_has(limit):
+    def choose(x):
+        pairs = x @ tf.transpose(x)
+        is_over = tf.reduce_any(pairs > limit)
+        return tf.cond(is_over, lambda: tf.cumsum(pairs, 1), lambda: tf.sort(pairs, 1))
+
+    check(differentiated(choose), expressions.inputs()["x"], xla=True)

@@ -1,0 +1,62 @@
+"""The peaks that `explain` estimates, and the notice about a plan that saves little."""
+
+import keras
+import pytest
+from keras import layers, ops
+from reference import regression
+
+from keras_accum import accumulate, explain
+from keras_accum.plan.memory import Allocation, Moment, at_peak
+
+ROWS, WIDTH, DEPTH = 4096, 64, 6
+ACTIVATION = ROWS * WIDTH * 4
+
+
+def deep(*middle, **options):
+    body = [layers.Dense(WIDTH, "tanh") for _ in range(DEPTH)]
+    model = keras.Sequential([keras.Input((4,)), *body, *middle, layers.Dense(2)])
+    model.compile("sgd", "mse")
+    return accumulate(model, **options)
+
+
+def test_a_tensor_lives_until_its_last_reader_or_that_of_a_view():
+    first, second, third = map(Allocation, (4, 2, 1))
+    moments = [Moment([], {"a": first}), Moment(["a"], {"view": "a"}), Moment([], {"b": second})]
+    assert at_peak([*moments, Moment(["b"], {"c": third})]) == [first]
+    assert at_peak([*moments, Moment(["view"], {"c": third})]) == [first, second]
+
+
+def test_the_peaks_are_those_of_the_activations():
+    """The backward pass needs each layer's result, and has two more such tensors at a time."""
+    plan = explain(deep(micro_batch_size=ROWS // 8), *regression(ROWS))
+    assert plan.unsplit_peak == pytest.approx((DEPTH + 2) * ACTIVATION, rel=0.2)
+    assert plan.peak == pytest.approx((DEPTH + 2) * ACTIVATION / 8, rel=0.3)
+    assert "In micro-batches of 512" in str(plan) and "at the peak" in str(plan)
+
+
+def test_the_table_leaves_out_what_is_small():
+    model = deep(layers.Lambda(lambda h: h * ops.sort(h[:, :1], axis=0)), micro_batch_size=ROWS)
+    plan = explain(model, *regression(ROWS))
+    assert plan.whole and "whole" not in str(plan)
+
+
+def test_a_trusted_call_is_named_by_its_layer():
+    (found,) = explain(deep(layers.BatchNormalization(name="norm")), *regression()).trusted
+    assert (found.op, found.layer, found.file) == ("BatchNormalization", "norm", __file__)
+
+
+class KeepsAll(keras.Layer):
+    def call(self, x):
+        for _ in range(2 * DEPTH):
+            x = ops.tanh(ops.matmul(x - ops.mean(x, 0), ops.eye(WIDTH)))
+        return x
+
+
+@pytest.mark.each_value
+@pytest.mark.parametrize(("keep_every", "notices"), [(1, 1), ("auto", 0)])
+def test_a_plan_that_saves_little_says_so_once(keep_every, notices, caplog):
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(WIDTH), KeepsAll(), layers.Dense(2)])
+    model.compile("sgd", "mse")
+    accumulate(model, micro_batch_size=256, batch_norm="exact", keep_every=keep_every)
+    model.fit(*regression(ROWS), batch_size=ROWS, epochs=2, verbose=0)
+    assert caplog.text.count("save little memory") == notices
