@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_accum.backend.tensorflow.runtime import tf_internals
 from keras_accum.plan.actions import Constant
 from keras_accum.plan.nodes import Branch, Port
 
@@ -121,26 +122,23 @@ def _branches(
 ) -> Any:
     """Writes a `cond`. What a branch does not give stays as it was, or is an unused stand-in."""
     selector, _, ways, _ = instructions[0].guard[depth]
-    functions = [
-        _traced(
-            [
-                instruction
-                for instruction in instructions
-                if instruction.guard[depth].number == number
-            ],
-            known,
-            keys,
-            depth + 1,
-        )
-        for number in range(ways or 2)
-    ]
-    like = {i: tensor for f in functions for i, tensor in f.structured_outputs[0].items()}
+    groups = [[i for i in instructions if i.guard[depth].number == way] for way in range(ways or 2)]
+    functions = [_traced(group, known, keys, depth + 1) for group in groups]
+    given = [function.structured_outputs[0] for function in functions]
+    like = {i: tensor for own in given for i, tensor in own.items()}
+    # XLA takes a length that differs between branches for dynamic, and then often fails.
+    shapes: dict[Hashable, tf.Tensor] = {}
+    for group, own in zip(groups, given, strict=True) if tf_internals.in_xla() else ():
+        lacking = [i for i in own if keys[i] not in known and any(i not in o for o in given)]
+        unknown = [keys[i] for i in lacking if not like[i].shape.is_fully_defined()]
+        shapes |= _shapes(group, known, unknown, depth + 1)
 
     def branch(function: Any) -> Callable[[], Any]:
         def run() -> Any:
             own, token = function()
-            stand_ins = ((i, key) for i, key in enumerate(keys) if i not in own)
-            own |= {i: known[key] if key in known else _stand_in(like[i]) for i, key in stand_ins}
+            for i, key in enumerate(keys):
+                if i not in own:
+                    own[i] = known[key] if key in known else _stand_in(like[i], shapes.get(key))
             return [own[i] for i in range(len(keys))], token
 
         return run
@@ -152,11 +150,31 @@ def _branches(
     return token
 
 
-def _stand_in(like: tf.Tensor) -> tf.Tensor:
+def _shapes(
+    instructions: Sequence[Instruction], known: Tensors, keys: Sequence[Hashable], depth: int
+) -> dict[Hashable, tf.Tensor]:
+    """Returns the shapes that a branch gives these keys, by writing its ops outside of it too.
+
+    XLA works shapes out while it compiles, and then drops the ops, whose results nothing reads.
+    """
+    needed, pure = set(keys), list[Instruction]()
+    for instruction in reversed(instructions):
+        if needed.intersection(instruction.writes):
+            pure.insert(0, instruction)
+            needed.update(_keys(instruction))
+    if any(instruction.waits for instruction in pure):  # It may have an effect.
+        return {}
+    inner = known.new_child()
+    write(pure, inner, keys, [], depth)
+    return {key: tf.shape(inner[key]) for key in keys if inner[key].dtype != tf.variant}
+
+
+def _stand_in(like: tf.Tensor, shape: tf.Tensor | None) -> tf.Tensor:
     if like.dtype == tf.variant:
         return tf.raw_ops.OptionalNone()
     if like.dtype == tf.resource:
         return tf.raw_ops.FakeParam(dtype=like.dtype, shape=())
-    # XLA takes an axis that differs between branches for dynamic, and cannot squeeze such a one.
-    shape = [] if like.shape.rank is None else [1 if dim is None else dim for dim in like.shape]
-    return tf.zeros(shape, like.dtype)
+    if shape is not None:
+        return tf.ensure_shape(tf.zeros(shape, like.dtype), like.shape)
+    lengths = [] if like.shape.rank is None else [1 if dim is None else dim for dim in like.shape]
+    return tf.zeros(lengths, like.dtype)

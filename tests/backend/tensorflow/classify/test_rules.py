@@ -215,4 +215,18 @@ def test_under_xla_a_branch_declares_lengths_of_zero_for_what_only_the_other_has
         is_over = tf.reduce_any(pairs > limit)
         return tf.cond(is_over, lambda: tf.cumsum(pairs, 1), lambda: tf.sort(pairs, 1))
 
-    check(differentiated(choose), expressions.inputs()["x"], xla=True)
+    # With an unknown number of rows, TensorFlow itself cannot compile this.
+    step, x = differentiated(choose), expressions.inputs()["x"]
+    assert_alike(Planned(step, [x], xla=True).run([x]), step(tf.constant(x)), 1e-4)
+
+
+def test_under_xla_what_a_branch_keeps_for_a_later_loop_has_one_shape_on_every_way():
+    def choose(x):
+        padded = tf.pad(x[:, :1], [[1, 1], [0, 0]], "SYMMETRIC")
+        h, scale = tf.stack([padded, tf.cos(padded)], 1), expressions.weight(None)
+        ways = [lambda: tf.sin(h * scale), lambda: h * 0.5, lambda: h]
+        h = tf.switch_case(tf.shape(x)[0] % 3, ways)
+        return h - tf.reduce_mean(h, 0)
+
+    planned = check(differentiated(choose), expressions.inputs(9)["x"], size=2, xla=True)
+    assert planned.check([expressions.inputs(7)["x"]], size=2).program.is_compiled
