@@ -16,7 +16,7 @@ import keras_accum
 
 RECALIBRATED = "pooled, recalibrated"
 COLOURS = {"large batch": "black", DENSE: "black", "built-in": "tab:red"}
-COLOURS |= {"split": "tab:blue", "exact": "tab:blue"}
+COLOURS |= dict.fromkeys(("split", "sparse", "exact"), "tab:blue")
 
 
 class DenseAdam(keras.optimizers.Adam):
@@ -39,7 +39,8 @@ def train(
         optimizer = keras.optimizers.Adam(gradient_accumulation_steps=steps)
         model.compile(optimizer, task.loss, steps_per_execution=steps)
     else:
-        options = {} if way == "split" else {"batch_norm": way}
+        named = {"split": {}, "sparse": {"embedding_gradient": way}}
+        options = named.get(way, {"batch_norm": way})
         model = keras_accum.with_accumulation(model)
         model.compile("adam", task.loss, micro_batch_size=task.micro_batch, **options)
 

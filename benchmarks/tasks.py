@@ -142,7 +142,7 @@ TASKS = {
         next_byte,
         32,
         1,
-        ("large batch", DENSE, "built-in", "split"),
+        ("large batch", DENSE, "built-in", "split", "sparse"),
         PER_TOKEN,
         paragraphs,
         score=accuracy_of_tokens,
