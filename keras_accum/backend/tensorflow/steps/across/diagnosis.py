@@ -75,7 +75,7 @@ class Diagnosis:
 
 
 def diagnose(step: Step, method: Run, shares: Sequence[Data], counts_samples: bool) -> Diagnosis:
-    """Analyses the step and says what it finds. Runs across replicas."""
+    """Analyses the step, and tells the user what it finds. It runs across replicas."""
     if step.model.run_eagerly and not has_own_step(step.model):
         found = Diagnosis(obstacle="the model runs eagerly")
     else:
@@ -111,7 +111,7 @@ class _Apply:
     is_weighed: bool
     is_summed: bool
     is_stock: bool
-    place: int
+    optimizer_id: int
 
 
 def analyse(
@@ -219,7 +219,7 @@ class _Analysis:
             marker = markers.marker_of(call.op)
             if marker and marker.kind == "update":
                 bases[marker.number] = self._basis(call, applies[marker.number])
-        if len({apply.place for apply in applies}) < len(applies):
+        if len({apply.optimizer_id for apply in applies}) < len(applies):
             self.causes["twice"] = Cause(
                 "The step applies one optimizer several times, and each time counts as another "
                 "micro-batch of its window.",
