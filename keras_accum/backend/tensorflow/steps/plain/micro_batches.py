@@ -153,7 +153,7 @@ class _Job:
 
 
 def _loop(jobs: Any, counts: Any) -> tf.Tensor:
-    """Runs across replicas. Returns a tensor that is ready when the loop is done."""
+    """Runs the jobs across replicas, and returns a tensor that is ready when they are done."""
     count = done = distribute.local(counts)[0]
     local_jobs = distribute.local(jobs)
 

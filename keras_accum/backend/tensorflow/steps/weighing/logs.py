@@ -69,7 +69,7 @@ class LossLog:
             self._open.assign_add(tf.pad(table, padding), read_value=False)
 
     def close(self) -> None:
-        """Runs across replicas."""
+        """Corrects the trackers to the window's true loss. It runs across replicas."""
         if self._open is None:
             return
         numerator, denominator, rows, told = tf.unstack(self._open.read_value(), axis=1)
