@@ -38,6 +38,8 @@ class Counting:
         # What the body of a `while` assumes of sizes, which is checked ahead of the `while`.
         self.postponed: list[Callable[[], Any]] = []
         self._symbols: list[Symbol] = []
+        # Whether replicas' shares of the inputs may be padded to different lengths.
+        self.has_uneven_shares = False
         self.batch = self._group(
             lambda: builder.given(Kind.ONCE, "total"),
             grows=True,

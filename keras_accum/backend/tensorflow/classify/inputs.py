@@ -56,6 +56,7 @@ class _Reader:
         """Makes a size for a length of the share. Replicas may differ in it."""
         if self.builder.target.replicas == 1:
             return self.counting.symbol(lambda: self.builder.once(measure, share))
+        self.counting.has_uneven_shares = True
         return self.counting.measured(lambda: self.builder.row(measure, share))
 
     def part(self, share: Port, dtype: tf.DType, rows: Dim, rest: Any, *span: Port) -> Value:

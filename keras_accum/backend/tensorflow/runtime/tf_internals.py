@@ -191,13 +191,19 @@ class PythonFunction(NamedTuple):
     function: Callable[..., Any]
     is_differentiated: bool
     # If it is the gradient of another, that one's token.
-    gradient_of: bytes | None
+    gradient_of: bytes | None = None
+    # If some of the gradients that it takes are sparse, how many tensors each one consists of.
+    widths: Sequence[int] = ()
 
 
 def python_function(token: bytes) -> PythonFunction:
     """Returns the Python code behind a `tf.py_function`."""
     held = script_ops._py_funcs.get(token.decode())
-    forward = None
-    if held._is_grad_func:
-        forward = inspect.getclosurevars(inspect.unwrap(held._func)).nonlocals["token"]
-    return PythonFunction(held._func, held._support_graph_mode_gradient, forward)
+    if not held._is_grad_func:
+        return PythonFunction(held._func, held._support_graph_mode_gradient)
+    closure, widths = inspect.getclosurevars(inspect.unwrap(held._func)).nonlocals, []
+    if "in_structure" in closure:  # A wrapper puts the sparse gradients together again.
+        given = closure["in_structure"]
+        widths = [len(tf.nest.flatten(own, expand_composites=True)) for own in given]
+        closure = inspect.getclosurevars(inspect.unwrap(closure["func"])).nonlocals
+    return PythonFunction(held._func, held._support_graph_mode_gradient, closure["token"], widths)

@@ -11,6 +11,7 @@ import tensorflow as tf
 from planning import Planned, assert_alike, check, differentiated, tensors
 from reference import OLDEST_KERAS, TESTS
 
+from keras_accum import row_wise
 from keras_accum.backend.tensorflow.classify import rule_table
 from keras_accum.backend.tensorflow.trace.signature import Signature
 
@@ -230,3 +231,23 @@ def test_under_xla_what_a_branch_keeps_for_a_later_loop_has_one_shape_on_every_w
 
     planned = check(differentiated(choose), expressions.inputs(9)["x"], size=2, xla=True)
     assert planned.check([expressions.inputs(7)["x"]], size=2).program.is_compiled
+
+
+def test_replicas_draw_the_large_batchs_numbers_at_a_length_that_only_a_loop_knows(mirrored):
+    def dropped(x):
+        h = x[:, : tf.maximum(tf.cast(tf.reduce_max(x), "int32"), 3)]
+        return keras.random.dropout(
+            tf.image.resize(h[..., None, None], tf.shape(h)[1:] * [1, 1]), 0.4, seed=3
+        )
+
+    check(dropped, expressions.inputs()["x"], strategy=mirrored)
+
+
+@pytest.mark.each_value
+@pytest.mark.parametrize("is_marked", [False, True])
+def test_a_sparse_gradient_for_a_python_function(is_marked):
+    def picked(x):
+        h = tf.ensure_shape(tf.py_function(tf.sin, [x], x.dtype), x.shape)
+        return tf.gather(h, tf.range(tf.shape(x)[0]))
+
+    check(differentiated(row_wise(picked) if is_marked else picked), expressions.inputs()["x"])

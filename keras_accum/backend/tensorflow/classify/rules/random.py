@@ -107,7 +107,8 @@ def _draw(call: Call, kind: str, ports: list[Port], whole: Any) -> list[Value]:
     except Unproven:
         return call.uncut([dims])
     shape = counting.of(dims, TRUE, local_at=[axis])
-    if builder.target.in_xla or call.scope.must_compile or counting.varies(*dims):
+    is_padded = counting.has_uneven_shares and counting.varies(*dims)
+    if builder.target.in_xla or call.scope.must_compile or is_padded:
         # XLA has another generator, and padded shares have no place in one batch.
         return call.rows([shape, *own_key()], [dims], [axis], Own(draw), can_run_whole=False)
 

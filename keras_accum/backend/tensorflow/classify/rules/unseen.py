@@ -31,7 +31,7 @@ def trusted(call: Call) -> list[Value]:
     if python and python.gradient_of:
         if (tapes := call.builder.memory(_TapesByToken).get(python.gradient_of)) is None:
             raise Unproven
-        return tapes.backward(call)
+        return tapes.backward(call, python.widths or [1] * len(call.inputs))
     shapes = [refined(None, t, None) for t in call.outputs] if call.is_local else _with_rows(call)
     ports = call.in_block() if call.is_local else list(map(call.views.true, call.inputs))
     if python and python.is_differentiated and not call.builder.is_dry_run:
@@ -133,16 +133,16 @@ class _Tapes:
         self._ticket = Port(node, len(dtypes))
         return Port(node)
 
-    def backward(self, call: Call) -> list[Value]:
+    def backward(self, call: Call, widths: Sequence[int]) -> list[Value]:
         def gradients(ticket: tf.Tensor, *upstream: tf.Tensor) -> list[tf.Tensor]:
             tape, inputs, results = self._tapes.pop(int(ticket))
             return tape.gradient(results, inputs, list(upstream), unconnected_gradients="zero")
 
         is_local, views = self._call.is_local, call.views
-        ports = [
-            views.local(value) if is_local else views.aligned(value, like)
-            for value, like in zip(call.inputs, self._call.results, strict=True)
-        ]
+        given, ports = iter(call.inputs), []
+        for width, like in zip(widths, self._call.results, strict=True):
+            value = _dense(call, list(itertools.islice(given, width)), like)
+            ports.append(views.local(value) if is_local else views.aligned(value, like))
         node = self._run(call, gradients, [self._ticket, *ports]).node
         return [
             Value(like.dtype, like.shape, like.axis, Port(node, i), is_local=is_local)
@@ -150,6 +150,22 @@ class _Tapes:
             else call.total([Port(node, i)], like.shape, output=i)
             for i, like in enumerate(self._call.inputs)
         ]
+
+
+def _dense(call: Call, parts: Sequence[Value], like: Value) -> Value:
+    """Returns the gradient for `like`, which may come as slices and their indices."""
+    if len(parts) == 1:
+        return parts[0]
+    view = call.views.local if like.is_local else call.views.whole
+    port = call.builder.compute(_scattered, *map(view, parts))
+    if like.is_local:
+        return Value(like.dtype, like.shape, inside=port, is_local=True)
+    call.builder.note(Reason.WHOLE, port, [like])
+    return Value(like.dtype, like.shape, whole=port)
+
+
+def _scattered(slices: tf.Tensor, indices: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
+    return tf.math.unsorted_segment_sum(slices, indices, shape[0])
 
 
 class _TapesByToken(dict[bytes, _Tapes]):
