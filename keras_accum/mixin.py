@@ -1,23 +1,23 @@
-"""`AccumulationMixin`: where Keras's training calls meet our steps."""
+"""`AccumulationMixin`, where Keras's training calls meet our steps, and classes made with it."""
 
-import contextlib
+import functools
 import inspect
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import keras
 
-from keras_accum import _checks, _distribute, _internals, _tensors, compiling, entering
-from keras_accum.optimizer import AccumulatingOptimizer, accumulator_of
-from keras_accum.plan import blocks
-from keras_accum.settings import POOLED, Settings
-from keras_accum.statistics import pending
-from keras_accum.steps import fitting, runner
-from keras_accum.steps.split import Split
-from keras_accum.steps.step import Step, has_own_step, wrappers
+from keras_accum import backend
+from keras_accum._support import checks, keras_internals
+from keras_accum._support.settings import OPTIONS, POOLED, SUMMED, Settings
+from keras_accum.models import marks
+from keras_accum.models.step import Step, has_own_step, wrappers
+from keras_accum.optimizer import AccumulatingOptimizer
+from keras_accum.steps import compiling, entering, epochs
+from keras_accum.window import pending_moments
+from keras_accum.window.accumulator import accumulator_of
 
 
-class AccumulationMixin(_internals.BuildsFromOneReplica):
+class AccumulationMixin(backend.ModelBase):
     """Makes a model train in micro-batches as it would on the large batch.
 
         class Net(keras_accum.AccumulationMixin, keras.Model): ...
@@ -29,12 +29,14 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
     """
 
     _accumulation_settings = Settings()
+    # What `accumulate` has asked for. It holds through each `compile` that names no options.
+    _accumulation_standing = Settings()
     _accumulation_step: Step | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        _checks.tensorflow_backend()
+        checks.tensorflow_backend()
         order = cls.__mro__
-        _checks.keras_3(cls)
+        checks.keras_3(cls)
         if keras.Model in order[: order.index(AccumulationMixin)]:
             raise TypeError(
                 "AccumulationMixin must come before the Keras class, or it has no effect.\n"
@@ -45,7 +47,7 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        entering.wrap_own_methods(cls, AccumulationMixin, _compile_with)
+        entering.wrap_own_methods(cls, AccumulationMixin)
 
     def compile(
         self: Any,
@@ -57,9 +59,10 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
         whole_batch_loss: bool = False,
         batch_norm: str = POOLED,
         keep_every: int | str = "auto",
+        embedding_gradient: str = SUMMED,
         **kwargs: Any,
     ) -> None:
-        """The model's own `compile`, with these options. The first three exclude one another.
+        """Compiles the model with these further options. The first three exclude one another.
 
         Args:
             accumulation_steps: Update once every this many batches.
@@ -74,20 +77,16 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
                 `"exact"` also normalises by the whole batch.
             keep_every: With `"exact"`, keep the tensors of every n-th stage and recompute the
                 rest. 1 is the fastest; `"auto"` needs the least memory.
+            embedding_gradient: `"summed"` adds up the gradients of an id's occurrences before the
+                optimizer sees them. With `micro_batch_size`, `"sparse"` hands it one slice for
+                each occurrence, as stock Keras does.
         """
-        settings = Settings(
-            accumulation_steps,
-            samples_per_update,
-            micro_batch_size,
-            partial_window,
-            whole_batch_loss,
-            batch_norm,
-            keep_every,
-        )
-        _compile_with(self, super().compile, settings, args, kwargs)  # type: ignore[misc]
+        given = locals()
+        settings = self._accumulation_standing.overridden({name: given[name] for name in OPTIONS})
+        compiling.compile_with(self, super().compile, settings, args, kwargs)  # type: ignore[misc]
 
     def count_samples(self, data: Any) -> Any:
-        """How much a batch holds. Override it to count tokens or graphs in place of rows.
+        """Returns how much a batch holds. Override it to count tokens or graphs, not rows.
 
         `samples_per_update` counts this. Across steps it also weighs a loss that your own code has
         averaged over it, unless your step passes `weight` to the optimizer.
@@ -96,26 +95,23 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
             data: What `train_step` gets. Under a strategy, one replica's share.
         """
         inherited = getattr(super(), "count_samples", None)
-        return inherited(data) if inherited else _tensors.count_rows(_tensors.convert(data))
+        return inherited(data) if inherited else backend.count_rows(backend.as_tensors(data))
 
     def _current_step(self: Any) -> Step | None:
         """Follows an optimizer that was assigned without `compile`."""
         step, optimizer = self._accumulation_step, getattr(self, "optimizer", None)
         if step.optimizer is not optimizer if step else wrappers(self, nested=False):
-            start_accumulating(self, self._accumulation_settings)
+            compiling.start_accumulating(self, self._accumulation_settings)
         return self._accumulation_step
 
     def _builds_in_its_step(self: Any) -> bool:
-        """As on one device: a class with its own step, such as a GAN, need not have a `call`."""
+        """Whether `fit` must not call the model to build it. A GAN need not have a `call`."""
         return self._current_step() is not None and has_own_step(self)
 
     @property
     def micro_batch_size(self) -> int | None:
         """The rows in a micro-batch. With `"auto"`, the size that is in use, once there is one."""
-        step = self._accumulation_step
-        if not isinstance(step, Split):
-            return None
-        return step.size or (step.auto.chosen if step.auto else None)
+        return self._accumulation_step.micro_batch_size if self._accumulation_step else None
 
     def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
         fit, step = super().fit, self._current_step()  # type: ignore[misc]
@@ -124,32 +120,32 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
         call = inspect.signature(fit).bind(*args, **kwargs)
         is_positional = "callbacks" in call.arguments and "callbacks" not in kwargs
         given = call.arguments["callbacks"] if is_positional else kwargs.get("callbacks")
-        with fitting.with_epochs(step, given) as callbacks:
+        with epochs.with_epochs(step, given) as callbacks:
             if not is_positional:
                 return fit(*args, **{**kwargs, "callbacks": callbacks})
             call.arguments["callbacks"] = callbacks
             return fit(*call.args, **call.kwargs)
 
-    @entering.mixins("train")
+    @entering.mixin_step("train")
     def train_step(self) -> Any:
         return super().train_step  # type: ignore[misc]
 
-    @entering.mixins("test")
+    @entering.mixin_step("test")
     def test_step(self) -> Any:
         return super().test_step  # type: ignore[misc]
 
-    @entering.mixins("predict")
+    @entering.mixin_step("predict")
     def predict_step(self) -> Any:
         return super().predict_step  # type: ignore[misc]
 
     def make_train_function(self, force: bool = False) -> Any:
-        return _function(self, "train", super().make_train_function, force)  # type: ignore[misc]
+        return compiling.step_function(self, "train", super().make_train_function, force)  # type: ignore[misc]
 
     def make_test_function(self, force: bool = False) -> Any:
-        return _function(self, "test", super().make_test_function, force)  # type: ignore[misc]
+        return compiling.step_function(self, "test", super().make_test_function, force)  # type: ignore[misc]
 
     def make_predict_function(self, force: bool = False) -> Any:
-        return _function(self, "predict", super().make_predict_function, force)  # type: ignore[misc]
+        return compiling.step_function(self, "predict", super().make_predict_function, force)  # type: ignore[misc]
 
     def reset_metrics(self) -> None:
         super().reset_metrics()  # type: ignore[misc]
@@ -157,119 +153,171 @@ class AccumulationMixin(_internals.BuildsFromOneReplica):
             log.reset()
 
     def set_state_tree(self: Any, state_tree: Any) -> None:
-        """Keras sets only the variables that exist, so those of an open window are made first."""
+        """Makes the variables of an open window first, since Keras sets only those that exist."""
         saved, step = state_tree.get("optimizer_variables"), self._current_step()
         is_wrapped = saved and step and isinstance(self.optimizer, AccumulatingOptimizer)
         if is_wrapped and "seen" in saved and not has_own_step(self):
-            with _distribute.scope(self.distribute_strategy):
+            with backend.scope(self):
                 self.optimizer.build(self.trainable_variables)
-        with _distribute.scope(self.distribute_strategy):
+        with backend.scope(self):
             super().set_state_tree(state_tree)  # type: ignore[misc]
         if is_wrapped:
-            accumulator_of(self.optimizer).window.moments.from_array(saved.get(pending.NAME))
+            accumulator_of(self.optimizer).window.moments.from_array(
+                saved.get(pending_moments.NAME)
+            )
 
     def get_compile_config(self: Any) -> dict[str, Any] | None:
         config = super().get_compile_config()  # type: ignore[misc]
         if config and self._accumulation_step is not None:
             saved = self._accumulation_settings.get_config()
-            layers = _internals.all_layers(self)
-            if marked := [i for i, layer in enumerate(layers) if blocks.is_vouched(layer)]:
-                saved["row_wise"] = marked
-            config = {**config, "accumulation": saved}
+            if standing := self._accumulation_standing.named():
+                saved["standing"] = standing
+            config = {**config, "accumulation": {**saved, **marks.of_layers(self)}}
             # `clone_model` makes a plain model, and is about to compile it with this.
-            clone = _internals.clone_in_the_making(self)
+            clone = keras_internals.clone_in_the_making(self)
             if clone is not None and not isinstance(clone, AccumulationMixin):
-                from keras_accum.convert import class_with_mixin  # It derives from this class.
-
                 clone.__class__ = class_with_mixin(clone.__class__)
         return config
 
     def compile_from_config(self: Any, config: dict[str, Any]) -> None:
         config = dict(config)
         saved = dict(config.pop("accumulation", None) or {})
-        marked = saved.pop("row_wise", ())
-        for i, layer in enumerate(_internals.all_layers(self)):
-            if i in marked:
-                blocks.row_wise(layer)
+        marks.restore(self, {name: saved.pop(name, ()) for name in marks.MARKS})
+        if standing := saved.pop("standing", None):
+            self._accumulation_standing = Settings(**standing)
         settings = Settings.from_config(saved) if saved else Settings()
+        # The saved optimizer has its window already, whose length may have changed since.
+        with compiling.without_standing(self):
+            self._compile_as_saved(config)
+        if saved:
+            compiling.start_accumulating(self, settings)
+
+    def _compile_as_saved(self: Any, config: dict[str, Any]) -> None:
         inherited = super().compile_from_config  # type: ignore[misc]
         if inherited.__func__ is not keras.Model.compile_from_config:
             inherited(config)
+            return
+        # Keras's own refuses any class that overrides `compile`, as this one does.
+        arguments = keras.saving.deserialize_keras_object(config)
+        try:
+            inspect.signature(self.compile).bind(**arguments)
+        except TypeError:
+            AccumulationMixin.compile(self, **arguments)
         else:
-            # Keras's own refuses any class that overrides `compile`, as this one does.
-            arguments = keras.saving.deserialize_keras_object(config)
-            try:
-                inspect.signature(self.compile).bind(**arguments)
-            except TypeError:
-                AccumulationMixin.compile(self, **arguments)
-            else:
-                self.compile(**arguments)
-            if self.built and self.optimizer is not None:
-                self.optimizer.build(self.trainable_variables)
-        if saved:
-            start_accumulating(self, settings)
+            self.compile(**arguments)
+        if self.built and self.optimizer is not None:
+            self.optimizer.build(self.trainable_variables)
 
 
-def _compile_with(model: Any, compile_: Any, settings: Settings, args: Any, kwargs: Any) -> None:
-    """Calls a `compile` that knows nothing of the settings, and then acts on them."""
-    with _distribute.scope(model.distribute_strategy), _all_or_nothing(model):
-        # An optimizer object is wrapped before Keras can put a loss scale around it. A name or a
-        # default is the model's own to resolve.
-        first = next(iter(inspect.signature(compile_).parameters), None)
-        if args and first in ("optimizer", "args") and _is_optimizer(args[0]):
-            args = (compiling.wrap(model, args[0], settings), *args[1:])
-        elif _is_optimizer(kwargs.get("optimizer")):
-            kwargs = {**kwargs, "optimizer": compiling.wrap(model, kwargs["optimizer"], settings)}
-        compile_(*args, **kwargs)
-        start_accumulating(model, settings, kwargs.get("auto_scale_loss", True))
+# Classes that are given the mixin, or lose it, after they were defined
+
+_CONFIG_KEY = "with_accumulation"
+
+# The module that saved files name for a class that was given the mixin.
+_MODULE = "keras_accum.convert"
+_register = keras.saving.register_keras_serializable("keras_accum", "WithAccumulation")
 
 
-def _is_optimizer(value: Any) -> bool:
-    _checks.keras_3(type(value))
-    return isinstance(value, keras.Optimizer)
+@_register
+class _Saved:
+    """What the classes from `with_accumulation` share. They all save under this one's name."""
+
+    def get_config(self) -> dict[str, Any]:
+        plain = plain_copy(self)
+        cls = type(plain)
+        is_public = getattr(keras, cls.__name__, None) is cls
+        origin = {
+            "format_version": checks.FORMAT_VERSION,
+            "module": "keras" if is_public else cls.__module__,
+            "class_name": cls.__name__,
+            "registered_name": None if is_public else keras.saving.get_registered_name(cls),
+        }
+        if standing := cast(AccumulationMixin, self)._accumulation_standing.named():
+            origin["standing"] = standing
+        return {**plain.get_config(), _CONFIG_KEY: origin}
+
+    @classmethod
+    def from_config(cls: Any, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        config = dict(config)
+        if _CONFIG_KEY not in config:
+            return copy_with_mixin(_without_mixin(cls).from_config(config))
+        origin = dict(config.pop(_CONFIG_KEY))
+        checks.readable_format(origin.pop("format_version", None))
+        standing = Settings(**origin.pop("standing", {}))
+        model = keras.saving.deserialize_keras_object({**origin, "config": config}, custom_objects)
+        if not isinstance(model, AccumulationMixin):
+            model.__class__ = class_with_mixin(model.__class__)
+        model._accumulation_standing = standing
+        return model
+
+    def __reduce__(self) -> Any:
+        # Pickle cannot find a class that was made at run time.
+        return keras_internals.unpickle_model, super().__reduce__()[1]
 
 
-def start_accumulating(model: Any, settings: Settings, auto_scale_loss: bool = True) -> None:
-    """The mixin's part of `compile`, on a model that Keras has compiled."""
-    optimizer = compiling.wrap(model, getattr(model, "optimizer", None), settings)
-    model._accumulation_settings, model._accumulation_step = settings, None
-    if isinstance(optimizer, AccumulatingOptimizer) and model.compiled:
-        _internals.set_optimizer(model, optimizer)
-    model._accumulation_step = compiling.make_step(model, settings, auto_scale_loss)
+@functools.cache
+def class_with_mixin(base: type) -> type:
+    if isinstance(base, _SkipsMixin):  # It would skip the mixin again.
+        return base.__bases__[0]
+    # Weights files name a nested model after its class.
+    members: dict[str, Any] = {"__module__": _MODULE}
+    if hasattr(base, "save_to_preset"):
+        members["save_to_preset"] = _save_to_preset
+    cls = _register(type(base.__name__, (_Saved, AccumulationMixin, base), members))
+    _register(_Saved)  # The name must go on leading to the class that can load them all.
+    return cls
 
 
-def _function(model: Any, phase: str, inherited: Any, force: bool) -> Any:
-    name, step = f"{phase}_function", model._current_step()
-    if getattr(model, name) is None or force:
-        function = step and step.function(phase)
-        is_shared = model.distribute_strategy.num_replicas_in_sync > 1 and phase != "predict"
-        if function is None and is_shared:  # Keras's own fails on several workers.
-            run = runner.on_batch(
-                model, getattr(model, f"{phase}_step"), is_eager=model.run_eagerly
-            )
-            function = runner.on_iterator(run, model.steps_per_execution)
-        if function is None:
-            inherited(force)
-        else:
-            is_counted = step and phase == "train"
-            setattr(model, name, fitting.train_function(step, function) if is_counted else function)
-    return getattr(model, name)
+def _save_to_preset(self: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    """Writes a keras-hub preset of the plain model, which then loads without keras_accum."""
+    return plain_with_optimizer(self).save_to_preset(*args, **kwargs)
 
 
-def settings_of(model: AccumulationMixin) -> Settings:
-    return model._accumulation_settings
+def copy_with_mixin(model: keras.Model) -> Any:
+    """Returns a model that has the mixin, and shares all of this one's layers and variables."""
+    if isinstance(model, AccumulationMixin):
+        return model
+    return keras_internals.copy_as(model, class_with_mixin(model.__class__))
 
 
-@contextlib.contextmanager
-def _all_or_nothing(model: keras.Model) -> Iterator[None]:
-    """A refused `compile` must not leave a model that trains without accumulating."""
-    before = dict(vars(model))
-    try:
-        yield
-    except Exception:
-        vars(model).clear()
-        vars(model).update(before)
-        if "optimizer" in before:  # Checkpoints follow assignments, not `vars`.
-            model.optimizer = None
-            model.optimizer = before["optimizer"]
-        raise
+def plain_copy(model: keras.Model) -> keras.Model:
+    """Returns a model that lacks the mixin, and shares all of this one's layers and variables."""
+    plain = keras_internals.copy_as(model, _without_mixin(model.__class__))
+    for name in ("_accumulation_settings", "_accumulation_standing", "_accumulation_step"):
+        vars(plain).pop(name, None)
+    return plain
+
+
+def plain_with_optimizer(model: keras.Model) -> keras.Model:
+    """Like `plain_copy`, and a compiled result has the inner optimizer in place of the wrapper."""
+    plain = plain_copy(model)
+    if isinstance(getattr(model, "optimizer", None), AccumulatingOptimizer):
+        keras_internals.set_optimizer(plain, compiling.unwrapped(model.optimizer))
+    return plain
+
+
+class _SkipsMixin(type):
+    """The metaclass of a class that leaves the mixin out of its method resolution order."""
+
+    def mro(cls) -> list[type]:
+        return [base for base in super().mro() if base not in AccumulationMixin.__mro__[:-1]]
+
+
+@functools.cache
+def _without_mixin(cls: type) -> Any:
+    if not issubclass(cls, AccumulationMixin):
+        return cls
+    others = [base for base in cls.__bases__ if base not in (_Saved, AccumulationMixin)]
+    defines_nothing = all(
+        name.startswith("__") and not callable(v) for name, v in vars(cls).items()
+    )
+    if defines_nothing and len(others) == 1:
+        return _without_mixin(others[0])
+    # The user's methods call `super()`, which needs their class to stay among the bases.
+    plain = _SkipsMixin(cls.__name__, (cls,), {"__module__": cls.__module__})
+    package, _, name = keras.saving.get_registered_name(cls).rpartition(">")
+    if package:
+        register = keras.saving.register_keras_serializable(package, name)
+        register(plain)
+        register(cls)
+    return plain

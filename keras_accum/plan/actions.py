@@ -1,17 +1,41 @@
-"""What a node does. Any plain function from tensors to tensors is an action too."""
+"""What a node does when it runs. A function from tensors to tensors is an action too."""
 
 import dataclasses
-import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
-import tensorflow as tf
+from keras_accum._support.aliases import Tensor
 
-from keras_accum import _internals
-from keras_accum.plan import places
+# A length is an `int`, or None where only a run can tell it.
+StaticShape = Sequence[Any]
+# The tensors that a total carries from one micro-batch to the next.
+Carried = list[Tensor]
 
-_TRACE_ONLY = ("_class", "_output_shapes", "_gradient_op_type")
+
+class Total:
+    """How the micro-batches' results of a meet combine. This base class only waits for them.
+
+    A loop calls `start` once, `add` for each micro-batch, and `finish` at its end. `buffer` is the
+    number of a variable that holds the total meanwhile, if one is idle and fits.
+    """
+
+    dtype: Any = None
+    shape: StaticShape = ()
+    buffer: int | None = None
+
+    def start(self) -> Carried:
+        return []
+
+    def add(self, state: Carried, *parts: Tensor) -> Carried:
+        return state
+
+    def finish(self, state: Carried) -> Tensor | None:
+        """Returns the result of one replica."""
+        return None
+
+    def merge(self, results: Tensor) -> Tensor:
+        """Returns the result over all replicas, given theirs along a new first axis."""
+        raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +54,9 @@ class Given:
 
 @dataclasses.dataclass(eq=False)
 class Constant:
-    """It is made anew wherever it is used, so that no loop has to carry it."""
+    """A small tensor that is made anew wherever it is used, so that no loop has to carry it."""
 
-    make: Callable[[], tf.Tensor]
+    make: Callable[[], Tensor]
 
 
 class Merge:
@@ -42,87 +66,5 @@ class Merge:
         self.ways = ways
 
 
-@dataclasses.dataclass(eq=False)
-class Copy:
-    """A traced op, on other inputs.
-
-    Attributes:
-        in_xla: Whether it was traced in a function that must be compiled.
-        draws: For an op that draws with `tf.random`, whether replicas must draw "alike" or "apart".
-        is_single: Whether one replica runs it for all.
-    """
-
-    op: tf.Operation
-    in_xla: bool = False
-    draws: str | None = None
-    is_single: bool = False
-
-    @functools.cached_property
-    def attributes(self) -> dict[str, Any]:
-        return {k: v for k, v in self.op.node_def.attr.items() if k not in _TRACE_ONLY}
-
-    def __call__(self, *inputs: tf.Tensor, edit: Any = None) -> Sequence[tf.Tensor]:
-        """`edit` changes the `NodeDef` of the op, and those of its functions."""
-        op, attributes = self.op, self.attributes
-        if edit or op.type in CALLING:
-            definition = op.node_def
-            for function in _internals.called_functions(definition.attr):
-                function.name = _internals.import_function(op.graph, function.name, edit)
-            if edit:
-                edit(definition)
-            attributes = {key: definition.attr[key] for key in attributes}
-        create = functools.partial(_internals.create_op, op.type, inputs, attributes, op.name)
-        if op.type == "Const" or places.is_gradient(op):
-            return create().outputs
-        return places.calling_from(places.place_of(op))(create).outputs
-
-
-CALLING = frozenset(
-    op
-    for name in ("If", "Case", "While", "PartitionedCall")
-    for op in (name, f"Stateless{name}", f"Stateful{name}")
-) | {"For"}
-
-
-def bytes_of(tensor: tf.Tensor) -> float:
-    """Infinite unless it holds numbers, and the trace knows how many."""
-    count, is_plain = tensor.shape.num_elements(), tensor.dtype.is_numeric or tensor.dtype.is_bool
-    return count * tensor.dtype.size if is_plain and count is not None else math.inf
-
-
-def bodies(op: tf.Operation) -> Iterator[tf.Graph]:
-    """The graphs of the functions that an op calls, in the order of their attributes' names."""
-    if _internals.is_function(op):
-        yield _internals.function_graph(op, op.type, op.inputs)
-    elif op.type in CALLING:
-        inputs = op.inputs[1:] if op.type.endswith(("If", "Case")) else op.inputs
-        for function in _internals.called_functions(op.node_def.attr):
-            yield _internals.function_graph(op, function.name, inputs)
-
-
-def nested_ops(op: tf.Operation) -> Iterator[tf.Operation]:
-    """The op, and all that its functions hold."""
-    yield op
-    for body in bodies(op):
-        for inner in body.get_operations():
-            yield from nested_ops(inner)
-
-
-@dataclasses.dataclass(eq=False)
-class Own:
-    """A function that stands for a traced op, and so is compiled where that would be."""
-
-    function: Callable[..., Any]
-
-    def __call__(self, *inputs: tf.Tensor) -> Any:
-        return self.function(*inputs)
-
-
-@dataclasses.dataclass(eq=False)
-class Uncompiled:
-    """A function that XLA cannot run."""
-
-    function: Callable[..., Any]
-
-    def __call__(self, *inputs: tf.Tensor) -> Any:
-        return self.function(*inputs)
+# A node without an action is only ever looked at, in the dry run of a loop's body.
+Action: TypeAlias = Callable[..., Any] | Given | Constant | Merge | Total | None

@@ -1,34 +1,16 @@
-"""Puts each meet into a loop, and all that runs once between the loops. It knows no TensorFlow."""
+"""Puts each meet into a loop, and places all that runs once between the loops."""
 
-import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from keras_accum._graphs import reach
-from keras_accum.plan.nodes import Kind, Node, Port
-
-
-@dataclasses.dataclass
-class Loop:
-    """Attributes:
-    nodes: Its row ops and meets, in order.
-    reads: What it takes from earlier loops, and of that what no later one will (`frees`).
-    keeps: What it leaves for later ones.
-    before: What runs once, ahead of it.
-    """
-
-    nodes: list[Node]
-    reads: list[Port] = dataclasses.field(default_factory=list)
-    frees: list[Port] = dataclasses.field(default_factory=list)
-    keeps: list[Port] = dataclasses.field(default_factory=list)
-    before: list[Node] = dataclasses.field(default_factory=list)
-
-    @property
-    def meets(self) -> list[Node]:
-        return [node for node in self.nodes if node.kind is Kind.MEET]
+from keras_accum._support.graphs import reach
+from keras_accum.plan.nodes import Kind, Loop, Node
 
 
 def needed(nodes: Sequence[Node], roots: Iterable[Node]) -> list[Node]:
-    """The nodes that the roots need. Coming after a node is no need of it, but for a meet."""
+    """Returns the nodes that the roots need.
+
+    A node that only has to come after another does not need it, unless it is a meet.
+    """
     live = set(roots)
     for node in reversed(nodes):
         if node in live:
@@ -44,7 +26,7 @@ def row_parents(node: Node) -> list[Node]:
 
 
 def first_loops(nodes: Sequence[Node]) -> dict[Node, int]:
-    """For each node, the first loop in which it can run, or ahead of which."""
+    """Returns, for each node, the first loop in which it can run or ahead of which it can."""
     first: dict[Node, int] = {}
     for node in nodes:
         first[node] = _ready(node, first)
@@ -56,7 +38,10 @@ def _ready(node: Node, first: Mapping[Node, int]) -> int:
 
 
 def meets_by_loop(nodes: Sequence[Node]) -> list[list[Node]]:
-    """The fewest loops. A meet that has a choice joins the loop that computes its inputs anyway."""
+    """Groups the meets into the fewest loops.
+
+    A meet that has a choice joins the loop that computes its inputs anyway.
+    """
     first = first_loops(nodes)
     meets = [node for node in nodes if node.kind is Kind.MEET]
     count = max((first[meet] + 1 for meet in meets), default=0)

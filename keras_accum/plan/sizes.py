@@ -30,11 +30,11 @@ class Symbol:
         is_size: Whether it counts something. Other numbers may be negative, or overflow.
         least: Its smallest value, if it is a size.
         typical: A guess, for estimates of memory.
-        cursor_of: For the counter of a loop over rows, those rows.
+        counter_of: For the counter of a loop over rows, those rows.
         is_longest: Whether it is the length of the longest row, which the others are padded to.
         formula: For one that follows from other sizes, makes it anew from those, each changed by
             the function that it is given.
-        is_trial: Whether it belongs to the body of a `while`, and means nothing outside it.
+        is_dry_run: Whether it belongs to the body of a `while`, and means nothing outside it.
     """
 
     whole: Lazy | None
@@ -43,15 +43,15 @@ class Symbol:
     is_size: bool = True
     least: int = 0
     typical: float = 32.0
-    cursor_of: "Dim | None" = None
+    counter_of: "Dim | None" = None
     is_longest: bool = False
     formula: "Callable[[Callable[[Dim], Dim]], Dim] | None" = None
-    is_trial: bool = False
+    is_dry_run: bool = False
     number: int = dataclasses.field(default_factory=_numbers.__next__)
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class Space(Symbol):
+class RowGroup(Symbol):
     """Entries that micro-batches share out in order: the batch's rows, or those a mask lets by.
 
     As a symbol it is their number in the whole batch.
@@ -70,7 +70,7 @@ class Space(Symbol):
 
     @functools.cached_property
     def local(self) -> Symbol:
-        """What a block sees in its place."""
+        """The size that a block sees in its place: the micro-batch's own number."""
         return Symbol(None, self.count, least=self.least, typical=self.typical)
 
 
@@ -78,14 +78,18 @@ Monomial: TypeAlias = tuple[Symbol, ...]
 
 
 class Part(NamedTuple):
-    """A stretch of an axis, as if reshaped from `(outer, space, inner)`."""
+    """A stretch of an axis whose entries lie as if reshaped from `(outer, group, inner)`.
+
+    The rows of a batch are one part with `outer` and `inner` of 1. Two views of the batch that are
+    concatenated have an `outer` of 2, and flattened tokens have their length for `inner`.
+    """
 
     outer: "Dim"
-    space: Space
+    group: RowGroup
     inner: "Dim"
 
     def size(self) -> "Dim":
-        return self.outer * Size.of(self.space) * self.inner
+        return self.outer * Size.of(self.group) * self.inner
 
 
 class Size:
@@ -106,13 +110,13 @@ class Size:
 
     @functools.cached_property
     def parts(self) -> tuple[Part, ...] | None:
-        spaces = [symbol for symbol in self.symbols if isinstance(symbol, Space)]
-        if self._parts or len(spaces) != 1:
+        groups = [symbol for symbol in self.symbols if isinstance(symbol, RowGroup)]
+        if self._parts or len(groups) != 1:
             return self._parts
-        inner = _quotient(self, Size.of(spaces[0]))
+        inner = _quotient(self, Size.of(groups[0]))
         if inner is None or grows(inner) or min(terms_of(inner).values()) < 0:
             return None
-        return (Part(1, spaces[0], inner),)
+        return (Part(1, groups[0], inner),)
 
     def __add__(self, other: "Dim") -> "Dim":
         terms = collections.Counter(self.terms)
@@ -152,7 +156,7 @@ class Size:
 
     def __repr__(self) -> str:
         def name(symbol: Symbol) -> str:
-            return f"{'rows' if isinstance(symbol, Space) else 's'}{symbol.number}"
+            return f"{'rows' if isinstance(symbol, RowGroup) else 's'}{symbol.number}"
 
         return "+".join("*".join([str(k), *map(name, m)]) for m, k in self.terms.items())
 
@@ -183,12 +187,12 @@ def symbols_of(dims: Iterable[Any]) -> set[Symbol]:
 
 
 def parts_of(dim: Any) -> tuple[Part, ...] | None:
-    """How micro-batches share an axis of this length, if they can."""
+    """Returns how micro-batches share an axis of this length, or None if they cannot."""
     return dim.parts if isinstance(dim, Size) else None
 
 
 def laid_out(parts: Iterable[Part]) -> Dim:
-    """The length of an axis with these parts."""
+    """Returns the length of an axis that has these parts."""
     parts = _merged(parts)
     return _make(terms_of(sum(part.size() for part in parts)), parts)
 
@@ -202,7 +206,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
-    """None unless it is a whole number for every batch."""
+    """Returns the quotient if it is a whole number for every batch, and else None."""
     result, parts = _quotient(dividend, divisor), parts_of(dividend)
     if result is None or not parts or grows(divisor):
         return result
@@ -231,7 +235,7 @@ def _quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 
 
 def least(dim: Dim) -> int | None:
-    """A lower bound, if there is one."""
+    """Returns a lower bound, if there is one."""
     terms = terms_of(dim)
     if any(k < 0 or not all(s.is_size for s in m) for m, k in terms.items() if m):
         return None
@@ -245,7 +249,7 @@ def is_at_least(dim: Dim, bound: int) -> bool:
 
 
 def estimate(dim: Dim, rows: int = 1) -> float:
-    """A guess at its value in a batch of so many rows."""
+    """Returns a guess at the size in a batch of so many rows."""
     return sum(
         factor * math.prod(s.typical * (rows if s.grows else 1) for s in monomial)
         for monomial, factor in terms_of(dim).items()
@@ -253,10 +257,10 @@ def estimate(dim: Dim, rows: int = 1) -> float:
 
 
 def localized(dim: Dim) -> Dim:
-    """The size as it would be if the micro-batch were the batch."""
+    """Returns the size as it would be if the micro-batch were the batch."""
 
     def own(symbol: Symbol) -> Dim:
-        if isinstance(symbol, Space):
+        if isinstance(symbol, RowGroup):
             return Size.of(symbol.local)
         return symbol.formula(localized) if symbol.grows and symbol.formula else Size.of(symbol)
 
@@ -272,7 +276,7 @@ def same_layout(first: Dim, second: Dim) -> bool:
 
 
 def between(dim: Dim, begin: Dim, end: Dim) -> Dim | None:
-    """The length of a stretch of an axis, if it begins and ends where parts do."""
+    """Returns the length of a stretch of an axis, if it begins and ends where parts do."""
     pieces = list(_pieces(parts_of(dim) or ()))
     edges = list(itertools.accumulate((piece.size() for piece in pieces), initial=0))
     if begin not in edges or end not in edges or edges.index(begin) >= edges.index(end):

@@ -1,0 +1,58 @@
+"""Checks on arguments, on the environment and on saved formats."""
+
+import numbers
+from typing import Any
+
+import keras
+
+FORMAT_VERSION = 1
+
+
+def positive_int(name: str, value: Any, advice: str = "") -> int:
+    """Returns `value` as an int. NumPy's integers pass; booleans do not."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(
+            f"`{name}` must be an integer of 1 or more. Received: {name}={value!r}. "
+            + (advice or f"Pass a whole number, such as `{name}=8`.")
+        )
+    return int(value)
+
+
+def one_of(name: str, value: Any, *choices: Any) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        listed = " or ".join(repr(choice) for choice in choices)
+        raise ValueError(f"`{name}` must be {listed}. Received: {name}={value!r}.")
+
+
+def tensorflow_backend() -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise RuntimeError(
+            f"keras_accum needs Keras's TensorFlow backend. Received: {keras.backend.backend()!r}. "
+            "Set KERAS_BACKEND=tensorflow before Keras is imported."
+        )
+
+
+def keras_3(cls: type) -> None:
+    """Refuses a class of Keras 2, which `tf_keras` gives, and `tf.keras` in its legacy mode."""
+    packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
+    is_inner_copy = any(c.__module__.startswith("tensorflow.python.keras") for c in cls.__mro__)
+    if "tf_keras" in packages or is_inner_copy:
+        raise TypeError(
+            f"keras_accum needs Keras 3. Received: a Keras 2 `{cls.__name__}`. Build it "
+            "with `import keras`, not with `tf_keras`, or with `tf.keras` while "
+            "TF_USE_LEGACY_KERAS is set."
+        )
+
+
+def readable_format(version: Any) -> None:
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"This keras_accum reads format version {FORMAT_VERSION}. Received: "
+            f"format_version={version}. Upgrade keras_accum to open the file."
+        )
+
+
+def is_model(model: Any) -> None:
+    keras_3(type(model))
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"Expected an instance of `keras.Model`. Received: {model!r}.")

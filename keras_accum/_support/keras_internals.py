@@ -1,0 +1,268 @@
+"""The private names of Keras that every backend has. A contract test holds each to its meaning."""
+
+import contextlib
+import copy
+import functools
+import traceback
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+from keras.src.backend.common import global_state
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.losses.loss import apply_mask
+from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.utils.python_utils import is_default
+
+from keras_accum._support.aliases import Context, Hook, Tensor
+from keras_accum._support.hooks import intercept
+
+# How the names of what `compile` and `fit` set begin.
+_COMPILED = (
+    *("_accumulation", "_compile", "_loss_tracker", "_jit", "_run_eagerly", "optimizer", "loss"),
+    *("compiled", "steps_per", "history", "train_function", "test_function", "predict_function"),
+)
+
+get_mask = get_keras_mask
+set_mask = set_keras_mask
+unpickle_model = keras.Model._unpickle_model
+
+
+# Optimizers
+
+
+def variable_key(optimizer: keras.Optimizer, variable: Any) -> Any:
+    """Returns a key that is the same for a variable and for each replica's copy of it."""
+    return optimizer._var_key(variable)
+
+
+def optimized_variables(optimizer: keras.Optimizer) -> list[Any]:
+    return list(optimizer._trainable_variables)
+
+
+def drop_missing(optimizer: keras.Optimizer, gradients: Sequence, variables: Sequence) -> Any:
+    """Leaves out `None` gradients, with Keras's own warning."""
+    return optimizer._filter_empty_gradients(gradients, variables)
+
+
+def averages(optimizer: keras.Optimizer) -> list[tuple[Any, Any]]:
+    """Returns each variable together with the slot that holds its moving average."""
+    slots = getattr(optimizer, "_model_variables_moving_average", [])
+    pairs = zip(optimizer._trainable_variables, slots, strict=False)
+    return [(variable, slot) for variable, slot in pairs if slot is not None]
+
+
+def averages_overwrite_locally(optimizer: keras.Optimizer) -> Context:
+    """Replaces the way in which Keras 3.10 applies moving averages, which fails on a replica."""
+
+    def overwrite(_: Any, variables: Any) -> None:
+        for variable, slot in averages(optimizer):
+            variable.assign(slot)
+
+    return intercept(optimizer, "_overwrite_model_variables_with_average_value", overwrite)
+
+
+class Saveable(KerasSaveable):
+    """An attribute of this type gets its own group in a weights file."""
+
+    def _obj_type(self) -> str:
+        return "Loss"  # The kind that hides the fewest attributes.
+
+
+# Layers
+
+
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """Returns the layer and all the layers that it holds, each once."""
+    return layer._flatten_layers()
+
+
+def intercept_moments(layer: keras.layers.BatchNormalization, hook: Hook) -> Context:
+    """Lets `hook(original, inputs, mask)` give the mean and variance that the layer uses."""
+    return intercept(layer, "_moments", hook)
+
+
+def normalized_axes(layer: keras.layers.Normalization) -> tuple[int, ...]:
+    return layer._reduce_axis
+
+
+def seed_generators(layer: keras.Layer) -> list[keras.random.SeedGenerator]:
+    """Returns the layer's own generators, without those of the layers that it holds."""
+    return layer._seed_generators
+
+
+def seed_states(model: keras.Layer) -> list[keras.Variable]:
+    return [seed.state for layer in all_layers(model) for seed in seed_generators(layer)]
+
+
+def global_seeds() -> list[keras.Variable]:
+    """Returns the state behind calls of `keras.random` without a seed, once there has been one."""
+    generator = global_state.get_global_attribute("global_seed_generator")
+    return [] if generator is None else [generator.state]
+
+
+def own_losses(layer: keras.Layer) -> list[Tensor]:
+    """Returns the very list in which the layer keeps what `add_loss` has added."""
+    return layer._losses
+
+
+# Losses
+
+
+def compute_loss(
+    model: keras.Model, x: Any, y: Any, y_pred: Any, weights: Any, training: bool
+) -> Any:
+    """Calls `model.compute_loss`, whether or not that takes a `training` argument."""
+    return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=weights, training=training)
+
+
+def call_model(model: keras.Model, x: Any, training: bool) -> Any:
+    """Calls the model as Keras's own steps do."""
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
+def masked_weights(loss: keras.Loss, sample_weight: Any, mask: Any) -> Tensor:
+    """Returns the weights whose sum `mean_with_sample_weight` divides by."""
+    return apply_mask(sample_weight, mask, dtype=loss.dtype, reduction=loss.reduction)
+
+
+def intercept_regularizers(model: keras.Model, hook: Hook) -> Context:
+    """Lets `hook(original)` give the losses of the model's weight regularisers."""
+    return intercept(model, "_get_regularization_losses", hook)
+
+
+@contextlib.contextmanager
+def visiting_compiled_losses(model: keras.Model, visit: Callable[[Any], None]) -> Iterator[None]:
+    """Calls `visit` on each compiled loss, as soon as Keras has made it."""
+    compiled = model._compile_loss
+
+    def visit_all() -> None:
+        for entry in compiled._flat_losses:
+            visit(entry.loss)
+
+    def build(original: Hook, *args: Any) -> None:
+        original(*args)
+        visit_all()
+
+    if compiled is None:
+        yield
+        return
+    if compiled.built:
+        visit_all()
+    with intercept(compiled, "build", build):
+        yield
+
+
+def held(layer: keras.Layer, kind: type) -> list[Any]:
+    """Returns the objects of a kind among a layer's attributes, apart from its compiled losses."""
+    seen: dict[int, Any] = {}
+
+    def visit(value: Any) -> None:
+        is_container = isinstance(value, dict | list | tuple)
+        if (is_container or isinstance(value, kind)) and id(value) not in seen:
+            seen[id(value)] = value
+            if is_container:
+                for item in value.values() if isinstance(value, dict) else value:
+                    visit(item)
+
+    for name, value in vars(layer).items():
+        if name != "_compile_loss" and not name.startswith("_self_"):
+            visit(value)
+    return [value for value in seen.values() if isinstance(value, kind)]
+
+
+def users_attributes(layer: keras.Layer) -> dict[str, Any]:
+    """Returns the layer's attributes, without Keras's own records and its wrappers of methods."""
+    own = ("_self_", "_tracker", *_COMPILED)
+    wrappers = ("build", "call", "quantize", "quantized_call")
+    return {k: v for k, v in vars(layer).items() if not k.startswith(own) and k not in wrappers}
+
+
+def compiled_metric_variables(model: keras.Model) -> list[keras.Variable]:
+    return model._compile_metrics.variables if model._compile_metrics else []
+
+
+def metric_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """Returns the variables of the layer's metrics, whether or not its `metrics` lists them."""
+    return [variable for metric in layer._metrics for variable in metric.variables]
+
+
+def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
+    """Returns the metric behind the logged loss, and one for each output if there are several."""
+    outputs = model._compile_loss.metrics if model._compile_loss else []
+    return [model._loss_tracker, *outputs]
+
+
+# Models
+
+
+def build_for(model: keras.Model, data: Any) -> None:
+    """Builds the layers, losses and metrics as `fit` does under a strategy, but no optimizer."""
+    optimizer = vars(model).get("optimizer")
+    vars(model)["optimizer"] = None
+    try:
+        model._symbolic_build(data_batch=data)
+    finally:
+        vars(model)["optimizer"] = optimizer
+
+
+def was_restored(model: keras.Model) -> bool:
+    """Whether `BackupAndRestore` has told `fit` where to start."""
+    return model._initial_epoch is not None
+
+
+def copy_as(model: keras.Model, cls: type) -> keras.Model:
+    """Returns an instance of `cls` that shares the model's layers, variables and compiled state."""
+    twin = cls.__new__(cls)  # type: ignore[call-overload]
+    bound_to_twin = {name: value for name, value in vars(twin).items() if callable(value)}
+    checkpoint_edges = {
+        name: copy.copy(value) for name, value in vars(model).items() if name.startswith("_self_")
+    }
+    own_methods = {
+        name: types.MethodType(value.__func__, twin)
+        for name, value in vars(model).items()
+        if isinstance(value, types.MethodType) and value.__self__ is model
+    }
+    vars(twin).update({**vars(model), **checkpoint_edges, **own_methods, **bound_to_twin})
+    twin.train_function = twin.test_function = twin.predict_function = None
+    if not model.built and not is_default(model.build) and not isinstance(model, keras.Sequential):
+        vars(twin)["build"] = _building_both(model, twin)
+    return twin
+
+
+def _building_both(model: keras.Model, twin: keras.Model) -> Hook:
+    """Returns a `build` for the copy that builds the original, since they share their weights."""
+    before = dict(vars(model))
+
+    @functools.wraps(model.build)
+    def build(*args: Any, **kwargs: Any) -> None:
+        if not model.built:
+            model.build(*args, **kwargs)
+        for name, value in vars(model).items():
+            is_new = name not in before or value is not before[name]
+            if is_new and not name.startswith(("_self_", *_COMPILED)):
+                # Past Keras's tracking, which is locked, but not past that of checkpoints.
+                super(keras.Layer, twin).__setattr__(name, value)
+
+    return build
+
+
+def clone_in_the_making(model: keras.Model) -> keras.Model | None:
+    """Returns the clone, if it is `clone_model` that asks the model for its compile config."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    caller = next(
+        frame
+        for frame in frames
+        if frame.f_locals.get("self") is not model and frame.f_globals["__name__"] != __name__
+    )
+    if caller.f_globals["__name__"] != "keras.src.models.cloning":
+        return None
+    return caller.f_locals.get("cloned_model", caller.f_locals.get("new_model"))
+
+
+def set_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
+    """Changes a compiled model's optimizer, in what it saves too."""
+    model.optimizer = optimizer
+    model._compile_config = copy.copy(model._compile_config)
+    model._compile_config.config = {**model._compile_config.config, "optimizer": optimizer}

@@ -1,0 +1,310 @@
+"""The rule for `while`, and so for `map_fn`, `scan` and recurrent layers.
+
+A `while` is never rewritten. Its body is classified in a dry run, and if that shows that the traced
+ops would do the right thing on a micro-batch as they are, the `while` is a row op. It either counts
+through the rows, with each round touching its own row alone, or it carries tensors that have rows.
+Either kind may also add up sums over rows, as the gradient of a weight does.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.classify.axes import table
+from keras_accum.backend.tensorflow.classify.call import Call, SumOverRows
+from keras_accum.backend.tensorflow.classify.counting import is_contiguous
+from keras_accum.backend.tensorflow.classify.rules import containers
+from keras_accum.backend.tensorflow.classify.rules.containers import Content, Items
+from keras_accum.backend.tensorflow.classify.rules.single_rows import OneRow, UsedCounters
+from keras_accum.backend.tensorflow.classify.values import Value, entries_array
+from keras_accum.backend.tensorflow.classify.views import refined
+from keras_accum.backend.tensorflow.graph.traced_ops import bodies
+from keras_accum.plan import sizes
+from keras_accum.plan.errors import Refused, Unproven
+from keras_accum.plan.nodes import Kind, Node, Port, ancestry
+from keras_accum.plan.sizes import Dim
+
+_MOST_DRY_RUNS = 5
+
+
+def loop(call: Call) -> list[Value]:
+    body, condition = bodies(call.op)
+    unchanged = [
+        _source(result) is argument
+        for argument, result in zip(body.inputs, body.outputs, strict=True)
+    ]
+    is_in_block = call.is_local
+    try:
+        if is_in_block or not any(v.has_rows or v.counts_rows for v in call.inputs):
+            raise Unproven
+        with call.builder.attempt():
+            results = _Proof(call, body, condition, unchanged).results()
+    except (Unproven, Refused):  # A dry run takes a row for a block, which it may well leave.
+        results = call.uncut()
+    return [
+        old if is_unchanged else new
+        for old, new, is_unchanged in zip(call.inputs, results, unchanged, strict=True)
+    ]
+
+
+def _source(tensor: tf.Tensor) -> tf.Tensor:
+    return _source(tensor.op.inputs[0]) if tensor.op.type == "Identity" else tensor
+
+
+class _Proof:
+    """Tries to show that one `while` may run on each micro-batch as it is."""
+
+    def __init__(
+        self, call: Call, body: tf.Graph, condition: tf.Graph, unchanged: list[bool]
+    ) -> None:
+        self.call, self.body, self.condition, self.unchanged = call, body, condition, unchanged
+        self.builder, self.views = call.builder, call.views
+        self.counters = [i for i in range(len(unchanged)) if self._is_counter(i)]
+        self.rows: Dim | None = None
+        # The carried tensors that are sums over rows.
+        self.sums: set[int] = set()
+
+    def _is_counter(self, index: int) -> bool:
+        step = _source(self.body.outputs[index]).op
+        if not self.call.inputs[index].is_zeros or step.type not in ("Add", "AddV2"):
+            return False
+        counter, increment = map(_source, step.inputs)
+        known = {
+            id(t): v.constant
+            for t, v, unchanged in zip(
+                self.body.inputs, self.call.inputs, self.unchanged, strict=True
+            )
+            if unchanged
+        }
+        amount = known.get(id(increment), tf.get_static_value(increment))
+        is_scalar = self.call.inputs[index].shape == () and counter.dtype.is_integer
+        return counter is self.body.inputs[index] and is_scalar and bool(amount == 1)
+
+    def results(self) -> list[Value]:
+        call, counting, used = self.call, self.call.counting, self.builder.memory(UsedCounters)
+        postponed, outer_counters = counting.postponed, set(used)
+        try:
+            with self.builder.dry_run(), call.state.dry_run():
+                counting.postponed = []
+                self.rows = self._counted_rows()
+                carried = self._settled()
+        finally:
+            used.clear()
+            used.update(outer_counters)
+            assumptions, counting.postponed = counting.postponed, postponed
+        if not (self.rows or self.sums or any(map(_holds_rows, carried))):
+            raise Unproven
+        for assume in assumptions:
+            assume()
+        writes = call.state.writes(call.op, call.inputs)
+        # Writes must come in the order of the rows.
+        is_in_order = self.rows and is_contiguous(self.rows) and self.builder.target.replicas == 1
+        if writes and not is_in_order:
+            raise Unproven
+        ports = [
+            (self.views.local if unchanged or i in self.counters else self._port_of)(value)
+            for i, (value, unchanged) in enumerate(zip(call.inputs, self.unchanged, strict=True))
+        ]
+        node = call.in_loop(ports).node
+        results = [self._result(i, value, node) for i, value in enumerate(carried)]
+        call.weigh(node, results, is_heavy=True)
+        node.sizes = tuple(
+            float("inf") if Items.of(value) else size
+            for value, size in zip(results, node.sizes, strict=True)
+        )
+        return results
+
+    def _port_of(self, value: Value) -> Port:
+        return self.views.local(value) if Items.of(value) else self.views.true(value)
+
+    def _counted_rows(self) -> Dim | None:
+        """Returns the rows that the loop counts through, if it makes one round for each."""
+        arguments = self._arguments(self.call.inputs, None)
+        (test,) = self.call.visit(self.condition, arguments)
+        tests, bounds = [test], []
+        while tests:
+            test = tests.pop().before("Squeeze", "Reshape")
+            if both := test.made_by("LogicalAnd"):
+                tests += both.inputs
+                continue
+            less = test.made_by("Less")
+            if not less or not any(less.inputs[0] is arguments[i] for i in self.counters):
+                return None
+            entries = less.inputs[1].entries
+            bounds.append(None if entries is None else entries.item())
+        return bounds[0] if len(set(bounds)) == 1 and sizes.parts_of(bounds[0]) else None
+
+    def _arguments(self, carried: Sequence[Value], row: Dim | None) -> list[Value]:
+        arguments = []
+        for i, value in enumerate(carried):
+            if self.unchanged[i] and not value.has_rows:
+                arguments.append(value)
+            elif row and i in self.counters:
+                arguments.append(self.views.of_entries(entries_array(row), value.dtype))
+            else:
+                plain = value if self.unchanged[i] else replace(value, entries=None, pointer=None)
+                arguments.append(containers.stand_in(self.call, plain, self.builder.row(None)))
+        return arguments
+
+    def _settled(self) -> list[Value]:
+        """Returns what holds of the carried tensors in every round."""
+        row = self.rows and self.call.counting.symbol(
+            None, lambda: self.builder.row(None, is_verbatim=False), counter_of=self.rows
+        )
+        carried = list(self.call.inputs)
+        for _ in range(_MOST_DRY_RUNS):
+            self.builder.memory(UsedCounters).clear()
+            self.builder.roots = []
+            arguments = self._arguments(carried, row)
+            results = self.call.visit(self.body, arguments)
+            self.sums = {i for i in range(len(carried)) if self._terms(i, arguments, results)}
+            widened = [
+                self._widened(i, carried[i], arguments[i], results[i]) for i in range(len(carried))
+            ]
+            is_settled = all(_is_same(*pair) for pair in zip(carried, widened, strict=True))
+            carried = widened
+            if is_settled:
+                self._verify(arguments, results)
+                return carried
+        raise Unproven
+
+    def _terms(self, index: int, arguments: list[Value], results: list[Value]) -> list[Value]:
+        """Returns what each round adds to this tensor, if it is a sum over rows."""
+        total, first = arguments[index], self.call.inputs[index]
+        if self.unchanged[index] or index in self.counters or first.has_rows or not first.is_zeros:
+            return []
+        terms = _added(results[index], total) or []
+        if self.rows:
+            return terms if all(t.is_local or not t.has_rows for t in terms) else []
+        return (
+            terms
+            if any(map(SumOverRows.of, terms))
+            and all(SumOverRows.of(t) or t.is_zeros for t in terms)
+            else []
+        )
+
+    def _widened(self, index: int, value: Value, argument: Value, result: Value) -> Value:
+        if self.unchanged[index] or index in self.sums or (self.rows and index in self.counters):
+            return value
+        if value.dtype == tf.variant:
+            before, after = Items.of(value), Items.of(result)
+            if not after:
+                return value
+            if not (before or containers.is_new_list(value) or not value.source):
+                raise Unproven
+            return result.knowing(replace(after, item=after.item or (before or Items()).item))
+        if result.axis != value.axis or result.has_rows != value.has_rows or result.pointer:
+            raise Unproven
+        if value.axis is not None and not sizes.same_layout(value.rows, result.rows):
+            raise Unproven
+        if value.shape is None or result.shape is None or result.rank != value.rank:
+            if value.has_rows:
+                raise Unproven
+            return replace(value, shape=None)
+        shape: Any = [
+            known if old == new or i == value.axis else None
+            for i, (known, old, new) in enumerate(
+                zip(value.dims, argument.dims, result.dims, strict=True)
+            )
+        ]
+        return replace(value, shape=tuple(shape))
+
+    def _verify(self, arguments: list[Value], results: list[Value]) -> None:
+        views, ports = self.views, []
+        for i, (argument, result) in enumerate(zip(arguments, results, strict=True)):
+            if self.unchanged[i] or (self.rows and i in self.counters):
+                continue
+            if i in self.sums:
+                terms = self._terms(i, arguments, results)
+                ports += [port for term in terms for port in self.call.parts_of_sum(term)]
+            elif self.rows and not _is_own_row(result, argument):
+                raise Unproven
+            else:
+                ports.append(self._port_of(result))
+        if not self.rows:
+            (test,) = self.call.visit(self.condition, arguments)
+            ports.append(views.whole(test) if test.has_rows else views.true(test))
+        own = set(self.builder.nodes)
+        effects = [root for root in self.builder.roots if not root.is_check]
+        starts = [
+            n
+            for root in effects
+            for n in (root.after if not root.outputs and not root.is_effect else [root])
+        ]
+        needed = ancestry([*(port.node for port in ports), *starts], own.__contains__)
+        totals = {port.node for i in self.sums for port in [arguments[i].whole] if port}
+        is_shared = not self.rows and any(_is_shared_draw(node) for node in needed & own)
+        if needed & totals or is_shared or len(self.builder.memory(UsedCounters)) > 1:
+            raise Unproven
+        # The result of an earlier meet is handed to the `while` like any other input.
+        if not all(n.is_verbatim or (n.kind is Kind.MEET and n not in own) for n in needed):
+            raise Unproven
+
+    def _result(self, index: int, value: Value, node: Node) -> Value:
+        call, port = self.call, Port(node, index)
+        if self.unchanged[index]:
+            return value
+        if self.rows and index in self.counters:
+            return self.views.of_entries(entries_array(self.rows), value.dtype)
+        if index in self.sums:
+            return call.total([port], value.shape, output=index)
+        if value.dtype == tf.variant:
+            filled = Value(value.dtype, (), inside=port, source=call).knowing(Items.of(value))
+            return call.bound(filled, node.inputs)
+        shape = refined(
+            value.shape and containers.outside(call, value.shape),
+            call.op.outputs[index],
+            value.axis,
+        )
+        if value.axis is None:
+            return self.views.alike(port, value.dtype, shape)
+        return self.views.complete(Value(value.dtype, shape, value.axis, port, source=call))
+
+
+def _holds_rows(value: Value) -> bool:
+    if value.dtype != tf.variant:
+        return value.has_rows
+    items = Items.of(value) or Items()
+    return (
+        items.along_rows or bool(items.item and _holds_rows(items.item)) or bool(Content.of(value))
+    )
+
+
+def _is_shared_draw(node: Node) -> bool:
+    """Whether it is an effect, or a draw without rows, that each micro-batch would repeat."""
+    return node.kind is Kind.ONCE and (node.is_effect or not node.is_repeatable)
+
+
+def _is_same(first: Value, second: Value) -> bool:
+    if first.dtype == tf.variant:
+        return containers.form(first) == containers.form(second)
+    return first.shape == second.shape
+
+
+def _added(value: Value, total: Value) -> list[Value] | None:
+    """If the value is `total` plus some terms, returns those terms."""
+    if value is total:
+        return []
+    operands = call.inputs if (call := value.made_by("Add", "AddV2", "AddN")) else []
+    for i, operand in enumerate(operands):
+        if (terms := _added(operand, total)) is not None:
+            return [*terms, *operands[:i], *operands[i + 1 :]]
+    return None
+
+
+def _is_own_row(result: Value, argument: Value) -> bool:
+    """Whether a round of a loop over rows leaves the other rows of this tensor as they were."""
+    if result is argument:
+        return True
+    if call := result.made_by("TensorListPushBack", "TensorListPopBack"):
+        return call.inputs[0] is argument
+    if call := result.made_by("TensorListSetItem"):
+        return (Items.of(result) or Items()).along_rows and _is_own_row(call.inputs[0], argument)
+    call = result.made_by("Add", "AddV2", "AddN")
+    others = [value for value in call.inputs if not OneRow.of(value)] if call else []
+    return len(others) == 1 and result.has_rows and _is_own_row(others[0], argument)
+
+
+RULES = table({loop: "While StatelessWhile"})

@@ -1,0 +1,100 @@
+"""Makes a program's report, by leading its notes back to the user's layers and lines."""
+
+import dataclasses
+from collections.abc import Collection, Hashable, Iterable, Sequence
+
+import keras
+import tensorflow as tf
+
+from keras_accum._support import keras_internals
+from keras_accum.backend.tensorflow.classify.builder import Note
+from keras_accum.backend.tensorflow.graph import places
+from keras_accum.backend.tensorflow.schedule import peaks
+from keras_accum.backend.tensorflow.schedule.program import Program
+from keras_accum.plan.nodes import Kind, Loop, Node, ancestry
+from keras_accum.plan.report import TRUSTED, Finding, LoopReason, MemoryUse, PlanReport, Reason
+
+# How many of the tensors at the peak are named.
+_LARGEST = 3
+
+
+def finding(
+    model: keras.Model, op: tf.Operation, kind: Reason = Reason.WHOLE, size: float = 0
+) -> Finding:
+    layers = {k.name: k for k in keras_internals.all_layers(model) if k is not model}
+    place, layer, name = places.place_of(op), places.layer_of(op, layers), op.type
+    if kind in TRUSTED and kind != Reason.UNSEEN:  # The op is only the marker of a block.
+        name = "row_wise" if kind == Reason.VOUCHED or not layer else type(layers[layer]).__name__
+    return Finding(name, layer, place.file, place.line, int(size), kind)
+
+
+def report(model: keras.Model, program: Program, rows: int | None, size: int | None) -> PlanReport:
+    """Returns the program's report, for a batch of so many rows in micro-batches of `size`.
+
+    Either number is taken for 1 if it is not known.
+    """
+    notes = [note for note in program.notes if note.op is not None]
+    trusted = (finding(model, note.op, note.kind) for note in notes if note.kind in TRUSTED)
+    names = {layer.name for layer in keras_internals.all_layers(model)}
+    obstacle = program.obstacle if program.obstacle and program.obstacle.op is not None else None
+    return PlanReport(
+        [_why(model, loop, program.loops[i + 1 :]) for i, loop in enumerate(program.loops)],
+        _whole(model, [note for note in notes if note.kind == Reason.WHOLE], rows or 1),
+        list(dict.fromkeys(trusted)),
+        [places.layer_of(note.op, names) or "?" for note in notes if note.kind == Reason.POOLED],
+        finding(model, obstacle.op, obstacle.kind) if obstacle else None,
+        _memory(model, program, rows or 1, size or 1),
+    )
+
+
+def _memory(model: keras.Model, program: Program, rows: int, size: int) -> MemoryUse:
+    ours, theirs = peaks.planned(program, rows, size), peaks.unsplit(program, rows)
+    tensors = [t for t in ours.tensors[:_LARGEST] if t.origin is not None and t.size]
+    found = (finding(model, places.forward_of(t.origin), Reason.LARGE, t.size) for t in tensors)
+    largest = list(dict.fromkeys(found))
+    fraction = min(size * program.target.replicas / rows, 1)
+    # Only what grows with the rows can shrink, and a single row shows how much does not.
+    growing = (theirs.size - peaks.unsplit(program, program.target.replicas).size) * (1 - fraction)
+    return MemoryUse(
+        ours.size, theirs.size, size, int(growing), int(ours.fixed - theirs.fixed), largest
+    )
+
+
+def _whole(model: keras.Model, notes: Sequence[Note], rows: int) -> list[Finding]:
+    """Makes one finding for each line and layer. A gradient is listed only if its op is not."""
+    forward = {_scope(note.op) for note in notes if not places.is_gradient(note.op)}
+    found: dict[Hashable, Finding] = {}
+    for note in notes:
+        size = max((value.bytes(rows) for value in note.values if value.grows), default=0)
+        is_told = _scope(note.op) in forward or _follows_whole(note)
+        if not (places.is_gradient(note.op) and is_told):
+            new = finding(model, note.op, size=size)
+            old = found.setdefault(key := (new.layer, new.file, new.line), new)
+            found[key] = dataclasses.replace(old, size=max(old.size, new.size))
+    return list(found.values())
+
+
+def _why(model: keras.Model, loop: Loop, later: Iterable[Loop]) -> LoopReason:
+    for needs in map(_needs, later):
+        if ops := [meet.origin for meet in loop.meets if meet in needs and meet.origin is not None]:
+            meet = finding(model, min(ops, key=places.is_gradient), Reason.MEET)
+            return LoopReason(meet.reason, meet)
+    if loop.meets:
+        return LoopReason("the sums for the update and the logs")
+    return LoopReason("restores what was not kept")
+
+
+def _needs(loop: Loop) -> Collection[Node]:
+    own = set(loop.nodes)
+    return ancestry(loop.nodes, lambda node: node.kind is Kind.ONCE or node in own)
+
+
+def _follows_whole(note: Note) -> bool:
+    """Whether the op runs whole only because its inputs have."""
+    calls = [value.source for value in note.values if value.source]
+    return any(call.op is note.op and call.follows_whole for call in calls)
+
+
+def _scope(op: tf.Operation) -> str:
+    """Returns a name that is the same for an op and for its gradient."""
+    return op.name.replace("gradient_tape/", "").split("/")[0] if "/" in op.name else ""

@@ -1,0 +1,248 @@
+"""Marks blocks, which run on each micro-batch by itself without a proof that they may.
+
+While a step is traced, each tensor that enters or leaves a block passes through a marker, which is
+called an edge. `classify/rules/blocks.py` reads them.
+"""
+
+import contextlib
+import enum
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import layers
+
+from keras_accum._support import hooks, keras_internals
+from keras_accum.backend.tensorflow.graph import markers
+from keras_accum.backend.tensorflow.runtime import capture, keras_on_tf
+from keras_accum.models import marks, stock_layers
+from keras_accum.plan.errors import Refused
+from keras_accum.plan.report import Reason
+from keras_accum.statistics import norm_layers
+
+_OF_MARK = {marks.ROW_WISE: Reason.VOUCHED, marks.WHOLE_BATCH: Reason.WHOLE}
+
+
+class Normalizing(enum.Enum):
+    """What a trace does with a BatchNormalization layer in training mode."""
+
+    # It is traced as it is written, and so normalises by the whole batch.
+    EXACT = enum.auto()
+    # It is a block, whose moments are pooled for the moving statistics.
+    POOLED = enum.auto()
+    # A cheap row op on its weights stands in for it. That serves a trace that is never run.
+    SKETCHED = enum.auto()
+
+
+def is_block(layer: keras.Layer) -> bool:
+    """Whether `marking` may give the layer's calls edges."""
+    return isinstance(layer, layers.BatchNormalization) or _trust_in(layer) is not None
+
+
+def _trust_in(layer: keras.Layer) -> Reason | None:
+    if mark := marks.mark_of(layer):
+        return _OF_MARK[mark]
+    return Reason.STOCK if stock_layers.is_row_wise(layer) else None
+
+
+@contextlib.contextmanager
+def marking(
+    model: keras.Layer, normalizing: Callable[[keras.Layer], Normalizing]
+) -> Iterator[list[Reason]]:
+    """Gives the model's blocks their edges. It yields a growing list of why each is trusted."""
+    marker = _Marker()
+    with contextlib.ExitStack() as stack:
+        for layer in keras_internals.all_layers(model):
+            if isinstance(layer, layers.BatchNormalization):
+                hook = functools.partial(marker.batch_norm, layer, normalizing(layer))
+                stack.enter_context(hooks.intercept(layer, "call", hook, layers.BatchNormalization))
+            if trust := _trust_in(layer):
+                hook = functools.partial(marker.block, trust, layer, layer.name)
+                stack.enter_context(hooks.intercept(layer, "call", hook))
+
+        def handle(mark: str, /, *args: Any, **kwargs: Any) -> Any:
+            return marker.block(_OF_MARK[mark], model, *args, **kwargs)
+
+        stack.enter_context(marks.handling_functions(handle))
+        yield marker.blocks
+
+
+class _Marker:
+    """Marks the blocks of one trace. Each is known by its place in `blocks`."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Reason] = []
+        self._is_in_block = self._must_see_all = False
+
+    def block(
+        self,
+        trust: Reason,
+        owner: keras.Layer,
+        name: str,
+        function: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Calls the function between edges. `owner` holds the weights that it may use."""
+        if trust == Reason.WHOLE:
+            with self._seeing_all(name):
+                return function(*args, **kwargs)
+        tensors = [t for t in _parts((args, kwargs)) if t.shape.rank and None in t.shape]
+        if self._is_in_block or self._must_see_all or not tensors or tf.executing_eagerly():
+            return function(*args, **kwargs)
+        number, edges = len(self.blocks), itertools.count()
+        self.blocks.append(trust)
+
+        def edge(side: str) -> Callable[[tf.Tensor], tf.Tensor]:
+            return lambda tensor: markers.edge(side, tensor, number, next(edges))
+
+        def count_losses() -> list[int]:
+            return [len(keras_internals.own_losses(k)) for k in keras_internals.all_layers(owner)]
+
+        markers.mark(trust, tensors, number)
+        args, kwargs = _through(edge("in"), (args, kwargs))
+        losses = count_losses()
+        with contextlib.ExitStack() as stack:
+            for variable in owner.weights:
+                if variable.trainable:
+                    _enter_weight(stack, variable, edge("weight"))
+            stack.callback(setattr, self, "_is_in_block", False)
+            self._is_in_block = True
+            results = function(*args, **kwargs)
+        if trust != Reason.POOLED and any(t.shape[0] is None for t in tensors):
+            _check_results(name, results, adds_loss=any(map(int.__gt__, count_losses(), losses)))
+        results = _through(edge("out"), results)
+        markers.mark("end", tensors[:1], number)
+        return results
+
+    @contextlib.contextmanager
+    def _seeing_all(self, name: str) -> Iterator[None]:
+        """Marks the ops of the block as ones that nothing may be trusted about."""
+        if self._is_in_block:
+            raise Refused(
+                f"'{name}' is marked `whole_batch`, but it lies within a call that is marked "
+                "`row_wise` and so sees only a micro-batch. Take one of the two marks off."
+            )
+        if self._must_see_all or tf.executing_eagerly():
+            yield
+            return
+        markers.mark(Reason.WHOLE, [tf.constant(0)])
+        self._must_see_all = True
+        try:
+            yield
+        finally:
+            self._must_see_all = False
+        markers.mark("end", [tf.constant(0)])
+
+    def batch_norm(
+        self,
+        layer: layers.BatchNormalization,
+        normalizing: Normalizing,
+        call: Callable[..., Any],
+        inputs: tf.Tensor,
+        training: bool | None = None,
+        mask: Any = None,
+    ) -> tf.Tensor:
+        """Stands in for BatchNormalization's own `call`."""
+        if self._must_see_all:
+            normalizing = Normalizing.EXACT
+        if normalizing is Normalizing.SKETCHED:
+            return _sketch(layer, inputs)
+        is_training = training and layer.trainable
+        if is_training and self._is_in_block and normalizing is Normalizing.EXACT:
+            raise Refused(
+                f"Layer '{layer.name}' is to normalise by the whole batch, but it lies within a "
+                "call that is marked `row_wise`. Mark only the parts before and after it."
+            )
+        call = functools.partial(call, training=training)
+        if not is_training or normalizing is Normalizing.EXACT or tf.executing_eagerly():
+            return call(inputs, mask=mask)
+        found: list[tf.Tensor] = []
+
+        def note(inputs: Any, mask: Any, mean: Any, variance: Any) -> tuple[Any, Any]:
+            found.extend([capture.count(layer, inputs, mask), mean, variance])
+            return mean, variance
+
+        with norm_layers.watching(layer, note):
+            outputs = self.block(Reason.POOLED, layer, layer.name, call, inputs, mask=mask)
+        _update_from_pooled(layer, *found[:3])
+        return outputs
+
+
+def _update_from_pooled(
+    layer: layers.BatchNormalization, count: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor
+) -> None:
+    """Moves the statistics by marked moments, which the plan replaces by the whole batch's."""
+    width = layer.moving_mean.shape
+    own = tf.broadcast_to(count, width), tf.reshape(mean, width), tf.reshape(variance, width)
+    _, *pooled = markers.mark("moments", [tf.stop_gradient(tensor) for tensor in own])
+    for moving, new in zip((layer.moving_mean, layer.moving_variance), pooled, strict=True):
+        moving.assign(tf.cast(moving, new.dtype) * layer.momentum + new * (1.0 - layer.momentum))
+
+
+def _sketch(layer: layers.BatchNormalization, inputs: tf.Tensor) -> tf.Tensor:
+    weights = list(map(tf.convert_to_tensor, layer.trainable_weights))
+    if not weights:
+        return tf.identity(inputs)
+    shift, trailing = tf.cast(tf.add_n(weights), inputs.dtype), ~layer.axis % inputs.shape.rank
+    if trailing:
+        return inputs + tf.reshape(shift, [-1, *[1] * trailing])
+    return tf.nn.bias_add(inputs, shift)
+
+
+def _parts(structure: Any) -> list[tf.Tensor]:
+    leaves = tf.nest.flatten(structure, expand_composites=True)
+    return [leaf for leaf in leaves if isinstance(leaf, tf.Tensor)]
+
+
+def _through(edge: Callable[[tf.Tensor], tf.Tensor], structure: Any) -> Any:
+    """Passes all tensors of a structure through an edge, together with their Keras masks."""
+
+    def one(leaf: Any) -> Any:
+        if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
+            return tf.nest.map_structure(edge, leaf, expand_composites=True)
+        if not isinstance(leaf, tf.Tensor):
+            return leaf
+        result, mask = edge(leaf), keras_internals.get_mask(leaf)
+        if mask is not None:
+            keras_internals.set_mask(result, edge(mask))
+        return result
+
+    return tf.nest.map_structure(one, structure)
+
+
+def _enter_weight(stack: contextlib.ExitStack, variable: keras.Variable, enter: Any) -> None:
+    """Lets a weight in by an edge, so that its gradient is summed where it leaves by that edge."""
+    entered = enter(tf.convert_to_tensor(keras_on_tf.tf_variable(variable)))
+
+    def assign(original: Callable[[Any], Any], value: Any) -> Any:
+        nonlocal entered
+        result = original(value)
+        entered = enter(tf.convert_to_tensor(keras_on_tf.tf_variable(variable)))
+        return result
+
+    read = lambda _: tf.cast(entered, variable.dtype)  # noqa: E731
+    stack.enter_context(hooks.intercept(variable, "value", read))
+    stack.enter_context(hooks.intercept(variable, "assign", assign))
+
+
+def _check_results(name: str, results: Any, adds_loss: bool) -> None:
+    if adds_loss:
+        raise Refused(
+            f"'{name}' is marked `row_wise`, but it calls `add_loss`, which would see one "
+            "micro-batch. Return the term for each row, and add its mean outside the marked call."
+        )
+    for result in tf.nest.flatten(results):
+        is_dense = isinstance(result, tf.Tensor)
+        if tf.is_tensor(result) and not (
+            is_dense and result.shape.rank and result.shape[0] is None
+        ):
+            raise Refused(
+                f"'{name}' is marked `row_wise`, so all its results must be dense tensors with one "
+                f"entry for each row. Received a {type(result).__name__} of shape {result.shape}. "
+                "Return one value per row, and reduce outside the marked call."
+            )

@@ -1,0 +1,79 @@
+"""Finds a model's state, and holds it still while the model runs."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_accum._support import keras_internals
+from keras_accum._support.hooks import intercept
+
+
+def all_variables(model: keras.Model) -> list[keras.Variable]:
+    variables = [*model.variables, *model.metrics_variables, *keras_internals.global_seeds()]
+    return list({id(variable): variable for variable in variables}.values())
+
+
+@contextlib.contextmanager
+def frozen(variables: Iterable[keras.Variable]) -> Iterator[list[keras.Variable]]:
+    """Ignores assignments to the variables, and lists those that had one."""
+    written: list[keras.Variable] = []
+
+    def ignore(variable: keras.Variable, _: Callable[..., Any], value: Any) -> Any:
+        if not any(variable is other for other in written):
+            written.append(variable)
+        return value
+
+    with contextlib.ExitStack() as stack:
+        for variable in variables:
+            stack.enter_context(intercept(variable, "assign", functools.partial(ignore, variable)))
+        yield written
+
+
+@contextlib.contextmanager
+def keeping_pythons_generators() -> Iterator[None]:
+    """Puts `random` and `np.random` back afterwards, so that they give the same numbers again."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def build_quietly(model: keras.Model, x: Any) -> None:
+    """Builds what is unbuilt by one call, which changes nothing that exists."""
+    if not all(layer.built for layer in keras_internals.all_layers(model)):
+        with frozen(all_variables(model)):
+            keras_internals.call_model(model, x, training=False)
+
+
+def in_mode(layer: keras.Layer, training: bool) -> contextlib.AbstractContextManager[None]:
+    """Within the block, the layer gets this `training`, whatever its caller passes."""
+
+    def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **{**kwargs, "training": training})
+
+    return intercept(layer, "call", call)
+
+
+def seeds(model: keras.Model) -> list[keras.Variable]:
+    """Returns the states of the model's random generators, and that of Keras's global one."""
+    return [*keras_internals.seed_states(model), *keras_internals.global_seeds()]
+
+
+def held(model: keras.Model, kind: type, nested: bool = True) -> list[Any]:
+    """Returns the objects of this kind that the model holds, or with `nested` any of its layers."""
+    holders = keras_internals.all_layers(model) if nested else [model]
+    found = [item for holder in holders for item in keras_internals.held(holder, kind)]
+    return list({id(item): item for item in found}.values())
+
+
+def metric_variables(model: keras.Model) -> list[keras.Variable]:
+    """Returns the variables of all metrics that the model or its layers hold."""
+    layers = keras_internals.all_layers(model)
+    return [variable for layer in layers for variable in keras_internals.metric_variables(layer)]

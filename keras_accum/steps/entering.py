@@ -1,0 +1,124 @@
+"""Leads each call of a step, and of `compile`, through the mixin, wherever its class defines it."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_accum import backend
+from keras_accum._support.aliases import Run
+from keras_accum._support.settings import OPTIONS
+from keras_accum.models.step import inherited_of
+from keras_accum.steps import compiling
+
+_PHASES = ("train", "test", "predict")
+
+
+def _entering(phase: str, method: Callable[..., Any]) -> Any:
+    """Wraps a step method, so that its outermost call goes to the model's `Step`.
+
+    Calls within that one, as through `super()`, run as they are written.
+    """
+
+    def entered(self: Any, *args: Any, **kwargs: Any) -> Any:
+        step = _idle_step(self)
+        if step is None or len(args) + ("data" in kwargs) != 1:
+            own = _plain(method) if inherited_of(self) else method
+            return own.__get__(self)(*args, **kwargs)
+        return _run(step, phase, method, args, kwargs)
+
+    return entered
+
+
+@backend.unconverted
+def _idle_step(model: Any) -> Any:
+    # A class from `without_accumulation` keeps these methods.
+    has_mixin = hasattr(model, "_current_step")
+    return model._current_step() if has_mixin and not inherited_of(model) else None
+
+
+@backend.unconverted
+def _run(step: Any, phase: str, method: Any, args: Any, kwargs: Any) -> Any:
+    kwargs = dict(kwargs)
+    data = args[0] if args else kwargs.pop("data")
+    bound = _plain(method).__get__(step.model)
+    return step.run(phase, functools.partial(bound, **kwargs) if kwargs else bound, data)
+
+
+@backend.unconverted
+@functools.cache
+def _plain(method: Any) -> Any:
+    """Takes a `@tf.function` off a step, because its graph must be ours to trace."""
+    return backend.python_function(method) or method
+
+
+def mixin_step(phase: str) -> Callable[[Callable[[Any], Any]], Any]:
+    """Makes the mixin's own step from a method that returns the one after it."""
+
+    def decorate(following: Callable[[Any], Any]) -> Any:
+        @backend.unconverted
+        def method(self: Any, data: Any) -> Any:
+            run, inherited = following(self), inherited_of(self)
+            if inherited is None:
+                return run(data)
+            return inherited(phase, _plain_bound(self, run), data)
+
+        entered = _entering(phase, method)
+        entered.__name__, entered.as_written = f"{phase}_step", None
+        return entered
+
+    return decorate
+
+
+def _plain_bound(model: keras.Model, bound: Any) -> Run:
+    """Does the same for a method that has been looked up on the model."""
+    if not backend.python_function(bound):
+        return bound
+    methods = (vars(cls).get(bound.__name__) for cls in type(model).__mro__)
+    return _plain(next(filter(backend.python_function, methods))).__get__(model)
+
+
+def wrap_own_methods(cls: type, mixin: type) -> None:
+    """Wraps the step methods and the `compile` that come before the mixin's in a new class."""
+    if mixin not in cls.__mro__:
+        return
+    for name in (*(f"{phase}_step" for phase in _PHASES), "compile"):
+        owner = next(base for base in cls.__mro__ if name in vars(base))
+        method = vars(owner)[name]
+        if owner is not mixin and not hasattr(method, "as_written"):
+            if name == "compile":
+                wrapper = _compiling(method)
+            else:
+                wrapper = _entering(name.removesuffix("_step"), method)
+            functools.update_wrapper(wrapper, method, updated=())
+            wrapper.as_written = method
+            setattr(cls, name, wrapper)
+
+
+def _compiling(method: Callable[..., Any]) -> Any:
+    """Wraps a user's `compile`, which then need neither take our options nor pass them on."""
+    parameters = inspect.signature(method).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+    def compile(self: Any, *args: Any, **kwargs: Any) -> None:
+        options = {
+            name: kwargs[name] for name in OPTIONS if name in kwargs and name not in parameters
+        }
+        if not hasattr(self, "_current_step"):
+            return method(self, *args, **kwargs)
+        settings = self._accumulation_standing.overridden(options)
+        if not (options or settings.named()):
+            return method(self, *args, **kwargs)
+        # The mixin's own `compile` may run within this one, and must not apply them a second time.
+        with compiling.without_standing(self):
+            if not takes_any:
+                own = {name: value for name, value in kwargs.items() if name not in options}
+                return compiling.compile_with(self, method.__get__(self), settings, args, own)
+            method(self, *args, **kwargs)
+            if self._accumulation_settings.size_option:
+                return None
+            return compiling.compile_with(self, lambda: None, settings, (), {})
+
+    return compile

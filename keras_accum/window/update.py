@@ -1,0 +1,116 @@
+"""One call of the inner optimizer, on a gradient that all replicas share."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_accum._support import keras_internals
+from keras_accum._support.aliases import Tensor
+from keras_accum._support.hooks import intercept
+from keras_accum.window.runtime import Runtime
+from keras_accum.window.variables import is_overwritten
+
+
+def leaves(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Returns the optimizers that do the work. A `MultiOptimizer` has several."""
+    return list(getattr(optimizer, "optimizers", [optimizer]))
+
+
+def treats_occurrences_apart(optimizer: keras.Optimizer) -> bool:
+    """Whether its update can change if the slices of a sparse gradient are summed first."""
+    linear = keras.optimizers.SGD.update_step, keras.optimizers.Lion.update_step
+    return any(
+        type(leaf).update_step not in linear
+        or leaf.clipnorm
+        or leaf.clipvalue
+        or leaf.global_clipnorm
+        for leaf in leaves(optimizer)
+    )
+
+
+def clip_adaptively(gradient: Any, weights: Any, limit: float) -> Any:
+    """Caps each unit's gradient norm at `limit` times its weights' norm (Brock et al., 2021).
+
+    A unit is an index of the last axis; a vector is one unit.
+    """
+    dtype = "float64" if gradient.dtype == "float64" else "float32"
+    axes = list(range(len(gradient.shape) - 1)) or None
+
+    def norm(values: Any) -> Any:
+        return ops.sqrt(ops.sum(ops.square(ops.cast(values, dtype)), axes, keepdims=bool(axes)))
+
+    # The floor lets weights that start at zero move.
+    allowed = limit * ops.maximum(norm(weights), 1e-3)
+    return gradient * ops.cast(allowed / ops.maximum(norm(gradient), allowed), gradient.dtype)
+
+
+def run_inner(
+    runtime: Runtime,
+    optimizer: keras.Optimizer,
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
+    had_gradient: Mapping[int, Tensor],
+) -> None:
+    """Calls the inner optimizer once. It runs across replicas.
+
+    Args:
+        runtime: That of the optimizer.
+        optimizer: The inner optimizer.
+        gradients: One for each variable, unscaled and summed over replicas.
+        variables: All that the optimizer was built for.
+        had_gradient: For each variable that may have had no gradient in the window, by index,
+            whether it had one. If not, it and its slots stay as they are, as for `None`.
+    """
+    held = {
+        keras_internals.variable_key(optimizer, variables[i]): (had_one, runtime.read(variables[i]))
+        for i, had_one in had_gradient.items()
+    }
+
+    def update_step(
+        leaf: keras.Optimizer, original: Callable[..., Any], gradient: Any, variable: Any, rate: Any
+    ) -> None:
+        def step() -> None:
+            if not runtime.fused_update(leaf, original.func, gradient, variable, rate):  # type: ignore[attr-defined]
+                original(gradient, variable, rate)
+
+        def undo_decay() -> None:
+            variable.assign(before)
+
+        had_one, before = held.get(keras_internals.variable_key(optimizer, variable), (None, None))
+        step() if had_one is None else runtime.when(had_one, step, undo_decay)
+
+    @contextlib.contextmanager
+    def hooked() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for leaf in leaves(optimizer):
+                hook = functools.partial(update_step, leaf)
+                stack.enter_context(intercept(leaf, "update_step", hook))
+                stack.enter_context(keras_internals.averages_overwrite_locally(leaf))
+            yield
+
+    def apply(gradients: Sequence[Any]) -> None:
+        with hooked(), runtime.already_summed():
+            # As `fit` does, so that a subclass may override either this or `apply`.
+            optimizer.apply_gradients(list(zip(gradients, variables, strict=True)))
+
+    # Hooks belong to a thread, and the strategy decides which one runs `update_step`.
+    with _unscaled(optimizer), hooked():
+        runtime.each(apply, gradients)
+
+    for i, (had_one, before) in zip(had_gradient, held.values(), strict=True):
+        if variables[i].constraint is not None or is_overwritten(variables[i]):
+            variables[i].assign(ops.where(had_one, variables[i], before))
+
+
+@contextlib.contextmanager
+def _unscaled(optimizer: keras.Optimizer) -> Iterator[None]:
+    """Takes the optimizer's `loss_scale_factor` off, because the window has undone it already."""
+    factor, optimizer.loss_scale_factor = optimizer.loss_scale_factor, None
+    try:
+        yield
+    finally:
+        optimizer.loss_scale_factor = factor
