@@ -251,3 +251,20 @@ def test_a_sparse_gradient_for_a_python_function(is_marked):
         return tf.gather(h, tf.range(tf.shape(x)[0]))
 
     check(differentiated(row_wise(picked) if is_marked else picked), expressions.inputs()["x"])
+
+
+def test_the_extremes_of_rows_that_are_all_on_one_side_of_zero():
+    check_cases(
+        ["tf.reduce_max(-x, 0)", "tf.reduce_min(x, 0)", "tf.reduce_max(-k), tf.reduce_min(k)"]
+    )
+
+
+def test_a_read_comes_before_a_later_write_that_a_loop_waits_for():
+    count = tf.Variable(1.0)
+
+    def step(x):
+        before = count.read_value()
+        count.assign_add(1.0)
+        return before, tf.reduce_sum(x * count)
+
+    check(step, expressions.inputs()["x"])

@@ -1,6 +1,7 @@
 """Where tensors and variables live, with logical devices in place of GPUs."""
 
 import functools
+import importlib
 
 import keras
 import models
@@ -272,8 +273,7 @@ def test_rematerialisation_survives_xla():
 @pytest.fixture
 def cudnn(monkeypatch):
     """Keras's LSTM and GRU trace the ops that they would run on a GPU."""
-    from keras.src.backend.tensorflow import rnn
-
+    rnn = importlib.import_module("keras.src.backend.tensorflow.rnn")
     monkeypatch.setattr(rnn, "_is_gpu_available", lambda: True)
 
 
