@@ -311,7 +311,7 @@ def _without_mixin(cls: type) -> Any:
     defines_nothing = all(
         name.startswith("__") and not callable(v) for name, v in vars(cls).items()
     )
-    if defines_nothing and len(others) == 1:
+    if (defines_nothing or _Saved in cls.__bases__) and len(others) == 1:
         return _without_mixin(others[0])
     # The user's methods call `super()`, which needs their class to stay among the bases.
     plain = _SkipsMixin(cls.__name__, (cls,), {"__module__": cls.__module__})

@@ -194,3 +194,14 @@ def test_trackers_find_the_learning_rate_in_the_config():
     config = AccumulatingOptimizer(keras.optimizers.Adam(0.25), 2).get_config()
     assert config["learning_rate"] == 0.25
     assert AccumulatingOptimizer.from_config({**config, "learning_rate": 0.5}).learning_rate == 0.5
+
+
+def test_a_preset_is_written_by_the_plain_model():
+    class Task(keras.Sequential):
+        def save_to_preset(self, path):
+            return type(self), type(self.optimizer), path
+
+    model = Task(mlp().layers)
+    model.compile("sgd", "mse")
+    accumulate(model, micro_batch_size=2)
+    assert model.save_to_preset("preset") == (Task, keras.optimizers.SGD, "preset")

@@ -63,6 +63,7 @@ class OwnStep(models.Own):
     ids=["wrapper", "across", "eager", "split", "own step"],
 )
 @pytest.mark.slow_on_two
+@pytest.mark.each_value
 def test_a_step_that_fails_leaves_no_trace(make, options, strategy):
     x, y = regression(24)
     batches, results = cut((x, (y[:, 0] > 0).astype("int32")), (4,) * 6), []
