@@ -220,3 +220,18 @@ def test_tensor_float_is_off_while_it_runs():
     model = compiled(keras.Sequential([keras.Input((4,)), spy, layers.Dense(2)]), **SPLIT)
     assert verify(model, *regression())
     assert seen and not any(seen) and is_enabled()
+
+
+@pytest.mark.filterwarnings("ignore:State is assigned")
+def test_state_that_differs_beside_a_gradient_that_does_not():
+    class Counting(keras.Sequential):
+        def call(self, x, training=False):
+            self.calls.assign_add(1.0)
+            return super().call(x)
+
+    model = Counting([keras.layers.Dense(2)])
+    model.calls = model.add_weight((), "zeros", trainable=False)
+    model = with_accumulation(model)
+    model.compile("sgd", "mse", accumulation_steps=2)
+    report = verify(model, *regression())
+    assert report.gradient_error <= report.tolerance < report.state_error
