@@ -111,7 +111,7 @@ def test_a_preset_loads_without_the_library(example, tmp_path):
     task, (x, y) = resnet.pretrained(), (array[:4] for array in resnet.digits())
     task.backbone.trainable = False
     task.compile("adam", resnet.LOSS)
-    accumulate(task, micro_batch_size=2).fit(x, y, verbose=0)
+    accumulate(task, micro_batch_size=2).fit(x, y, shuffle=False, verbose=0)
     task.save_to_preset(str(tmp_path / "preset"))
     run_python("-c", WITHOUT_US, tmp_path / "preset", tmp_path / "kernel.npy")
     assert_same([np.load(tmp_path / "kernel.npy")], [task.get_weights()[-2]])
