@@ -34,6 +34,7 @@ def by_axes(
     meet: Callable[[list[Port], Any], list[Value]] | None = None,
     pointers: tuple[Collection[int], Sequence[Pointer | None]] | None = None,
     is_heavy: bool = False,
+    action: Callable[..., Any] | None = None,
 ) -> list[Value]:
     """Ends a rule by the names of the op's axes, as the top of this module describes.
 
@@ -46,6 +47,7 @@ def by_axes(
         way: How results combine if it is a meet, or `meet(ports, shape)` to end the rule.
         pointers: Inputs that hold pointers, and what the results make of them.
         is_heavy: Whether it is a product or the like.
+        action: What a row op runs in place of a copy of the op.
     """
     names = [*inputs, *[None] * (len(call.inputs) - len(inputs))]
     dims = [
@@ -78,7 +80,7 @@ def by_axes(
         ]
         if all(own and list(own).count(name) == 1 for own in outputs):
             axes = [list(own or ()).index(name) for own in outputs]
-            values = call.rows(ports, cut, axes, is_heavy=is_heavy)
+            values = call.rows(ports, cut, axes, action, is_heavy=is_heavy)
             return [*map(Value.pointing, values, results), *values[len(results) :]]
         if len(outputs) == 1 and name not in (outputs[0] or ()) and not call.follows_whole:
             if meet:

@@ -268,3 +268,8 @@ def test_a_read_comes_before_a_later_write_that_a_loop_waits_for():
         return before, tf.reduce_sum(x * count)
 
     check(step, expressions.inputs()["x"])
+
+
+def test_a_convolution_in_a_micro_batch_that_a_selection_leaves_empty():
+    images = "tf.reshape(tf.boolean_mask(x, tf.range(tf.shape(x)[0]) > 4), [-1, 2, 2, 1])"
+    check_cases([f"tf.nn.conv2d({images}, tf.ones([2, 1, 1, 3]), 1, 'VALID')"], rows=(7,))

@@ -1,9 +1,26 @@
 """Convolutions, pooling, images and losses: ops with a batch on their first axis."""
 
-from keras_accum.backend.tensorflow.classify.axes import by_axes, table
+import tensorflow as tf
+
+from keras_accum.backend.tensorflow.classify.axes import by_axes, signature, table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.values import Value
+from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
+
+
+def convolution(call: Call) -> list[Value]:
+    """Gives the op at least one row, since oneDNN returns an empty input in the input's shape."""
+    value, copy = call.inputs[0], call.copy
+
+    def padded(images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        # oneDNN would fuse a `Pad` into the convolution, and ignore the added row.
+        shape = tf.shape(images)
+        blank = tf.zeros(tf.concat([[tf.maximum(1 - shape[0], 0)], shape[1:]], 0), images.dtype)
+        return tf.nest.flatten(copy(tf.concat([images, blank], 0), kernel))[0][: shape[0]]
+
+    may_be_empty = value.axis == 0 and not sizes.is_at_least(sizes.localized(value.rows), 1)
+    return signature("B* - -> B*", is_heavy=True, action=padded if may_be_empty else None)(call)
 
 
 def pool(call: Call) -> list[Value]:
@@ -66,7 +83,7 @@ def pool_with_argmax(call: Call) -> list[Value]:
 RULES = {
     **table(
         {
-            "B* - -> B*": "Conv Conv2D Conv3D DepthwiseConv2dNative Dilation2D",
+            convolution: "Conv Conv2D Conv3D DepthwiseConv2dNative Dilation2D",
             "#B* - B* -> B*": """Conv2DBackpropInput Conv3DBackpropInputV2
                 DepthwiseConv2dNativeBackpropInput""",
             "B* - B* -> B*": "Dilation2DBackpropInput",
