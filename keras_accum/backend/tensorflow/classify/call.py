@@ -161,7 +161,7 @@ class Call(TracedOp):
         return [replace(v, whole=Port(node, i), wholeness=wholeness) for i, v in enumerate(values)]
 
     def weigh(self, node: Node, values: Sequence[Value], is_heavy: bool = False) -> None:
-        # What has no known rank may be of any size, as cuDNN's reserve group is.
+        # What has no known rank may be of any size, as cuDNN's reserve space is.
         node.sizes = tuple(np.inf if value.shape is None else value.bytes() for value in values)
         touched = [value.bytes() for value in (*values, *(v for v in self.inputs if v.has_rows))]
         node.work = (

@@ -30,7 +30,7 @@ def trace(
     is_creating = False
 
     def create(next_creator: Callable[..., Any], **options: Any) -> tf.Variable:
-        """At once, which idle the second trace that `tf.function` makes for new variables."""
+        """At once, which spares the second trace that `tf.function` makes for new variables."""
         nonlocal is_creating
         if is_creating:
             return next_creator(**options)

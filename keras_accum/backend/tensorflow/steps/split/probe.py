@@ -54,7 +54,7 @@ class Probe:
         self._is_done = False
 
     def note(self, data: Any) -> None:
-        """Takes what the plain loop has trained on, which idle an eager step another call."""
+        """Takes what the plain loop has trained on, which spares an eager step another call."""
         if tf.executing_eagerly() and self._data is None and not self._is_done:
             self._data = batching.as_tensors(data)
 
