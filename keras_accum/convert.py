@@ -6,12 +6,7 @@ import keras
 
 from keras_accum._support import checks, messages
 from keras_accum._support.settings import OPTIONS, Settings
-from keras_accum.mixin import (
-    AccumulationMixin,
-    class_with_mixin,
-    copy_with_mixin,
-    plain_with_optimizer,
-)
+from keras_accum.mixin import add_mixin, copy_with_mixin, plain_with_optimizer
 from keras_accum.models import references
 from keras_accum.steps import compiling
 
@@ -37,8 +32,7 @@ def accumulate(model: keras.Model, **options: Any) -> Any:
             "Pass anything else to `compile`."
         )
     settings, cls = Settings(**options), model.__class__
-    if not isinstance(model, AccumulationMixin):
-        model.__class__ = class_with_mixin(cls)
+    add_mixin(model)
     try:
         if model.compiled:
             compiling.change_settings(model, settings)

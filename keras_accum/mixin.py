@@ -175,8 +175,8 @@ class AccumulationMixin(backend.ModelBase):
             config = {**config, "accumulation": {**saved, **marks.of_layers(self)}}
             # `clone_model` makes a plain model, and is about to compile it with this.
             clone = keras_internals.clone_in_the_making(self)
-            if clone is not None and not isinstance(clone, AccumulationMixin):
-                clone.__class__ = class_with_mixin(clone.__class__)
+            if clone is not None:
+                add_mixin(clone)
         return config
 
     def compile_from_config(self: Any, config: dict[str, Any]) -> None:
@@ -245,8 +245,7 @@ class _Saved:
         checks.readable_format(origin.pop("format_version", None))
         standing = Settings(**origin.pop("standing", {}))
         model = keras.saving.deserialize_keras_object({**origin, "config": config}, custom_objects)
-        if not isinstance(model, AccumulationMixin):
-            model.__class__ = class_with_mixin(model.__class__)
+        add_mixin(model)
         model._accumulation_standing = standing
         return model
 
@@ -271,6 +270,12 @@ def class_with_mixin(base: type) -> type:
 def _save_to_preset(self: keras.Model, *args: Any, **kwargs: Any) -> Any:
     """Writes a keras-hub preset of the plain model, which then loads without keras_accum."""
     return plain_with_optimizer(self).save_to_preset(*args, **kwargs)
+
+
+def add_mixin(model: keras.Model) -> None:
+    """Gives this very model the mixin, unless it has it."""
+    if not isinstance(model, AccumulationMixin):
+        model.__class__ = class_with_mixin(model.__class__)
 
 
 def copy_with_mixin(model: keras.Model) -> Any:

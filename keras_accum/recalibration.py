@@ -75,4 +75,4 @@ def _refresh(model: keras.Model, layers: Sequence[keras.Layer]) -> None:
         layer.finalize_state()
     for holder in keras_internals.all_layers(model) if fitted else ():
         if isinstance(holder, keras.Model):
-            holder.train_function = holder.test_function = holder.predict_function = None
+            keras_internals.forget_traces(holder)

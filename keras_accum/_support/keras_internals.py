@@ -212,6 +212,11 @@ def was_restored(model: keras.Model) -> bool:
     return model._initial_epoch is not None
 
 
+def forget_traces(model: keras.Model) -> None:
+    """Makes the next `fit`, `evaluate` and `predict` trace their steps anew."""
+    model.train_function = model.test_function = model.predict_function = None
+
+
 def copy_as(model: keras.Model, cls: type) -> keras.Model:
     """Returns an instance of `cls` that shares the model's layers, variables and compiled state."""
     twin = cls.__new__(cls)  # type: ignore[call-overload]
@@ -225,7 +230,7 @@ def copy_as(model: keras.Model, cls: type) -> keras.Model:
         if isinstance(value, types.MethodType) and value.__self__ is model
     }
     vars(twin).update({**vars(model), **checkpoint_edges, **own_methods, **bound_to_twin})
-    twin.train_function = twin.test_function = twin.predict_function = None
+    forget_traces(twin)
     if not model.built and not is_default(model.build) and not isinstance(model, keras.Sequential):
         vars(twin)["build"] = _building_both(model, twin)
     return twin

@@ -56,7 +56,7 @@ def watching(
         nonlocal is_held
         if layer.moving_mean is not None and not is_held:
             is_held = True
-            for variable in (layer.moving_mean, layer.moving_variance):
+            for variable in statistics(layer):
                 stack.enter_context(intercept(variable, "assign", on_update))
 
     def measure(original: Hook, inputs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

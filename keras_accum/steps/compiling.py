@@ -125,7 +125,7 @@ def change_settings(model: Any, settings: Settings) -> None:
         if model._accumulation_step and model._accumulation_step.accumulator:
             model._accumulation_step.accumulator.loss_scale.take_over(optimizer)
         undo.pop_all()
-    model.train_function = model.test_function = model.predict_function = None
+    keras_internals.forget_traces(model)
 
 
 def _was_made_for_options(model: Any, accumulator: Accumulator) -> bool:

@@ -1,6 +1,6 @@
 """Makes the values of the step's inputs, and the nodes that take a micro-batch from each."""
 
-from collections.abc import Iterator
+import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -44,7 +44,7 @@ class _Reader:
         self.counting = views.counting
         self.rows: Dim = Size.of(self.counting.batch)
         self.span = self.builder.given(Kind.ROW, "start"), self.builder.given(Kind.ROW, "count")
-        self._numbers: Iterator[int] = iter(range(2**31))
+        self._numbers = itertools.count()
 
     def next(self) -> Port:
         return self.builder.given(Kind.ONCE, "input", next(self._numbers))

@@ -11,14 +11,13 @@ def _ops(names: str) -> frozenset[str]:
 
 # Functions and effects
 
-# They call functions that are part of the graph.
-CALLING = _ops(
-    """If StatelessIf StatefulIf Case StatelessCase StatefulCase While StatelessWhile StatefulWhile
-    PartitionedCall StatefulPartitionedCall For"""
-)
 # They call one of several functions. Under XLA, an intermediate that the first of those lacks is
 # declared with a length of 0 in place of each unknown one.
 BRANCHING = _ops("If StatelessIf StatefulIf Case StatelessCase StatefulCase")
+# They call functions that are part of the graph.
+CALLING = BRANCHING | _ops(
+    "While StatelessWhile StatefulWhile PartitionedCall StatefulPartitionedCall For"
+)
 # They call Python, whose code no graph shows.
 PYTHON = _ops("PyFunc PyFuncStateless EagerPyFunc")
 # They are there to fail on bad data.

@@ -180,7 +180,7 @@ def _update_from_pooled(
     width = layer.moving_mean.shape
     own = tf.broadcast_to(count, width), tf.reshape(mean, width), tf.reshape(variance, width)
     _, *pooled = markers.mark("moments", [tf.stop_gradient(tensor) for tensor in own])
-    for moving, new in zip((layer.moving_mean, layer.moving_variance), pooled, strict=True):
+    for moving, new in zip(norm_layers.statistics(layer), pooled, strict=True):
         moving.assign(tf.cast(moving, new.dtype) * layer.momentum + new * (1.0 - layer.momentum))
 
 

@@ -414,3 +414,12 @@ def test_a_layer_may_hold_a_closed_file_or_a_cycle(tmp_path):
     cycle = vars(layer)["cycle"] = [optimizer]
     cycle.append(cycle)
     assert keras_internals.held(layer, keras.Optimizer) == [optimizer]
+
+
+def test_a_model_traces_anew_once_its_traces_are_forgotten():
+    model, (x, _) = mlp(), regression()
+    first = model.predict(x, verbose=0)
+    model.predict_step = lambda data: 2 * model(data)
+    assert_same([model.predict(x, verbose=0)], [first])
+    keras_internals.forget_traces(model)
+    assert_same([model.predict(x, verbose=0)], [2 * first])
