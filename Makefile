@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # Options for the accuracy benchmark, such as DATA="--files /usr/share/datasets/fashion-mnist".
 DATA ?=
+BACKENDS ?= tensorflow jax torch
+KERAS_BACKEND ?= tensorflow
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
@@ -13,17 +15,27 @@ demo: $(VENV)/extra-demo
 	$(VENV)/bin/python examples/demo.py
 
 # Three processes on two cores, because some tests wait for an allocation to fail.
-test: $(VENV)/extra-test
-	$(VENV)/bin/python -m pytest -n 3 --dist worksteal
+PYTEST = $(VENV)/bin/python -m pytest -n 3 --dist worksteal
 
-test-slow: $(VENV)/extra-test $(VENV)/extra-examples $(VENV)/extra-benchmark
-	$(VENV)/bin/python -m pytest -n 3 --dist worksteal -m slow
+test: $(VENV)/extra-test $(VENV)/extra-backends
+	set -e; for name in $(BACKENDS); do KERAS_BACKEND=$$name $(PYTEST); done
 
-# The comparisons with plain Keras, on this machine's GPUs. One GPU is divided into two.
+test-slow: $(addprefix $(VENV)/extra-,test backends examples benchmark)
+	set -e; for name in $(BACKENDS); do KERAS_BACKEND=$$name $(PYTEST) -m slow; done
+
+# The comparisons with plain Keras, on this machine's GPUs.
+GPU_TESTS = tests/end_to_end/test_models.py tests/test_optimizer.py tests/window/test_precision.py
+ifeq ($(KERAS_BACKEND),jax)
+# It uses the JAX that $(PYTHON) has, and needs only Keras and pytest beside it.
+test-gpu:
+	KERAS_BACKEND=jax KERAS_ACCUM_TEST_GPU=1 $(PYTHON) -m pytest -m "not hub" $(GPU_TESTS) \
+		tests/backend/jax
+else
+# One GPU is divided into two.
 test-gpu: $(VENV)/extra-test
-	KERAS_ACCUM_TEST_GPU=1 $(VENV)/bin/python -m pytest -m "not hub" \
-		tests/end_to_end/test_models.py tests/test_optimizer.py tests/window/test_precision.py \
-		$(foreach name,split exact across,tests/backend/tensorflow/steps/test_$(name).py)
+	KERAS_ACCUM_TEST_GPU=1 $(VENV)/bin/python -m pytest -m "not hub" $(GPU_TESTS) \
+		$(foreach name,split exact across held,tests/backend/tensorflow/steps/test_$(name).py)
+endif
 
 lint: $(VENV)/extra-lint
 	$(VENV)/bin/ruff check .
@@ -31,8 +43,8 @@ lint: $(VENV)/extra-lint
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-benchmark: $(VENV)/extra-benchmark
-	set -e; for name in speed own_steps memory first_step scaling distributed idle; do \
+benchmark: $(VENV)/extra-benchmark $(VENV)/extra-jax
+	set -e; for name in speed own_steps pairs memory first_step scaling distributed idle on_jax; do \
 		$(VENV)/bin/python benchmarks/$$name.py; \
 	done
 

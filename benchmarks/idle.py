@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import measure
+import subjects
 from workloads import LOSS, WORKLOADS
 
 ROWS = 256
@@ -18,7 +19,7 @@ CASES = {
 def make(batch_size: int, steps_per_execution: int) -> Any:
     model = WORKLOADS["small"].make()
     model.compile("adam", LOSS, steps_per_execution=steps_per_execution)
-    return model, WORKLOADS["small"].dataset(model, batch_size, ROWS // batch_size)
+    return model, subjects.dataset(WORKLOADS["small"], model, batch_size, ROWS // batch_size)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""`fit`'s throughput in windows of 8, as multiples of Keras's built-in option."""
+"""`fit`'s throughput in windows of 8, as multiples of the first subject's, the built-in option."""
 
 import argparse
 
@@ -14,15 +14,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--subjects", nargs="+", choices=subjects.names(), default=subjects.names())
     args = parser.parse_args()
 
     measure.heading("Speed", "workload", "subject", "throughput", "ms a window", "tracing s", "MB")
     for name in args.workloads:
-        makers = {key: subjects.maker(key, WORKLOADS[name]) for key in subjects.names()}
+        makers = {key: subjects.maker(key, WORKLOADS[name]) for key in args.subjects}
         group = {key: measure.Subject(make) for key, make in makers.items()}
         measure.interleave(group.values(), WINDOWS[name], args.rounds)
         for key, subject in group.items():
-            throughput = measure.ratio(group["built-in"], subject)
+            throughput = measure.ratio(group[args.subjects[0]], subject)
             time = measure.milliseconds(subject, WINDOWS[name])
             costs = (f"{cost:.1f}" for cost in measure.costs(makers[key]))
             measure.row([name, key, throughput, time, *costs])

@@ -32,8 +32,9 @@ def compiled(name: str, workload: Workload, steps: int) -> keras.Model:
         optimizer = keras.optimizers.Adam(gradient_accumulation_steps=steps)
     elif name == "wrapper":
         optimizer = keras_accum.AccumulatingOptimizer(optimizer, steps)
-    elif name == "mixin":
-        model, options = keras_accum.with_accumulation(model), {"accumulation_steps": steps}
+    elif name in ("mixin", "held"):
+        model = keras_accum.with_accumulation(model)
+        options = {"accumulation_steps": steps, "hold_batches": name == "held" or "auto"}
     elif name == "split":
         model = keras_accum.with_accumulation(model)
         options = {"micro_batch_size": workload.micro_batch}
@@ -51,6 +52,13 @@ def compiled(name: str, workload: Workload, steps: int) -> keras.Model:
     return model
 
 
+def dataset(workload: Workload, model: keras.Model, rows: int, batches: int) -> tf.data.Dataset:
+    options = tf.data.Options()
+    options.autotune.enabled = False  # It makes short epochs end in coarse steps of time.
+    batch = workload.batch(model, rows)
+    return tf.data.Dataset.from_tensors(batch).repeat(batches).with_options(options)
+
+
 def maker(name: str, workload: Workload, steps: int = 8) -> Make:
     return functools.partial(_make, name, workload, steps)
 
@@ -58,7 +66,7 @@ def maker(name: str, workload: Workload, steps: int = 8) -> Make:
 def _make(name: str, workload: Workload, steps: int) -> tuple[keras.Model, tf.data.Dataset]:
     model, batches = compiled(name, workload, steps), 1 if name == "split" else steps
     rows = workload.micro_batch * model.distribute_strategy.num_replicas_in_sync * steps // batches
-    return model, workload.dataset(model, rows, batches)
+    return model, dataset(workload, model, rows, batches)
 
 
 def large_batch(workload: Workload, rows: int, options: dict[str, Any] | None) -> Make:
@@ -73,9 +81,9 @@ def _large_batch(workload: Workload, rows: int, options: dict[str, Any] | None) 
     else:
         model = keras_accum.with_accumulation(model)
         model.compile("adam", LOSS, micro_batch_size=workload.micro_batch, **options)
-    return model, workload.dataset(model, rows, 1)
+    return model, dataset(workload, model, rows, 1)
 
 
 def names() -> list[str]:
     rivals = ["gradient-accumulator"] if importlib.util.find_spec("gradient_accumulator") else []
-    return ["built-in", "wrapper", "mixin", "split", "floor", *rivals]
+    return ["built-in", "wrapper", "mixin", "held", "split", "floor", *rivals]

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import layers
 
 CLASSES = 10
@@ -19,16 +18,13 @@ class Workload:
     micro_batch: int
     vocabulary: int | None = None  # For a model that takes ids.
 
-    def dataset(self, model: keras.Model, rows: int, batches: int) -> tf.data.Dataset:
+    def batch(self, model: keras.Model, rows: int) -> tuple[np.ndarray, np.ndarray]:
         random, shape = np.random.default_rng(0), (rows, *model.input_shape[1:])
         if self.vocabulary:
             x = random.integers(self.vocabulary, size=shape, dtype="int32")
         else:
             x = random.standard_normal(shape, dtype="float32")
-        options = tf.data.Options()
-        options.autotune.enabled = False  # It makes short epochs end in coarse steps of time.
-        batch = x, random.integers(CLASSES, size=rows)
-        return tf.data.Dataset.from_tensors(batch).repeat(batches).with_options(options)
+        return x, random.integers(CLASSES, size=rows)
 
 
 def dense(depth: int, width: int) -> keras.Model:

@@ -1,6 +1,7 @@
 """Two towers learn to match the halves of Fashion-MNIST images: 1024 rows, 32 at a time.
 
-Each top half must pick its bottom half out of the whole batch, so the loss couples all rows.
+Each top half must pick its bottom half out of the whole batch, so the loss couples all rows. The
+last update has all 32,768 rows in one batch, whose matrix of scores alone would take 4 GB.
 """
 
 import argparse
@@ -40,7 +41,7 @@ class TwoTowers(keras_accum.AccumulationMixin, keras.Model):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    fashion_mnist.add_arguments(parser, rows=30_720, epochs=3)
+    fashion_mnist.add_arguments(parser, rows=32_768, epochs=3)
     args = parser.parse_args()
     (train, _), (test, _) = (fashion_mnist.arrays(args, split) for split in ("train", "test"))
 
@@ -50,6 +51,10 @@ def main() -> None:
     print(keras_accum.explain(model, train[:1024]))
     print(keras_accum.verify(model, train[:64]))
     model.fit(train, batch_size=1024, epochs=args.epochs)
+
+    print(f"\nOne more update, with {len(train):,} rows in the batch")
+    print(keras_accum.explain(model, train))
+    model.fit(train, batch_size=len(train))
 
     tops, bottoms = model.predict(test[:1000], verbose=0)
     found = np.mean((tops @ bottoms.T).argmax(axis=1) == np.arange(len(tops)))

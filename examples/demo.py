@@ -1,7 +1,8 @@
 """The large batch, Keras's built-in accumulation and keras_accum, on scikit-learn's digits.
 
-Each trains the same BatchNormalization network in mixed precision, with 128 rows an update. Then a
-model with its own `train_step` is trained on the large batch and split.
+Each trains the same BatchNormalization network in mixed precision, with 128 rows an update. Before
+that, a model with its own `train_step` is split, and a loss that couples rows is trained across
+steps.
 """
 
 import os
@@ -87,13 +88,38 @@ def own_step(x: np.ndarray, y: np.ndarray) -> float:
     return distance("trainable_weights", model, large, SharpnessAware())
 
 
+def same_digit_nearby(labels: Any, scores: Any) -> Any:
+    """A contrastive loss: each image should resemble the batch's others of the same digit."""
+    is_same = ops.cast(ops.reshape(labels, (-1, 1)) == ops.reshape(labels, (1, -1)), "float32")
+    similarities = ops.softmax(ops.matmul(scores, ops.transpose(scores)))
+    return -ops.log(ops.sum(similarities * is_same, axis=1))
+
+
+def across_steps(x: np.ndarray, y: np.ndarray) -> dict[str, float]:
+    def encoder() -> keras.Model:
+        keras.utils.set_random_seed(0)
+        return keras.Sequential([keras.Input((64,)), layers.Dense(16, "tanh")])
+
+    steps, large, built_in, ours = BATCH // MICRO_BATCH, encoder(), encoder(), encoder()
+    large.compile(sgd(), same_digit_nearby)
+    built_in.compile(sgd(gradient_accumulation_steps=steps), same_digit_nearby)
+    ours.compile(sgd(), same_digit_nearby)
+    keras_accum.accumulate(ours, accumulation_steps=steps)
+    models = {"large batch": large, "built-in option": built_in, "`accumulation_steps`": ours}
+    for name, model in models.items():
+        print(f"\nA contrastive loss, {name}")
+        model.fit(x, y, BATCH if model is large else MICRO_BATCH, EPOCHS, shuffle=False)
+    del models["large batch"]
+    return {name: distance("weights", model, large, encoder()) for name, model in models.items()}
+
+
 def main() -> None:
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     two_replicas = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     x, y = load_digits(return_X_y=True)
     (x, test_x), (y, test_y) = (np.split(a, [TRAINING_ROWS]) for a in (x / 16, y))
-    own_distance, models = own_step(x, y), {}
+    own_distance, across, models = own_step(x, y), across_steps(x, y), {}
     keras.config.set_dtype_policy("mixed_float16")
 
     def train(name: str, model: keras.Model, batch_size: int) -> None:
@@ -128,6 +154,8 @@ def main() -> None:
             f"{weights:>13.2%}{statistics:>16.2%}{accuracy:>10.1%}"
         )
     print(f"The own `train_step`, split, in float32: weights off {own_distance:.4%}")
+    for name, off in across.items():
+        print(f"A contrastive loss across steps, {name}: weights off {off:.4%}")
     print('"Off" is the distance from the large batch\'s result, over the distance that it moved.')
 
 

@@ -1,4 +1,4 @@
-"""Exact gradient accumulation for Keras 3 on TensorFlow.
+"""Exact gradient accumulation for Keras 3.
 
 The names below are the public interface. Every other module is private.
 """

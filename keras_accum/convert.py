@@ -24,7 +24,7 @@ def accumulate(model: keras.Model, **options: Any) -> Any:
         model: Any Keras model.
         **options: Those that `AccumulationMixin.compile` adds, such as `micro_batch_size`.
     """
-    checks.tensorflow_backend()
+    checks.can_trace("`accumulate`")
     checks.is_model(model)
     if unknown := sorted(options.keys() - set(OPTIONS)):
         raise TypeError(
@@ -38,6 +38,8 @@ def accumulate(model: keras.Model, **options: Any) -> Any:
             compiling.change_settings(model, settings)
         elif settings.size_option:
             compiling.check_model(model, settings)
+        else:
+            settings.check_without_window()
     except BaseException:
         model.__class__ = cls
         raise

@@ -9,7 +9,7 @@ import keras
 from keras_accum import backend
 from keras_accum._support import checks, keras_internals
 from keras_accum._support.settings import OPTIONS, POOLED, SUMMED, Settings
-from keras_accum.models import marks
+from keras_accum.models import feeding, marks
 from keras_accum.models.step import Step, has_own_step, wrappers
 from keras_accum.optimizer import AccumulatingOptimizer
 from keras_accum.steps import compiling, entering, epochs
@@ -34,7 +34,7 @@ class AccumulationMixin(backend.ModelBase):
     _accumulation_step: Step | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        checks.tensorflow_backend()
+        checks.can_trace()
         order = cls.__mro__
         checks.keras_3(cls)
         if keras.Model in order[: order.index(AccumulationMixin)]:
@@ -60,6 +60,7 @@ class AccumulationMixin(backend.ModelBase):
         batch_norm: str = POOLED,
         keep_every: int | str = "auto",
         embedding_gradient: str = SUMMED,
+        hold_batches: bool | str = "auto",
         **kwargs: Any,
     ) -> None:
         """Compiles the model with these further options. The first three exclude one another.
@@ -73,13 +74,16 @@ class AccumulationMixin(backend.ModelBase):
             partial_window: Whether an epoch's end applies an unfinished window (`"flush"`) or
                 leaves it to the next epoch (`"carry"`).
             whole_batch_loss: For a step that has no plan, show the loss all outputs at once.
-            batch_norm: `"pooled"` pools the moving statistics. With `micro_batch_size`,
-                `"exact"` also normalises by the whole batch.
+            batch_norm: `"pooled"` pools the moving statistics. `"exact"` also normalises by the
+                whole batch.
             keep_every: With `"exact"`, keep the tensors of every n-th stage and recompute the
                 rest. 1 is the fastest; `"auto"` needs the least memory.
             embedding_gradient: `"summed"` adds up the gradients of an id's occurrences before the
-                optimizer sees them. With `micro_batch_size`, `"sparse"` hands it one slice for
-                each occurrence, as stock Keras does.
+                optimizer sees them. `"sparse"` hands it one slice for each occurrence, as stock
+                Keras does.
+            hold_batches: Across steps, whether to keep a window's batches in host memory and run
+                them together when it is full. `"auto"` does so where adding up their gradients as
+                they come would not give the large batch's result.
         """
         given = locals()
         settings = self._accumulation_standing.overridden({name: given[name] for name in OPTIONS})
@@ -117,6 +121,9 @@ class AccumulationMixin(backend.ModelBase):
         fit, step = super().fit, self._current_step()  # type: ignore[misc]
         if step is None:
             return fit(*args, **kwargs)
+        if not step.settings.split:
+            args = (*map(feeding.copying, args[:1]), *args[1:])
+            kwargs = {k: feeding.copying(v) if k == "x" else v for k, v in kwargs.items()}
         call = inspect.signature(fit).bind(*args, **kwargs)
         is_positional = "callbacks" in call.arguments and "callbacks" not in kwargs
         given = call.arguments["callbacks"] if is_positional else kwargs.get("callbacks")
@@ -162,9 +169,14 @@ class AccumulationMixin(backend.ModelBase):
         with backend.scope(self):
             super().set_state_tree(state_tree)  # type: ignore[misc]
         if is_wrapped:
-            accumulator_of(self.optimizer).window.moments.from_array(
-                saved.get(pending_moments.NAME)
-            )
+            window = accumulator_of(self.optimizer).window
+            window.moments.from_array(saved.get(pending_moments.NAME))
+            window.held.drop()
+
+    def get_state_tree(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._accumulation_step:
+            self._accumulation_step.held.warn_of_saving()
+        return super().get_state_tree(*args, **kwargs)  # type: ignore[misc]
 
     def get_compile_config(self: Any) -> dict[str, Any] | None:
         config = super().get_compile_config()  # type: ignore[misc]
@@ -172,6 +184,9 @@ class AccumulationMixin(backend.ModelBase):
             saved = self._accumulation_settings.get_config()
             if standing := self._accumulation_standing.named():
                 saved["standing"] = standing
+            accumulator = self._accumulation_step.accumulator
+            if accumulator and accumulator.is_for_option and has_own_step(self):
+                saved["wrapped_for_option"] = True
             config = {**config, "accumulation": {**saved, **marks.of_layers(self)}}
             # `clone_model` makes a plain model, and is about to compile it with this.
             clone = keras_internals.clone_in_the_making(self)
@@ -185,12 +200,15 @@ class AccumulationMixin(backend.ModelBase):
         marks.restore(self, {name: saved.pop(name, ()) for name in marks.MARKS})
         if standing := saved.pop("standing", None):
             self._accumulation_standing = Settings(**standing)
+        is_for_option = saved.pop("wrapped_for_option", False)
         settings = Settings.from_config(saved) if saved else Settings()
         # The saved optimizer has its window already, whose length may have changed since.
         with compiling.without_standing(self):
             self._compile_as_saved(config)
         if saved:
             compiling.start_accumulating(self, settings)
+        if is_for_option and isinstance(self.optimizer, AccumulatingOptimizer):
+            accumulator_of(self.optimizer).is_for_option = True
 
     def _compile_as_saved(self: Any, config: dict[str, Any]) -> None:
         inherited = super().compile_from_config  # type: ignore[misc]

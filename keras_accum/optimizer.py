@@ -1,6 +1,7 @@
 """`AccumulatingOptimizer`: the accumulator behind Keras's optimizer interface."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,8 @@ from keras import ops
 
 from keras_accum import backend
 from keras_accum._support import checks, keras_internals
-from keras_accum._support.aliases import Tensor
+from keras_accum._support.aliases import Context, Tensor
+from keras_accum._support.dtypes import wide
 from keras_accum.window import update
 from keras_accum.window.accumulator import Options
 from keras_accum.window.saving import SavedState, ensure_built
@@ -63,7 +65,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         track_norm: bool = False,
         name: str | None = None,
     ) -> None:
-        checks.tensorflow_backend()
+        checks.has_wrapper()
         steps = checks.positive_int("steps", steps)
         checks.one_of("reduction", reduction, "mean", "sum")
         checks.one_of("skip_nonfinite", skip_nonfinite, False, True)
@@ -101,7 +103,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
     @property
     def pending_steps(self) -> Tensor:
         """The number of micro-batches in the unfinished window."""
-        return self._accumulator.runtime.read(self._accumulator.window.pending)
+        return self._accumulator.pending_steps()
 
     @property
     def has_updated(self) -> Tensor:
@@ -131,8 +133,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
     @property
     def variables(self) -> list[keras.Variable]:
         accumulator = self._accumulator
-        fixed = [*accumulator.inner.variables, *accumulator.counters(), *accumulator.window.state()]
-        return [*fixed, *accumulator.window.open_moments()]
+        return [*accumulator.variables(), *accumulator.window.open_moments()]
 
     @property
     def built(self) -> bool:
@@ -202,6 +203,8 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
             self._accumulator.reset()
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        if self._accumulator.has_lost_state():
+            return  # The error of the step must not be hidden by one of ours.
         self.flush()
         # Before the first update there is no average to put into the weights.
         if self.built and as_int(self.iterations) > 0:
@@ -214,8 +217,28 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         """Takes values for `variables`, or for the inner optimizer's alone."""
         self._accumulation.set_weights(weights)
 
-    def stateless_apply(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError("The TensorFlow backend has no `stateless_apply`. Use `apply`.")
+    def stateless_apply(
+        self,
+        optimizer_variables: Sequence[Any],
+        grads: Sequence[Any],
+        trainable_variables: Sequence[Any],
+        weight: Any = None,
+    ) -> Any:
+        """Does what `apply` does without changing any variable. It is for the JAX backend.
+
+        Returns:
+            The new values of the trainable variables, and those of the optimizer's.
+        """
+        apply = functools.partial(self.apply, grads, weight=weight)
+        return self._accumulator.stateless(apply, optimizer_variables, trainable_variables)
+
+    def no_sync(self, model: Any) -> Context:
+        """Within the block, PyTorch's processes exchange gradients once for each update.
+
+        Args:
+            model: The `DistributedDataParallel`, whose own exchanges are then skipped.
+        """
+        return self._accumulator.no_sync(model)
 
     def save_own_variables(self, store: Any) -> None:
         self._accumulation.save_inner(store)
@@ -330,8 +353,8 @@ def _check_adaptive_clip(value: Any) -> float | None:
 def _check_weight(weight: Any) -> Tensor | None:
     if weight is None:
         return None
-    given = weight if ops.is_tensor(weight) else np.asarray(weight, "float64")
-    tensor = ops.convert_to_tensor(given, "float64")
+    given = weight if ops.is_tensor(weight) else np.asarray(weight, wide())
+    tensor = ops.convert_to_tensor(given, wide())
     known = backend.known_value(tensor)
     if not backend.may_have_shape(tensor, ()) or (known is not None and not 0 <= known < math.inf):
         raise ValueError(

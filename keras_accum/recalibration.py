@@ -10,6 +10,7 @@ from keras import ops
 
 from keras_accum import backend
 from keras_accum._support import checks, keras_internals
+from keras_accum.models import feeding
 from keras_accum.statistics import norm_layers
 
 
@@ -34,7 +35,7 @@ def recalibrate_statistics(
         steps: How many batches to read. Data that never ends needs it.
         verbose: 0 hides the progress bar.
     """
-    checks.tensorflow_backend()
+    checks.can_trace("`recalibrate_statistics`")
     checks.keras_3(type(model))
     checks.one_of("verbose", verbose, "auto", 0, 1, 2, False, True)
     batch_size = None if batch_size is None else checks.positive_int("batch_size", batch_size)
@@ -43,6 +44,8 @@ def recalibrate_statistics(
     norm_layers.check_poolable(norm_layers.batch_norms(model))
 
     def use(layers: Sequence[keras.Layer], found: Sequence[np.ndarray]) -> None:
+        if not all(counts.any() for counts, _, _ in found):
+            raise ValueError(feeding.NO_ROWS)
         variables = [variable for layer in layers for variable in norm_layers.statistics(layer)]
         undo.callback(_refresh, model, layers)
         undo.callback(backend.Snapshot(variables).restore)

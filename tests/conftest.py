@@ -1,5 +1,7 @@
 import collections
+import contextlib
 import gc
+import importlib
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -7,15 +9,25 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import covering
 import keras
 import pytest
-import tensorflow as tf
 
+BACKEND = keras.backend.backend()
 # From the environment, so that they reach the processes that tests start.
 ON_GPU = bool(os.environ.get("KERAS_ACCUM_TEST_GPU"))
 WITHOUT_MERGE_CALL = bool(os.environ.get("KERAS_ACCUM_TEST_NO_MERGE_CALL"))
 
+# What is not for this backend. The plan knows none, so one run of its tests is enough.
+collect_ignore = [f"backend/{name}" for name in {"tensorflow", "jax", "torch"} - {BACKEND}]
+if BACKEND != "tensorflow":
+    collect_ignore += ["plan", "released"]
+    collect_ignore += [
+        f"end_to_end/test_{name}.py" for name in ("examples", "interruptions", "workers")
+    ]
 
-def _two_devices():
+
+def _tensorflow_devices():
     """They can only be set up before TensorFlow starts. Without a GPU, CPU:0 plays the host."""
+    import tensorflow as tf
+
     kind, logical = "GPU" if ON_GPU else "CPU", tf.config.LogicalDeviceConfiguration
     found = tf.config.list_physical_devices(kind)
     if not ON_GPU:
@@ -28,17 +40,42 @@ def _two_devices():
     return ["GPU:0", "GPU:1"] if found else []
 
 
-DEVICES = _two_devices()
+def _jax_devices():
+    import jax
+
+    jax.config.update("jax_default_matmul_precision", "highest")
+    if not ON_GPU:
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", 4)
+        # These tests compile much and run little.
+        jax.config.update("jax_disable_most_optimizations", True)
+    return [device for device in jax.devices() if (device.platform == "gpu") == ON_GPU]
+
+
+def _torch_devices():
+    import torch
+
+    # `jit_compile` still traces, but no C++ is compiled, which takes minutes.
+    torch.compiler.set_stance(force_backend="aot_eager")
+    return ["cpu"]
+
+
+DEVICES = {"tensorflow": _tensorflow_devices, "jax": _jax_devices, "torch": _torch_devices}[
+    BACKEND
+]()
 # Tracing makes many objects, and each collection would visit all of TensorFlow's too.
 gc.freeze()
 gc.set_threshold(50_000)
 
 
-def pytest_sessionstart():
+def pytest_sessionstart(session):
     if not DEVICES:
-        pytest.exit(
-            "TensorFlow finds no GPU. Install `tensorflow[and-cuda]`, or run `make test`.", 1
-        )
+        pytest.exit(f"The backend {BACKEND} finds no GPU. Install its build for CUDA.", 1)
+    if BACKEND == "jax":
+        # Many tests compile the same reference, and all processes the same small ops.
+        config = importlib.import_module("jax").config
+        config.update("jax_compilation_cache_dir", str(session.config.cache.mkdir("jax")))
+        config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def pytest_addoption(parser):
@@ -47,10 +84,41 @@ def pytest_addoption(parser):
         action="store_true",
         help="run the whole product of each test's parameters, and not only all pairs",
     )
+    parser.addoption(
+        "--share",
+        default="0/1",
+        metavar="TURN/PARTS",
+        help="divide each test's cases into so many parts, and run the one whose turn it is",
+    )
 
 
-@pytest.hookimpl(tryfirst=True)
+def _is_for_this_backend(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    needs_strategy = params.get("strategy") == "two" or "mirrored" in item.fixturenames
+    if BACKEND != "tensorflow" and (needs_strategy or item.get_closest_marker("tensorflow")):
+        return False
+    return BACKEND != "torch" or params.get("mode", "wrapper") == "wrapper"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if BACKEND == "torch" and "which the PyTorch backend does not give" in str(error):
+            pytest.skip("PyTorch has only the wrapper.")
+        raise
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    items[:] = filter(_is_for_this_backend, items)
+    _mark_and_cover(config, items)
+    yield  # Here pytest selects by the marks.
+    items[:] = covering.share(items, *map(int, config.getoption("--share").split("/")))
+
+
+def _mark_and_cover(config, items):
     by_test = collections.defaultdict(list)
     for item in items:
         is_on_two = hasattr(item, "callspec") and item.callspec.params.get("strategy") == "two"
@@ -74,10 +142,21 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def mirrored():
     """One for all tests: a second strategy's collectives can collide with the first one's."""
+    import tensorflow as tf
+
     strategy = tf.distribute.MirroredStrategy(DEVICES)
     if WITHOUT_MERGE_CALL:  # As under NCCL.
         strategy.extended._use_merge_call = lambda: False
     return strategy
+
+
+@pytest.fixture
+def data_parallel():
+    """Two devices on JAX."""
+    if len(DEVICES) < 2:
+        pytest.skip("It needs two devices.")
+    with keras.distribution.DataParallel(devices=keras.distribution.list_devices()[:2]).scope():
+        yield
 
 
 @pytest.fixture(params=["one", "two"])
@@ -95,8 +174,12 @@ def _defaults():
 
 @pytest.fixture
 def float64():
-    keras.config.set_floatx("float64")
-    keras.config.set_dtype_policy("float64")
+    with contextlib.ExitStack() as stack:
+        if BACKEND == "jax":
+            stack.enter_context(importlib.import_module("jax").enable_x64())
+        keras.config.set_floatx("float64")
+        keras.config.set_dtype_policy("float64")
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -95,6 +95,15 @@ def test_the_options_hold_through_a_compile_that_names_none():
     assert other.micro_batch_size is None
 
 
+def test_one_held_window_takes_batches_from_train_on_batch_and_from_fit():
+    model, reference = accumulate(compiled(), accumulation_steps=3, hold_batches=True), compiled()
+    first, second = cut(regression(), (9, 12))
+    model.train_on_batch(*first)
+    model.fit(*second, batch_size=7, verbose=0)
+    reference.train_on_batch(*regression())
+    assert_close(model.get_weights(), reference.get_weights())
+
+
 def test_a_second_call_replaces_the_options_or_clears_them():
     model, reference = compiled(), compiled()
     inner, (first, second, third) = model.optimizer, cut(regression(), (5, 9, 7))
@@ -113,7 +122,7 @@ def test_a_second_call_replaces_the_options_or_clears_them():
 @pytest.mark.each_value
 @pytest.mark.parametrize("way", ["file", "file without compile", "deepcopy"])
 def test_saving_keeps_the_options(way, tmp_path):
-    model = accumulate(compiled(), accumulation_steps=3, partial_window="carry")
+    model = accumulate(compiled(), accumulation_steps=3, partial_window="carry", hold_batches=False)
     model.train_on_batch(*regression())
     model.optimizer.steps = 5
     model.save(tmp_path / "model.keras")
@@ -134,7 +143,11 @@ def test_saving_keeps_the_options(way, tmp_path):
     [
         ("sgd", {"micro_batch": 3}, "Received: micro_batch"),
         ("sgd", {"micro_batch_size": 0}, "1 or more"),
-        ("sgd", {"accumulation_steps": 2, "embedding_gradient": "sparse"}, "whole batch"),
+        (
+            "sgd",
+            {"accumulation_steps": 2, "batch_norm": "exact", "hold_batches": False},
+            "whole batch",
+        ),
         ("wrapped", {"micro_batch_size": 2}, "two sizes"),
     ],
 )

@@ -3,7 +3,6 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import callbacks, optimizers
 from reference import (
     assert_close,
@@ -11,6 +10,7 @@ from reference import (
     dataset,
     mlp,
     regression,
+    tf,
     train_ours,
     train_reference,
 )

@@ -3,9 +3,8 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from keras import optimizers
-from reference import assert_same, mlp, regression, values
+from keras import ops, optimizers
+from reference import assert_same, mlp, regression, tf, values
 
 from keras_accum import (
     AccumulatingOptimizer,
@@ -52,7 +51,7 @@ def test_bad_optimizer_options(options):
         ({"accumulation_steps": 2, "micro_batch_size": 2}, "Keep one"),
         ({"accumulation_steps": 2, "samples_per_update": 2}, "Keep one"),
         ({"accumulation_steps": 2, "whole_batch_loss": True}, "Compile with `micro_batch_size`"),
-        ({"batch_norm": "exact"}, "Compile with `micro_batch_size`"),
+        ({"batch_norm": "exact"}, "Add `micro_batch_size`"),
         ({"batch_norm": "sync"}, "'pooled' or 'exact'"),
         ({"partial_window": "drop"}, "'flush' or 'carry'"),
         ({"micro_batch_size": 2, "partial_window": "carry"}, "nothing to carry"),
@@ -155,12 +154,12 @@ def test_apply_outside_the_replicas(mirrored):
     with mirrored.scope():
         variable, optimizer = keras.Variable([0.0]), AccumulatingOptimizer("sgd", 2)
     with pytest.raises(RuntimeError, match=r"strategy\.run"):
-        optimizer.apply([tf.ones(1)], [variable])
+        optimizer.apply([ops.ones((1,))], [variable])
 
 
 def test_another_backend(monkeypatch):
     model = mlp()
-    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    monkeypatch.setattr(keras.backend, "backend", lambda: "openvino")
     for make in (lambda: AccumulatingOptimizer("sgd", 2), lambda: with_accumulation(model)):
         with pytest.raises(RuntimeError, match="KERAS_BACKEND=tensorflow"):
             make()
@@ -168,11 +167,11 @@ def test_another_backend(monkeypatch):
 
 def test_a_bad_call_leaves_the_window_as_it_was():
     a, b, stranger = (keras.Variable([0.0, 0.0]) for _ in range(3))
-    optimizer, good = AccumulatingOptimizer("sgd", 4), tf.ones(2)
+    optimizer, good = AccumulatingOptimizer("sgd", 4), ops.ones((2,))
     optimizer.apply([good, good], [a, b])
     before = values(optimizer.variables)
     for arguments, message in [
-        (([good, tf.ones(3)], [a, b]), "same order"),
+        (([good, ops.ones((3,))], [a, b]), "same order"),
         (([good], [a, b]), "one gradient"),
         (([good, good], [a, stranger]), "built without"),
         (([good, good], [a, b], -1), "`weight` must"),

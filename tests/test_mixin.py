@@ -3,7 +3,6 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 from reference import (
     MODES,
@@ -16,6 +15,7 @@ from reference import (
     regression,
     scope,
     sgd,
+    tf,
     train_ours,
     train_reference,
 )
@@ -156,6 +156,7 @@ class Spy(keras.callbacks.Callback):
 @pytest.mark.parametrize(
     ("partial_window", "seen", "total"), [("flush", [3, 3, 6, 6], 6), ("carry", [2, 2, 5, 5], 5)]
 )
+@pytest.mark.tensorflow
 def test_the_end_of_an_epoch_of_unknown_length(partial_window, seen, total):
     data, spy = regression(20), Spy()
     batches = dataset(data, [2] * 10).filter(lambda *_: True)
@@ -197,6 +198,7 @@ def test_freezing_and_unfreezing():
     assert_close(train(model, 4, accumulation_steps=2), train(plain, 8))
 
 
+@pytest.mark.tensorflow
 def test_fit_goes_on_after_an_interruption():
     def interrupt(batch, logs):
         if batch == 1:

@@ -5,9 +5,8 @@ import functools
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from conftest import WITHOUT_MERGE_CALL
-from keras import layers, optimizers
+from keras import layers, ops, optimizers
 from reference import (
     FLOAT32,
     OLDEST_KERAS,
@@ -23,6 +22,7 @@ from reference import (
     regression,
     scope,
     tagger,
+    tf,
     tokens,
     train_ours,
     train_reference,
@@ -112,6 +112,7 @@ class Unused(keras.Model):
 
 
 @pytest.mark.parametrize("merges", [True, False], ids=["merge_call", "as under NCCL"])
+@pytest.mark.tensorflow
 def test_a_none_gradient_skips_decay_and_constraints(merges, strategy, monkeypatch):
     if strategy:
         monkeypatch.setattr(strategy.extended, "_use_merge_call", lambda: merges)
@@ -131,6 +132,7 @@ def test_a_none_gradient_skips_decay_and_constraints(merges, strategy, monkeypat
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore:Your input ran out")
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # By `torch.compile` itself.
 def test_ways_of_running(how):
     check_wrapper(ours=how, optimizer=optimizers.Adam)
 
@@ -171,14 +173,14 @@ def variable_and_optimizer(steps, inner=None, value=0.0, dtype="float32", **kwar
 def test_reductions_and_weights(reduction, weights, expected):
     variable, optimizer = variable_and_optimizer(2, reduction=reduction)
     for gradient, weight in zip((2.0, 4.0), weights, strict=True):
-        optimizer.apply([tf.constant([gradient])], [variable], weight)
+        optimizer.apply([ops.array([gradient])], [variable], weight)
     assert variable.numpy() == -expected
 
 
 def test_a_weight_of_zero_silences_nan():
     variable, optimizer = variable_and_optimizer(2)
-    optimizer.apply([tf.constant([np.nan])], [variable], weight=0)
-    optimizer.apply_gradients([(tf.constant([2.0]), variable)], weight=5)
+    optimizer.apply([ops.array([np.nan])], [variable], weight=0)
+    optimizer.apply_gradients([(ops.array([2.0]), variable)], weight=5)
     assert variable.numpy() == -2
 
 
@@ -187,12 +189,12 @@ def test_flush_and_reset(traced):
     variable, optimizer = variable_and_optimizer(4)
     optimizer.build([variable])
     flush, reset = (tf.function(f) if traced else f for f in (optimizer.flush, optimizer.reset))
-    optimizer.apply([tf.constant([100.0])])
+    optimizer.apply([ops.array([100.0])])
     reset()
     flush()
     assert int(optimizer.iterations) == 0
-    optimizer.apply([tf.constant([1.0])])
-    optimizer.apply([tf.constant([3.0])])
+    optimizer.apply([ops.array([1.0])])
+    optimizer.apply([ops.array([3.0])])
     flush()
     assert (variable.numpy(), int(optimizer.iterations)) == (-2, 1)
 
@@ -205,14 +207,12 @@ def test_steps_that_reach_different_variables():
     optimizer.build(ours)
     plain.build(theirs)
     steps = [
-        tf.function(lambda i=i: optimizer.apply([tf.constant([2.0])], [ours[i]])) for i in range(3)
+        tf.function(lambda i=i: optimizer.apply([ops.array([2.0])], [ours[i]])) for i in range(3)
     ]
     for window in ((0, 1), (1, 1), (2, 0)):
         for i in window:
             steps[i]()
-        plain.apply(
-            [tf.constant([1.0 * window.count(i)]) if i in window else None for i in range(3)]
-        )
+        plain.apply([ops.array([1.0 * window.count(i)]) if i in window else None for i in range(3)])
     assert_close(
         values(ours + optimizer.inner_optimizer.variables), values(theirs + plain.variables)
     )
@@ -227,12 +227,12 @@ def test_float8_scales_combine_by_maximum(strategy):
     def step(gradient):
         replica = tf.distribute.get_replica_context().replica_id_in_sync_group
         gradient = gradient / tf.cast(replica + 1, "float32")
-        optimizer.apply([gradient, tf.ones(1)], [variable, other], weight=7)
+        optimizer.apply([gradient, ops.ones((1,))], [variable, other], weight=7)
 
     run = tf.function(lambda g: (strategy or tf.distribute.get_strategy()).run(step, (g,)))
-    run(tf.constant([1.0, 4.0]))
+    run(ops.array([1.0, 4.0]))
     assert_same([variable.numpy()], [[9, 9]])
-    run(tf.constant([3.0, 2.0]))
+    run(ops.array([3.0, 2.0]))
     assert_same([variable.numpy()], [[3, 4]])
 
 
@@ -280,6 +280,7 @@ class Gan(keras.Model):
         return {"loss": generator_loss}
 
 
+@pytest.mark.tensorflow
 def test_a_gan_with_two_optimizers(strategy):
     def train(wrap, batch_size, strategy):
         with scope(strategy):
@@ -304,28 +305,29 @@ def test_a_model_that_is_built_in_the_first_step():
 def test_settings_go_to_the_inner_optimizer():
     inner = optimizers.Adam(0.1, weight_decay=0.3)
     variable, optimizer = variable_and_optimizer(2, inner, value=1.0)
+    other = keras.Variable([1.0])
     optimizer.learning_rate, optimizer.clipnorm, optimizer.beta_1 = 0.5, 2.0, 0.8
     optimizer.exclude_from_weight_decay([variable])
     assert (float(inner.learning_rate), inner.clipnorm, inner.beta_1) == (0.5, 2.0, 0.8)
     assert optimizer.weight_decay == 0.3
     for _ in range(2):
-        optimizer.apply([tf.zeros(1)], [variable])
-    assert variable.numpy() == 1
+        optimizer.apply([ops.zeros((1,))] * 2, [variable, other])
+    assert variable.numpy() == 1 > other.numpy()
 
 
 def test_set_weights_restores_an_open_window():
     (variable, optimizer), (copy, other) = variable_and_optimizer(2), variable_and_optimizer(2)
-    optimizer.apply([tf.constant([2.0])], [variable])
+    optimizer.apply([ops.array([2.0])], [variable])
     other.build([copy])
     other.set_weights(values(optimizer.variables))
-    other.apply([tf.constant([4.0])])
+    other.apply([ops.array([4.0])])
     assert copy.numpy() == -3
 
 
 def test_steps_change_from_the_next_window_without_retracing():
     variable, optimizer = variable_and_optimizer(2)
     optimizer.build([variable])
-    step = tf.function(lambda: optimizer.apply([tf.ones(1)]))
+    step = tf.function(lambda: optimizer.apply([ops.ones((1,))]))
     step()
     optimizer.steps = np.int64(3)
     pending = []
@@ -392,7 +394,7 @@ def test_plain_tensorflow_variables():
 
 class Centering(optimizers.SGD):
     def apply_gradients(self, grads_and_vars):
-        return super().apply_gradients([(g - tf.reduce_mean(g), v) for g, v in grads_and_vars])
+        return super().apply_gradients([(g - ops.mean(g), v) for g, v in grads_and_vars])
 
 
 @pytest.mark.parametrize("mode", ["wrapper", "across", "split"])
@@ -413,7 +415,7 @@ def test_an_inner_optimizer_that_overrides_apply_gradients(mode, strategy):
     ],
 )
 def test_fused_kernels_equal_the_formulas_of_keras(make):
-    gradients = tf.constant(np.random.default_rng(0).normal(size=(5, 20)), "float32")
+    gradients = ops.array(np.random.default_rng(0).normal(size=(5, 20)), "float32")
     results = []
     for optimizer in (make(), AccumulatingOptimizer(make(), 1)):
         variable = keras.Variable(np.zeros(20), dtype="float32")

@@ -3,9 +3,20 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
-from reference import assert_close, assert_same, cut, dataset, mlp, rng, scope, tokens, values
+from reference import (
+    Batches,
+    assert_close,
+    assert_same,
+    cut,
+    dataset,
+    mlp,
+    rng,
+    scope,
+    tf,
+    tokens,
+    values,
+)
 
 from keras_accum import recalibrate_statistics
 
@@ -36,18 +47,6 @@ def test_any_batch_size_gives_numpys_result(batch_size, strategy):
         model = normalizer()
     recalibrate_statistics(model, far_from_zero(), batch_size=batch_size, verbose=0)
     assert_fitted(model.layers[0], far_from_zero())
-
-
-class Batches(keras.utils.PyDataset):
-    def __init__(self, batches):
-        super().__init__()
-        self.batches = batches
-
-    def __len__(self):
-        return len(self.batches)
-
-    def __getitem__(self, index):
-        return self.batches[index]
 
 
 SIZES = (9, 1, 13)
@@ -105,7 +104,7 @@ def test_masked_positions_do_not_count():
     ids, _ = tokens()
     model = keras.Sequential([layers.Embedding(9, 4, mask_zero=True), layers.BatchNormalization()])
     recalibrate_statistics(model, ids, batch_size=4, verbose=0)
-    assert_fitted(model.layers[1], model.layers[0](ids).numpy()[ids > 0])
+    assert_fitted(model.layers[1], np.asarray(model.layers[0](ids))[ids > 0])
 
 
 def test_several_inputs():
@@ -117,6 +116,7 @@ def test_several_inputs():
         assert_fitted(model.layers[-1], x - x[::-1])
 
 
+@pytest.mark.tensorflow
 def test_endless_data_needs_steps():
     model, x = normalizer(), far_from_zero()
     endless = dataset(x, SIZES).repeat()

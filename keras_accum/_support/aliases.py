@@ -11,7 +11,8 @@ Variable: TypeAlias = Any
 # What a step gets: tensors, nested as `fit` nests inputs, targets and weights.
 Data: TypeAlias = Any
 # A step's method, or what stands in for it. It takes a batch and returns logs or outputs.
-Run: TypeAlias = Callable[[Data], Any]
+# On JAX it also takes and returns the model's state.
+Run: TypeAlias = Callable[..., Any]
 # What `hooks.intercept` calls in place of a method. It gets the original as its first argument.
 Hook: TypeAlias = Callable[..., Any]
 Context: TypeAlias = contextlib.AbstractContextManager[Any]

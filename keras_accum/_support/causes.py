@@ -40,7 +40,7 @@ def pooled(layers: Sequence[str]) -> Cause:
         f"BatchNormalization in training mode ({shown}{more}) normalises each micro-batch by its "
         "own moments, so gradients differ from the large batch's.",
         (
-            NeedsSplit('compile with `micro_batch_size` and `batch_norm="exact"`'),
+            NeedsSplit('compile with `batch_norm="exact"`'),
             "freeze the layers",
         ),
     )

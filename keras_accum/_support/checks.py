@@ -24,11 +24,22 @@ def one_of(name: str, value: Any, *choices: Any) -> None:
         raise ValueError(f"`{name}` must be {listed}. Received: {name}={value!r}.")
 
 
-def tensorflow_backend() -> None:
-    if keras.backend.backend() != "tensorflow":
+def has_wrapper() -> None:
+    if keras.backend.backend() not in ("tensorflow", "jax", "torch"):
         raise RuntimeError(
-            f"keras_accum needs Keras's TensorFlow backend. Received: {keras.backend.backend()!r}. "
-            "Set KERAS_BACKEND=tensorflow before Keras is imported."
+            "keras_accum needs Keras's TensorFlow, JAX or PyTorch backend. Received: "
+            f"{keras.backend.backend()!r}. Set KERAS_BACKEND=tensorflow before Keras is imported."
+        )
+
+
+def can_trace(what: str = "The mixin") -> None:
+    """Refuses a backend on which no trace shows a whole step."""
+    has_wrapper()
+    if keras.backend.backend() == "torch":
+        raise RuntimeError(
+            f"{what} needs a trace of the whole step, which the PyTorch backend does not give. "
+            "Compile a plain model with `keras_accum.AccumulatingOptimizer(optimizer, steps)`, or "
+            "set KERAS_BACKEND to tensorflow or jax."
         )
 
 

@@ -13,6 +13,7 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.losses.loss import apply_mask
 from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.utils.python_utils import is_default
 
 from keras_accum._support.aliases import Context, Hook, Tensor
@@ -44,6 +45,12 @@ def optimized_variables(optimizer: keras.Optimizer) -> list[Any]:
 def drop_missing(optimizer: keras.Optimizer, gradients: Sequence, variables: Sequence) -> Any:
     """Leaves out `None` gradients, with Keras's own warning."""
     return optimizer._filter_empty_gradients(gradients, variables)
+
+
+def layout_of(variable: Any) -> dict[str, Any]:
+    """Returns the arguments that make a new variable sharded over devices as this one is."""
+    layout = getattr(variable, "_layout", None)
+    return {} if layout is None else {"layout": layout}
 
 
 def averages(optimizer: keras.Optimizer) -> list[tuple[Any, Any]]:
@@ -205,6 +212,11 @@ def build_for(model: keras.Model, data: Any) -> None:
         model._symbolic_build(data_batch=data)
     finally:
         vars(model)["optimizer"] = optimizer
+
+
+def data_adapter(data: Any, batch_size: int | None) -> Any:
+    """Returns what `fit` would read this `x` through, in order."""
+    return get_data_adapter(x=data, batch_size=batch_size, shuffle=False)
 
 
 def was_restored(model: keras.Model) -> bool:

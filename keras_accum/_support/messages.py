@@ -13,7 +13,7 @@ from keras_accum._support.causes import Cause
 logger = logging.getLogger("keras_accum")
 OUR_BUG = (
     "This is a bug in keras_accum, and not in your code. Please report it with this traceback, "
-    "your versions of Keras and TensorFlow, and the code of the step."
+    "your versions of Keras and its backend, and the code of the step."
 )
 
 
@@ -54,6 +54,9 @@ class Messages:
             self.warned.append(cause)
             if not self.is_silent:
                 warnings.warn(cause.text(), stacklevel=2)
+
+    def has_noticed(self, key: Hashable) -> bool:
+        return key in self._noticed
 
     def notice(self, text: str, key: Hashable = None) -> None:
         """Notices with the same `key` count as one, even if their wording differs."""

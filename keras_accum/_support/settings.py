@@ -28,6 +28,7 @@ class Settings:
     batch_norm: str = POOLED
     keep_every: int | str = "auto"
     embedding_gradient: str = SUMMED
+    hold_batches: bool | str = "auto"
 
     def __post_init__(self) -> None:
         for name in (*SIZES, "keep_every"):
@@ -39,6 +40,7 @@ class Settings:
             setattr(self, name, checks.positive_int(name, value, advice))
         checks.one_of("partial_window", self.partial_window, "flush", "carry")
         checks.one_of("whole_batch_loss", self.whole_batch_loss, False, True)
+        checks.one_of("hold_batches", self.hold_batches, "auto", True, False)
         if self.batch_norm is not POOLED:
             checks.one_of("batch_norm", self.batch_norm, "pooled", "exact")
         if self.embedding_gradient is not SUMMED:
@@ -50,16 +52,20 @@ class Settings:
                 "`accumulation_steps`, `samples_per_update` and `micro_batch_size` exclude one "
                 f"another. Received: {', '.join(given)}. Keep one."
             )
-        needing_split = {
-            "whole_batch_loss=True": self.whole_batch_loss,
-            'batch_norm="exact"': self.exact,
-            'embedding_gradient="sparse"': self.sparse,
-        }
-        option = next((option for option, is_set in needing_split.items() if is_set), None)
-        if option and not self.split:
+        if self.whole_batch_loss and not self.split:
             raise ValueError(
-                f"`{option}` needs the whole batch in one step. Compile with `micro_batch_size`, "
-                "and give `fit` the large batch."
+                "`whole_batch_loss=True` needs the whole batch in one step. Compile with "
+                "`micro_batch_size`, and give `fit` the large batch."
+            )
+        if self.needing_all_rows and self.hold_batches is False:
+            raise ValueError(
+                f"`{self.needing_all_rows}` needs the whole batch, which a streamed window never "
+                "has. Leave `hold_batches=False` out, or compile with `micro_batch_size`."
+            )
+        if self.split and self.hold_batches != "auto":
+            raise ValueError(
+                "With `micro_batch_size` each batch is a whole window, so `hold_batches` has "
+                "nothing to decide. Leave it out, or compile with `accumulation_steps`."
             )
         if self.split and self.partial_window == "carry":
             raise ValueError(
@@ -82,9 +88,34 @@ class Settings:
         return self.embedding_gradient == "sparse"
 
     @property
+    def needing_all_rows(self) -> str | None:
+        """The first option that only a plan can honour, as the user has written it."""
+        options = {
+            'batch_norm="exact"': self.exact,
+            'embedding_gradient="sparse"': self.sparse,
+            "hold_batches=True": self.hold_batches is True,
+        }
+        return next((option for option, is_set in options.items() if is_set), None)
+
+    def check_without_window(self) -> None:
+        """Refuses options that need a window, for a model that has none."""
+        if self.needing_all_rows:
+            raise ValueError(
+                f"`{self.needing_all_rows}` needs the whole batch of an update, but nothing says "
+                "how large that is. Add `micro_batch_size` or `accumulation_steps`."
+            )
+
+    @property
     def size_option(self) -> str | None:
         """The name of the option that sizes the window."""
         return next((name for name in SIZES if getattr(self, name)), None)
+
+    def as_split(self) -> "Settings":
+        """Returns the settings under which split mode would make the plan of a held window."""
+        if self.split:
+            return self
+        kept = ("batch_norm", "keep_every", "embedding_gradient")
+        return Settings(micro_batch_size="auto", **{name: getattr(self, name) for name in kept})
 
     def named(self) -> dict[str, Any]:
         """Returns the options that the user has named, as far as their values show that."""
@@ -95,6 +126,8 @@ class Settings:
         config = {**vars(self), "accumulation_steps": None, "batch_norm": str(self.batch_norm)}
         if self.embedding_gradient is SUMMED:
             del config["embedding_gradient"]
+        if self.hold_batches == "auto":
+            del config["hold_batches"]
         return {"format_version": checks.FORMAT_VERSION, **config}
 
     def overridden(self, options: Mapping[str, Any]) -> "Settings":

@@ -1,68 +1,20 @@
-"""The only way from the rest of the package to a framework. TensorFlow is the only one so far.
+"""The only way from the rest of the package to a framework. It loads Keras's own, and no other.
 
-A backend gives the names below. It builds on the layers beneath it, and extends their classes
-`Accumulator` and `Step`.
+A backend gives the names that `tensorflow/interface.py` lists. It builds on the layers beneath it,
+and extends their classes `Accumulator` and `Step`.
 """
+# ruff: noqa: F403
 
-from keras_accum.backend.tensorflow.inspection.measuring import measure_moments
-from keras_accum.backend.tensorflow.inspection.trials import Trials, build_for_trials, variable_id
-from keras_accum.backend.tensorflow.inspection.windows import CannotJoin, cut_batch, join_batches
-from keras_accum.backend.tensorflow.runtime.batching import (
-    as_tensors,
-    count_rows,
-    known_value,
-    may_have_shape,
-)
-from keras_accum.backend.tensorflow.runtime.conditions import for_comparing
-from keras_accum.backend.tensorflow.runtime.feeding import batches
-from keras_accum.backend.tensorflow.runtime.keras_on_tf import ModelBase
-from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
-from keras_accum.backend.tensorflow.runtime.strategies import (
-    check_in_replica,
-    check_model,
-    check_optimizer,
-    check_variables,
-    scope,
-)
-from keras_accum.backend.tensorflow.steps.across.step import AcrossSteps
-from keras_accum.backend.tensorflow.steps.runner import (
-    function_for_replicas,
-    python_function,
-    unconverted,
-)
-from keras_accum.backend.tensorflow.steps.split.planning import report_on_plan
-from keras_accum.backend.tensorflow.steps.split.step import Split
-from keras_accum.backend.tensorflow.window.accumulator import Accumulator
+from typing import TYPE_CHECKING
 
-__all__ = [  # noqa: RUF022
-    # For the wrapper
-    "Accumulator",
-    "known_value",
-    "may_have_shape",
-    "unconverted",
-    "check_in_replica",
-    "check_model",
-    "check_optimizer",
-    "check_variables",
-    "scope",
-    # For the mixin
-    "AcrossSteps",
-    "ModelBase",
-    "Split",
-    "function_for_replicas",
-    "python_function",
-    "as_tensors",
-    "count_rows",
-    # For `explain`, `verify` and `recalibrate_statistics`
-    "batches",
-    "report_on_plan",
-    "measure_moments",
-    "Snapshot",
-    "Trials",
-    "build_for_trials",
-    "for_comparing",
-    "variable_id",
-    "CannotJoin",
-    "cut_batch",
-    "join_batches",
-]
+import keras
+
+if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
+    from keras_accum.backend.tensorflow.interface import *
+else:
+    from keras_accum.backend.defaults import *
+
+    if keras.backend.backend() == "jax":
+        from keras_accum.backend.jax.interface import *
+    elif keras.backend.backend() == "torch":
+        from keras_accum.backend.torch.interface import *

@@ -6,7 +6,6 @@ from keras_accum import backend
 from keras_accum._support import causes
 from keras_accum._support.aliases import Data
 from keras_accum._support.causes import Cause
-from keras_accum._support.settings import Settings
 from keras_accum.models.outcomes import Outcome
 from keras_accum.models.step import Step, wrappers
 from keras_accum.plan.errors import NoPlan
@@ -41,17 +40,17 @@ def of(ours: Outcome, with_mixin: Callable[[], tuple[Step, bool]], data: Data) -
     report, can_split = _plan(step, data)
     found = [causes.pooled(step.pooled)] if step.pooled else []
     found += [_NEEDS_MIXIN] if needs_mixin else []
-    found += _of_split(step, report) if step.settings.split else _of_across(step)
-    if step.obstacle and not found:
-        found.append(Cause(causes.not_analysed(step.obstacle)))
+    is_planned = step.settings.split or (step.is_held and report)
+    found += _of_split(step, report) if is_planned else _of_across(step)
+    if not found and (doubt := step.doubt()):
+        found.append(doubt)
     return [cause.text(can_split) for cause in found]
 
 
 def _plan(step: Step, data: Data) -> tuple[PlanReport | None, bool]:
     """Returns the report on the step's plan if it has one, and whether split mode can take it."""
-    settings = step.settings if step.settings.split else Settings(micro_batch_size="auto")
     try:
-        return backend.report_on_plan(step.model, settings, data), True
+        return backend.report_on_plan(step.model, step.settings.as_split(), data), True
     except NoPlan:
         return None, True
     except ValueError:

@@ -1,4 +1,4 @@
-"""`explain`: what split mode does with a model's step."""
+"""`explain`: the plan of a model's step."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -33,6 +33,8 @@ class Explanation:
             the model's `micro_batch_size`, or else for one row at a time. It is None without a
             plan.
         unsplit_peak: The same for the whole batch at once.
+        held: Across steps, why each window is held and then runs on this plan. It is None if
+            windows are streamed, and in split mode.
     """
 
     loops: int
@@ -42,6 +44,7 @@ class Explanation:
     peak: int | None = None
     unsplit_peak: int | None = None
     _report: PlanReport | None = dataclasses.field(default=None, repr=False)
+    held: str | None = None
 
     def __str__(self) -> str:
         if self._report is None:
@@ -69,11 +72,13 @@ class Explanation:
                 f"{filesize.decimal(memory.peak)} at their peak, and unsplit "
                 f"{filesize.decimal(memory.unsplit_peak)}."
             )
+            if self.held:
+                console.print(f"Each window is held and runs on this plan, because {self.held}.")
         return "\n".join(line.rstrip() for line in captured.get().splitlines())
 
 
 def explain(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) -> Explanation:
-    """Returns the plan that `micro_batch_size` makes of a compiled model's `train_step`.
+    """Returns the plan that `micro_batch_size` or a held window makes of `train_step`.
 
     It builds what is unbuilt, and trains nothing.
 
@@ -83,23 +88,20 @@ def explain(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None
         y: The targets.
         sample_weight: As for `fit`.
     """
+    checks.can_trace("`explain`")
     checks.is_model(model)
     model = copy_with_mixin(model)
     if not model.compiled:
         raise ValueError("`explain` needs a compiled model. Call `compile` first.")
     data = backend.batches(model, x, y, sample_weight)[0]
     settings = settings_of(model)
-    if not settings.split:
-        settings = dataclasses.replace(
-            settings,
-            accumulation_steps=None,
-            samples_per_update=None,
-            partial_window="flush",
-            micro_batch_size="auto",
-        )
+    held = None
+    if model._current_step() and not settings.split and settings.hold_batches is not False:
+        held = backend.why_held(model, settings, data)
     try:
-        report = backend.report_on_plan(model, settings, data)
+        report = backend.report_on_plan(model, settings.as_split(), data)
     except NoPlan as reason:
         return Explanation(1, no_plan=str(reason))
     found, memory = (tuple(report.whole), tuple(report.trusted)), report.memory
-    return Explanation(len(report.loops), *found, None, memory.peak, memory.unsplit_peak, report)
+    peaks = memory.peak, memory.unsplit_peak
+    return Explanation(len(report.loops), *found, None, *peaks, report, held)

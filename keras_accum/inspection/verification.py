@@ -13,7 +13,7 @@ from keras_accum._support.settings import Settings
 from keras_accum.inspection import causes, distances
 from keras_accum.mixin import AccumulationMixin, copy_with_mixin
 from keras_accum.models import comparing, model_state
-from keras_accum.models.outcomes import Outcome
+from keras_accum.models.outcomes import CannotJoin, Outcome
 from keras_accum.models.step import Step, has_own_step, wrappers
 from keras_accum.statistics.norm_layers import batch_norms
 from keras_accum.steps.compiling import settings_of, start_accumulating
@@ -72,6 +72,7 @@ def verify(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None)
         y: The targets.
         sample_weight: As for `fit`.
     """
+    checks.can_trace("`verify`")
     checks.keras_3(type(model))
     settings = settings_of(model) if isinstance(model, AccumulationMixin) else None
     held = wrappers(model) if isinstance(model, keras.Model) and model.compiled else []
@@ -102,8 +103,10 @@ class _Examination:
     def report(self, parts: Sequence[Any], steps: int) -> Report:
         settings, is_split = self.settings, bool(self.settings and self.settings.split)
         try:
-            whole = backend.join_batches(self.model, parts) if len(parts) > 1 else parts[0]
-        except backend.CannotJoin as reason:
+            whole = parts[0]
+            if len(parts) > 1:
+                whole = backend.join_batches(self.model, parts, may_stay_apart=not is_split)
+        except CannotJoin as reason:
             cause = f"{causes.UNKNOWN} the micro-batches make no large batch: {reason}."
             return Report(math.nan, math.nan, self.tolerance, (cause,), math.nan)
         parts = backend.cut_batch(whole, steps) if len(parts) == 1 else parts
@@ -112,14 +115,18 @@ class _Examination:
             size = min(self.model.micro_batch_size or half, half)
             settings, parts = dataclasses.replace(settings, micro_batch_size=size), [whole]
         elif settings:
-            settings = Settings(accumulation_steps=len(parts), batch_norm=settings.batch_norm)
+            sized = {"accumulation_steps": len(parts), "samples_per_update": None}
+            settings = dataclasses.replace(settings, **sized)  # type: ignore[arg-type]
+            if len({optimizer.steps for optimizer in wrappers(self.model)}) > 1:
+                settings = Settings(accumulation_steps=len(parts), hold_batches=False)
         reference = self.trials.unsplit(whole)
         ours = self.trials.accumulated(parts, settings)
         if report := self.compare(ours, reference):
             return report
 
         def with_mixin() -> tuple[Step, bool]:
-            mixed = self.trials.accumulated(parts, Settings(accumulation_steps=len(parts)))
+            streamed = Settings(accumulation_steps=len(parts), hold_batches=False)
+            mixed = self.trials.accumulated(parts, streamed)
             assert mixed.step
             return mixed.step, not self.compare(ours, mixed)
 
@@ -136,8 +143,8 @@ class _Examination:
         ignored |= reference.metrics
         others = [[key] for key in keys - statistics - weights - ignored]
         errors = [distances.of_changes(ours, reference, group) for group in (weights, *others)]
-        # Across steps, a step of the user's own logs whatever it does for each micro-batch.
-        if ours.step and (ours.step.settings.split or not has_own_step(model)):
+        # Streamed, a step of the user's own logs whatever it does for each micro-batch.
+        if ours.step and (ours.step.settings.split or ours.step.is_held or not has_own_step(model)):
             errors.append(distances.of_logs(ours, reference))
         gradient = distances.of_gradients(ours, reference)
         moved = distances.of_changes(ours, reference, statistics)

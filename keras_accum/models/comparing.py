@@ -28,8 +28,12 @@ def noise_off(model: keras.Model) -> Iterator[None]:
         for layer in keras_internals.all_layers(model):
             is_stock = type(layer).call.__module__.startswith(("keras.", "keras_hub."))
             mixes_rows = isinstance(layer, keras.layers.MixUp | keras.layers.CutMix)
+            # A fused kernel takes its cell's masks, and never calls the cell.
+            source = (
+                layer.cell if isinstance(layer, keras.layers.GRU | keras.layers.LSTM) else layer
+            )
             is_noise = (
-                is_stock and keras_internals.seed_generators(layer) and not batch_norms(layer)
+                is_stock and keras_internals.seed_generators(source) and not batch_norms(layer)
             )
             if (
                 is_noise

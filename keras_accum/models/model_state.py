@@ -61,6 +61,23 @@ def in_mode(layer: keras.Layer, training: bool) -> contextlib.AbstractContextMan
     return intercept(layer, "call", call)
 
 
+@contextlib.contextmanager
+def observing(model: keras.Model, watch: Callable[..., Any]) -> Iterator[None]:
+    """Within the block, unfrozen BatchNormalization is in training mode, and nothing is assigned.
+
+    `watch(layer, original, inputs)` stands in for the call of each `Normalization` that is fitted.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(frozen(all_variables(model)))
+        for layer in keras_internals.all_layers(model):
+            if isinstance(layer, keras.layers.Normalization):
+                if layer.input_mean is None and not layer.invert:
+                    stack.enter_context(intercept(layer, "call", functools.partial(watch, layer)))
+            elif isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
+                stack.enter_context(in_mode(layer, training=True))
+        yield
+
+
 def seeds(model: keras.Model) -> list[keras.Variable]:
     """Returns the states of the model's random generators, and that of Keras's global one."""
     return [*keras_internals.seed_states(model), *keras_internals.global_seeds()]

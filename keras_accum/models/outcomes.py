@@ -25,3 +25,7 @@ class Outcome:
     step: Step | None
     has_overflowed: bool
     metrics: set[int]
+
+
+class CannotJoin(Exception):
+    """Its argument says why there is no large batch to compare with."""

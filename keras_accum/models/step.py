@@ -8,20 +8,22 @@ from typing import Any, Protocol
 import keras
 
 from keras_accum._support import causes, keras_internals, scoped
-from keras_accum._support.aliases import Context, Data, Run, Tensor, Variable
+from keras_accum._support.aliases import Context, Run, Tensor, Variable
 from keras_accum._support.causes import Cause
 from keras_accum._support.messages import Messages
 from keras_accum._support.settings import POOLED, SUMMED, Settings
 from keras_accum.models import marks, model_state
 from keras_accum.window import update
 from keras_accum.window.accumulator import accumulator_of, is_wrapper
+from keras_accum.window.held import Held
+from keras_accum.window.variables import is_sparse
 
 # What runs in place of the method that follows the mixin's. It gets the phase, that method and
-# the batch.
-Inherited = Callable[[str, Run, Data], Any]
+# its arguments.
+Inherited = Callable[..., Any]
 
 
-def running(model: keras.Model, inherited: Inherited = lambda _, run, data: run(data)) -> Context:
+def running(model: keras.Model, inherited: Inherited = lambda _, run, *args: run(*args)) -> Context:
     """Within the block, the model's step methods run as they are written, down to the mixin's."""
     return scoped.holding((running, id(model)), inherited)
 
@@ -74,6 +76,8 @@ class Step(abc.ABC):
         pooled: The names of the BatchNormalization layers that have normalised by a micro-batch.
         obstacle: Why `train_step` could not be planned or analysed, if it could not.
         epochs: Our callback in the `fit` that is running.
+        held: The batches that wait for their window to be full.
+        is_held: Whether the last window was held, and so ran on a plan.
     """
 
     def __init__(self, model: keras.Model, settings: Settings) -> None:
@@ -83,6 +87,7 @@ class Step(abc.ABC):
         self.pooled: list[str] = []
         self.obstacle: str | None = None
         self.epochs: keras.callbacks.Callback | None = None
+        self.held, self.is_held = Held(), False
 
     @property
     def micro_batch_size(self) -> int | None:
@@ -90,16 +95,24 @@ class Step(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def run(self, phase: str, method: Run, data: Data) -> Any:
-        """Runs on each replica in place of `method(data)`."""
+    def run(self, phase: str, method: Run, *args: Any, **kwargs: Any) -> Any:
+        """Runs on each replica in place of the method. It gets `backend.STEP_ARGUMENTS`."""
 
     @abc.abstractmethod
     def function(self, phase: str) -> Run | None:
         """Returns what Keras is to call with its iterator, or None to let Keras make that."""
 
+    def for_keras(self, phase: str, function: Run) -> Any:
+        """Returns our function or Keras's own, in the form in which this backend calls it."""
+        return function
+
     @abc.abstractmethod
     def logs(self) -> Sequence[OpenLog]:
         """Returns the logs that may hold part of an open window's loss."""
+
+    def doubt(self) -> Cause | None:
+        """Returns what may explain a difference from the large batch that nothing warned of."""
+        return Cause(causes.not_analysed(self.obstacle)) if self.obstacle else None
 
     @contextlib.contextmanager
     def warning_of_marks(self) -> Iterator[None]:
@@ -108,7 +121,8 @@ class Step(abc.ABC):
         def warn(name: str) -> None:
             problem = (
                 f"'{name}' is marked `whole_batch`, but it sees only a micro-batch, so the result "
-                "is not the large batch's. It needs `micro_batch_size` and a step that has a plan."
+                "is not the large batch's. It needs a step that has a plan, and `micro_batch_size` "
+                "or a held window."
             )
             self.messages.warn(Cause(problem))
 
@@ -126,7 +140,7 @@ class Step(abc.ABC):
     def tell_of_summing(self, gradients: Sequence[Tensor], variables: Sequence[Variable]) -> None:
         """Gives a notice if summing a sparse gradient makes a difference that nobody has chosen."""
         pairs = zip(gradients, variables, strict=True)
-        tables = [variable for gradient, variable in pairs if hasattr(gradient, "indices")]
+        tables = [variable for gradient, variable in pairs if is_sparse(gradient)]
         inner = self.accumulator and self.accumulator.inner
         if not (tables and inner and update.treats_occurrences_apart(inner)):
             return
@@ -139,7 +153,7 @@ class Step(abc.ABC):
             self.messages.warn(Cause(f'{problem} `embedding_gradient="sparse"` needs a plan.'))
         elif self.settings.embedding_gradient is SUMMED:
             advice = (
-                'With `micro_batch_size`, `embedding_gradient="sparse"` does as Keras does. Pass '
+                '`embedding_gradient="sparse"` does as Keras does. Pass '
                 '`embedding_gradient="summed"` to keep it so, without this notice.'
             )
             self.messages.notice(f"{problem} {advice}", "summed")
@@ -148,6 +162,9 @@ class Step(abc.ABC):
         """Gives a notice of these layers, unless the user has asked for pooling."""
         if names := list(dict.fromkeys(layers)):
             self.pooled = names
-            if self.settings.batch_norm is POOLED:
+            if self.settings.exact and not self.settings.split:
+                problem = causes.pooled(names).problem
+                self.messages.warn(Cause(f'{problem} `batch_norm="exact"` needs a held window.'))
+            elif self.settings.batch_norm is POOLED:
                 advice = 'Pass `batch_norm="pooled"` to keep it so, without this notice.'
                 self.messages.notice(f"{causes.pooled(names).text()} {advice}", "pooled")

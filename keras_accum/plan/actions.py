@@ -22,6 +22,10 @@ class Total:
     dtype: Any = None
     shape: StaticShape = ()
     buffer: int | None = None
+    # The error for parts whose shapes do not fit, where that can happen.
+    complaint: str | None = None
+    # Whether the result has all rows of its parts.
+    is_join = False
 
     def start(self) -> Carried:
         return []
@@ -45,7 +49,8 @@ class Given:
     Between the loops: "input" (a component of the replica's share), "capture", "total" (the rows
     over all replicas) and "seed" (a random number that all replicas share). Within a loop: "start"
     and "count" (of the micro-batch in the share), "offset" (its first row in the batch) and
-    "ordinal" (its number among all replicas' micro-batches).
+    "ordinal" (its number among all replicas' micro-batches). The key of those that count rows is
+    the number of their group. In a held window, each micro-batch has its own "input".
     """
 
     name: str

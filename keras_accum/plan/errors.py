@@ -24,5 +24,13 @@ class TwoReadings(NoPlan):
     """The step may be written for micro-batches, though it is valid on the whole batch too."""
 
 
+class PlainAtTheseRows(NoPlan):
+    """The step needs its number of rows, and for this one the plain loop serves it better."""
+
+
 class Unproven(Exception):
     """A rule cannot show that its op keeps rows apart, so the op runs whole."""
+
+
+class ViewsFirst(Exception):
+    """Its argument has the inputs whose rows lie on their second axis. Planning starts anew."""

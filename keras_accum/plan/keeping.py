@@ -9,7 +9,9 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from keras_accum._support.graphs import reach
 from keras_accum.plan.nodes import Kind, Loop, Node, Port
+from keras_accum.plan.schedule import row_parents
 
 # Keeping nothing may cost this many times the work of computing everything once.
 _MOST_WORK = 3.0
@@ -30,11 +32,13 @@ def loops_for(
     The `pinned` tensors must have the same bits in every loop, so they are never computed again.
     """
     planner = _Planner(nodes, meets, pinned)
+    if edges := _beside_pairs(planner.home, meets):
+        planner = _Planner(nodes, planner.with_early(edges), pinned)
     kept = planner.dear_ports()
     if keep_every == 1:
         return planner.loops(kept)
     limit = _SMALL * max((s for n in nodes for s in n.sizes if s < math.inf), default=0)
-    small = {port for port in kept if planner.must_keep(port) or _size(port) <= limit}
+    small = {p for p in kept if planner.must_keep(p) or _size(p) <= limit or p.node in edges}
     if keep_every == "auto" and planner.is_affordable(small):
         return planner.loops(small)
     return planner.in_segments(kept, small, keep_every)
@@ -49,19 +53,38 @@ def _row_ports(node: Node) -> list[Port]:
     return [port for port in node.ports() if port.node.kind is Kind.ROW]
 
 
+def _beside_pairs(rows: Collection[Node], meets: Sequence[Sequence[Node]]) -> set[Node]:
+    """Returns the row ops that lead into a pair or out of one, and are worth keeping.
+
+    A pair cannot be kept, but with these at hand one loop does all the work on it. Each is no
+    larger than a tensor that the plan joins anyway.
+    """
+    joins = [meet for own in meets for meet in own if meet.total.is_join]
+    joined = [_size(port) for meet in joins for port in _row_ports(meet)]
+    limit = max((size for size in joined if size < math.inf), default=0)
+    pairs = {node for node in rows if math.inf in node.sizes}
+    beside = {parent for pair in pairs for parent in row_parents(pair)}
+    beside.update(node for node in rows if pairs.intersection(row_parents(node)))
+    return {node for node in beside if 0 < sum(node.sizes) <= limit}
+
+
 class _Planner:
-    """Works out the loops that follow from keeping a given set of tensors."""
+    """Works out the loops that follow from keeping a given set of tensors.
+
+    `goals` has, for each loop, its meets and the row ops that it computes for later loops alone.
+    """
 
     def __init__(
-        self, nodes: Sequence[Node], meets: Sequence[Sequence[Node]], pinned: Collection[Port]
+        self, nodes: Sequence[Node], goals: Sequence[Sequence[Node]], pinned: Collection[Port]
     ) -> None:
-        self.meets, self.pinned = meets, pinned
+        self.meets = [[node for node in own if node.kind is Kind.MEET] for own in goals]
+        self.pinned = pinned
         self.order = {node: i for i, node in enumerate(nodes)}
         # The first loop that needs each row op, and the ops by that loop.
         self.home: dict[Node, int] = {}
         self.new: list[list[Node]] = []
-        for i, own in enumerate(meets):
-            frontier, new = [p for meet in own for p in meet.parents()], []
+        for i, own in enumerate(goals):
+            frontier, new = [*own, *(p for meet in self.meets[i] for p in meet.parents())], []
             while frontier:
                 if (node := frontier.pop()).kind is Kind.ROW and node not in self.home:
                     self.home[node] = i
@@ -74,6 +97,24 @@ class _Planner:
             is_free = not node.work and node.is_repeatable
             if is_free and all(port.node in self.free for port in _row_ports(node)):
                 self.free.add(node)
+
+    def with_early(self, wanted: Collection[Node]) -> list[list[Node]]:
+        """Returns goals that move each of these ops to the loop that has what it is made from."""
+        goals = [list(own) for own in self.meets]
+        ready = {meet: i + 1 for i, own in enumerate(self.meets) for meet in own}
+        for node in self.order:
+            ready.setdefault(node, max((ready[parent] for parent in node.parents()), default=0))
+        for node in filter(wanted.__contains__, self.order):
+            loop = max(self._last_source(node), ready[node])
+            if loop < self.home[node]:
+                goals[loop].append(node)
+        return goals
+
+    def _last_source(self, node: Node) -> int:
+        """Returns the last earlier loop whose work the op needs, or its own if there is none."""
+        home = self.home[node]
+        needed = reach([node], lambda n: row_parents(n) if self.home[n] == home else ())
+        return max((self.home[n] for n in needed - self.free if self.home[n] < home), default=home)
 
     def must_keep(self, port: Port) -> bool:
         return port in self.pinned or not port.node.is_repeatable

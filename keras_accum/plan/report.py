@@ -2,13 +2,19 @@
 
 import dataclasses
 import enum
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from rich import filesize
 
+from keras_accum.plan.nodes import Kind, Loop, Node, ancestry
+
+OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # From this many bytes on, running whole is worth a notice.
 LARGE = 2**20
+# How many of the tensors at the peak are named.
+NAMED_AT_PEAK = 3
 
 
 class Place(NamedTuple):
@@ -21,6 +27,15 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         return f"{self.file}, line {self.line}"
 
+    @classmethod
+    def innermost(cls, frames: Iterable[Sequence[Any]], libraries: tuple[str, ...]) -> "Place":
+        """Returns the last of these places that lies neither in our folder nor in a library's."""
+        places = [cls(*frame) for frame in frames]
+        outside = [place for place in places if not place.file.startswith((OUR_FOLDER, "<"))]
+        # A replica's thread has none of the user's frames, and Keras's say more than ours.
+        own = [place for place in outside if not place.file.startswith(libraries)]
+        return (own or outside or places or [cls("?", 0, "?")])[-1]
+
 
 class Reason(enum.StrEnum):
     """Why an op is worth telling of."""
@@ -32,6 +47,7 @@ class Reason(enum.StrEnum):
     POOLED = "pooled"
     STOCK = "stock"
     VOUCHED = "vouched"
+    BY_BATCH = "by_batch"
     UNSEEN = "trusted"
     # It keeps the step from being compiled with XLA.
     SIZED_BY_DATA = "sized by data"
@@ -39,7 +55,7 @@ class Reason(enum.StrEnum):
     LIST = "list"
 
 
-TRUSTED = (Reason.POOLED, Reason.STOCK, Reason.VOUCHED, Reason.UNSEEN)
+TRUSTED = (Reason.POOLED, Reason.STOCK, Reason.VOUCHED, Reason.BY_BATCH, Reason.UNSEEN)
 _WORDS = {
     Reason.WHOLE: "runs on all rows at once",
     Reason.MEET: "a later loop needs its result",
@@ -47,6 +63,7 @@ _WORDS = {
     Reason.POOLED: "normalises each micro-batch by its own moments",
     Reason.STOCK: "a Keras layer that treats each row by itself",
     Reason.VOUCHED: "marked `row_wise`",
+    Reason.BY_BATCH: "the model, which takes each batch as a whole of its own",
     Reason.UNSEEN: "code that no graph shows",
     Reason.SIZED_BY_DATA: "gives a size that the data decides",
     Reason.WHOLE_IN_BRANCH: "runs on all rows at once within a `cond`",
@@ -91,6 +108,25 @@ class LoopReason(NamedTuple):
 
     why: str
     meet: Finding | None = None
+
+
+def why_loops(loops: Sequence[Loop], find: Callable[[list[Any]], Finding]) -> list[LoopReason]:
+    """Returns each loop's reason. `find` names one of the ops that a later loop waits for."""
+
+    def needs(loop: Loop) -> set[Node]:
+        own = set(loop.nodes)
+        return ancestry(loop.nodes, lambda node: node.kind is Kind.ONCE or node in own)
+
+    def why(number: int, loop: Loop) -> LoopReason:
+        for later in needed[number + 1 :]:
+            if ops := [m.origin for m in loop.meets if m in later and m.origin is not None]:
+                return LoopReason(_WORDS[Reason.MEET], find(ops))
+        return LoopReason(
+            "the sums for the update and the logs" if loop.meets else "restores what was not kept"
+        )
+
+    needed = list(map(needs, loops))
+    return [why(*pair) for pair in enumerate(loops)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -35,6 +35,8 @@ class Symbol:
         formula: For one that follows from other sizes, makes it anew from those, each changed by
             the function that it is given.
         is_dry_run: Whether it belongs to the body of a `while`, and means nothing outside it.
+        uncut_of: For the length of a pair's axis that stays whole, the symbol that it equals. It
+            does not count as growing, so that rules take it for a length like any other.
     """
 
     whole: Lazy | None
@@ -47,6 +49,7 @@ class Symbol:
     is_longest: bool = False
     formula: "Callable[[Callable[[Dim], Dim]], Dim] | None" = None
     is_dry_run: bool = False
+    uncut_of: "Symbol | None" = None
     number: int = dataclasses.field(default_factory=_numbers.__next__)
 
 
@@ -264,7 +267,27 @@ def localized(dim: Dim) -> Dim:
             return Size.of(symbol.local)
         return symbol.formula(localized) if symbol.grows and symbol.formula else Size.of(symbol)
 
-    return sum(product([k, *map(own, monomial)]) for monomial, k in terms_of(dim).items())
+    return substituted(dim, own)
+
+
+def substituted(dim: Dim, change: Callable[[Symbol], Dim]) -> Dim:
+    return sum(product([k, *map(change, monomial)]) for monomial, k in terms_of(dim).items())
+
+
+def is_uncut(dim: Any) -> bool:
+    """Whether it counts rows on an axis that micro-batches do not share out."""
+    return any(symbol.uncut_of for symbol in symbols_of([dim]))
+
+
+def axes_of_rows(dims: Iterable[Dim]) -> int:
+    """Returns the power of the rows that a tensor of this shape grows with."""
+    terms = terms_of(as_growing(product(dims)))
+    return max(sum(symbol.grows for symbol in monomial) for monomial in terms)
+
+
+def as_growing(dim: Dim) -> Dim:
+    """Returns the same number, in the symbols that grow with the batch."""
+    return substituted(dim, lambda s: Size.of(s.uncut_of or s)) if is_uncut(dim) else dim
 
 
 def same_layout(first: Dim, second: Dim) -> bool:

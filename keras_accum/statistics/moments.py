@@ -1,6 +1,7 @@
 """The arithmetic of moments. It knows nothing of layers.
 
-Moments are one float64 tensor of shape `(3, channels)`: count, mean and biased variance.
+Moments are one tensor of the widest type and the shape `(3, channels)`: count, mean and biased
+variance.
 """
 
 from collections.abc import Sequence
@@ -8,10 +9,12 @@ from typing import Any
 
 from keras import ops
 
+from keras_accum._support.dtypes import wide
+
 
 def pack(count: Any, mean: Any, variance: Any) -> Any:
-    mean, variance = (ops.reshape(ops.cast(v, "float64"), (-1,)) for v in (mean, variance))
-    count = ops.broadcast_to(ops.cast(count, "float64"), ops.shape(mean))
+    mean, variance = (ops.reshape(ops.cast(v, wide()), (-1,)) for v in (mean, variance))
+    count = ops.broadcast_to(ops.cast(count, wide()), ops.shape(mean))
     return ops.stack([count, mean, variance])
 
 
@@ -34,10 +37,10 @@ def merge(*parts: Any) -> Any:
 
 
 def of(values: Any, axes: Sequence[int], mask: Any = None) -> Any:
-    """Returns the moments of `values` over `axes`, computed in float64 throughout."""
-    values = ops.cast(values, "float64")
+    """Returns the moments of `values` over `axes`, computed in the widest type throughout."""
+    values = ops.cast(values, wide())
     valid = ops.broadcast_to(True if mask is None else mask, ops.shape(values))
-    count = ops.sum(ops.cast(valid, "float64"), axes, keepdims=True)
+    count = ops.sum(ops.cast(valid, wide()), axes, keepdims=True)
     mean = ops.divide_no_nan(ops.sum(ops.where(valid, values, 0), axes, keepdims=True), count)
     squares = ops.sum(ops.where(valid, ops.square(values - mean), 0), axes, keepdims=True)
     return pack(ops.reshape(count, (-1,)), mean, ops.divide_no_nan(squares, count))

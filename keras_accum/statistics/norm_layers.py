@@ -1,10 +1,12 @@
 """Finds a model's BatchNormalization layers, and reads their moments as they run."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import keras
+from keras import ops
 
 from keras_accum._support import keras_internals
 from keras_accum._support.aliases import Hook, Tensor
@@ -23,14 +25,17 @@ def batch_norms(model: keras.Layer) -> list[keras.layers.BatchNormalization]:
     return [layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization)]
 
 
+def is_poolable(layer: keras.layers.BatchNormalization) -> bool:
+    return not (layer.trainable and getattr(layer, "renorm", False))
+
+
 def check_poolable(layers: Iterable[keras.layers.BatchNormalization]) -> None:
-    for layer in layers:
-        if layer.trainable and getattr(layer, "renorm", False):
-            raise ValueError(
-                f"Layer '{layer.name}' has `renorm=True`, whose statistics cannot be pooled. "
-                "Compile with `micro_batch_size` and a step that can be traced, use "
-                "`renorm=False`, or freeze the layer."
-            )
+    for layer in itertools.filterfalse(is_poolable, layers):
+        raise ValueError(
+            f"Layer '{layer.name}' has `renorm=True`, whose statistics cannot be pooled. It needs "
+            "a step that can be traced, and `micro_batch_size` or a held window. Or use "
+            "`renorm=False`, or freeze the layer."
+        )
 
 
 @contextlib.contextmanager
@@ -74,3 +79,19 @@ def statistics(layer: keras.Layer) -> list[keras.Variable]:
     if isinstance(layer, keras.layers.Normalization):
         return [layer.adapt_mean, layer.adapt_variance]
     return [layer.moving_mean, layer.moving_variance]
+
+
+def positions(layer: keras.Layer, inputs: Tensor, mask: Tensor) -> tuple[list[int], Tensor | None]:
+    """Returns the axes that the layer takes its moments over, and which entries count."""
+    rank = len(inputs.shape)
+    axes = [axis for axis in range(rank) if axis != layer.axis % rank]
+    return axes, None if mask is None else ops.cast(mask, "bool")[..., None]
+
+
+def take_step(layer: keras.Layer, count: Tensor, mean: Tensor, variance: Tensor) -> None:
+    """Moves the layer's statistics towards these moments, in the channels that had any entries."""
+    for moving, new in zip(statistics(layer), (mean, variance), strict=True):
+        old = ops.cast(moving, new.dtype)
+        moved = old * layer.momentum + new * (1.0 - layer.momentum)
+        # The class's own method, since a hook on the object holds the layer's update back.
+        keras.Variable.assign(moving, ops.cast(ops.where(count > 0, moved, old), moving.dtype))

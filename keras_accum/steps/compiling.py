@@ -25,7 +25,9 @@ def wrap(model: keras.Model, optimizer: Any, settings: Settings) -> Any:
     if option is None or (optimizer is None and has_own_step(model)):
         return optimizer
     if not isinstance(optimizer, AccumulatingOptimizer):
-        return AccumulatingOptimizer(optimizer, steps)
+        wrapper = AccumulatingOptimizer(optimizer, steps)
+        accumulator_of(wrapper).is_for_option = True
+        return wrapper
     if optimizer.steps != steps:
         raise ValueError(
             f"The window has two sizes. Received: {option}={getattr(settings, option)!r} and an "
@@ -53,7 +55,7 @@ def unwrapped(optimizer: AccumulatingOptimizer) -> keras.Optimizer:
 def check_model(model: keras.Model, settings: Settings, held: Sequence[Any] = ()) -> None:
     """Refuses a model that cannot accumulate in this way, or not with the wrappers it `held`."""
     backend.check_model(model, [wrapper.inner_optimizer for wrapper in held])
-    if not settings.split:
+    if settings.hold_batches is False:
         check_poolable(batch_norms(model))
 
 
@@ -62,6 +64,7 @@ def make_step(model: keras.Model, settings: Settings, auto_scale_loss: bool = Tr
     optimizer: Any = getattr(model, "optimizer", None)
     is_wrapped, is_own = isinstance(optimizer, AccumulatingOptimizer), has_own_step(model)
     if not (is_wrapped or settings.size_option or (is_own and wrappers(model, nested=False))):
+        settings.check_without_window()
         return None
     held = wrappers(model, nested=is_own) if is_own else [optimizer]
     check_model(model, settings, held)
@@ -151,9 +154,10 @@ def step_function(model: Any, phase: str, inherited: Any, force: bool) -> Any:
         function = (step and step.function(phase)) or backend.function_for_replicas(model, phase)
         if function is None:
             inherited(force)
-        else:
-            is_counted = step and phase == "train"
-            setattr(model, name, epochs.train_function(step, function) if is_counted else function)
+            function = getattr(model, name)
+        elif step and phase == "train":
+            function = epochs.train_function(step, function)
+        setattr(model, name, step.for_keras(phase, function) if step else function)
     return getattr(model, name)
 
 

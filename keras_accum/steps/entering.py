@@ -24,7 +24,8 @@ def _entering(phase: str, method: Callable[..., Any]) -> Any:
 
     def entered(self: Any, *args: Any, **kwargs: Any) -> Any:
         step = _idle_step(self)
-        if step is None or len(args) + ("data" in kwargs) != 1:
+        names = backend.STEP_ARGUMENTS
+        if step is None or len(args) + sum(name in kwargs for name in names) != len(names):
             own = _plain(method) if inherited_of(self) else method
             return own.__get__(self)(*args, **kwargs)
         return _run(step, phase, method, args, kwargs)
@@ -42,15 +43,15 @@ def _idle_step(model: Any) -> Any:
 @backend.unconverted
 def _run(step: Any, phase: str, method: Any, args: Any, kwargs: Any) -> Any:
     kwargs = dict(kwargs)
-    data = args[0] if args else kwargs.pop("data")
+    given = [*args, *map(kwargs.pop, backend.STEP_ARGUMENTS[len(args) :])]
     bound = _plain(method).__get__(step.model)
-    return step.run(phase, functools.partial(bound, **kwargs) if kwargs else bound, data)
+    return step.run(phase, functools.partial(bound, **kwargs) if kwargs else bound, *given)
 
 
 @backend.unconverted
 @functools.cache
 def _plain(method: Any) -> Any:
-    """Takes a `@tf.function` off a step, because its graph must be ours to trace."""
+    """Takes `@tf.function` or `@jax.jit` off a step, because its graph must be ours to trace."""
     return backend.python_function(method) or method
 
 
@@ -59,11 +60,12 @@ def mixin_step(phase: str) -> Callable[[Callable[[Any], Any]], Any]:
 
     def decorate(following: Callable[[Any], Any]) -> Any:
         @backend.unconverted
-        def method(self: Any, data: Any) -> Any:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             run, inherited = following(self), inherited_of(self)
             if inherited is None:
-                return run(data)
-            return inherited(phase, _plain_bound(self, run), data)
+                return run(*args, **kwargs)
+            given = [*args, *map(kwargs.get, backend.STEP_ARGUMENTS[len(args) :])]
+            return inherited(phase, _plain_bound(self, run), *given)
 
         entered = _entering(phase, method)
         entered.__name__, entered.as_written = f"{phase}_step", None

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_accum import backend
 from keras_accum._support import keras_internals
@@ -77,7 +78,7 @@ class _EpochsOfStep(Epochs):
     def __init__(self, step: Step) -> None:
         super().__init__()
         self._step, self._flushes = step, step.settings.partial_window == "flush"
-        self._losses: dict[str, float] | None = None
+        self._losses: dict[str, Any] | None = None
         self._steps_left: int | None = None
 
     def _optimizers(self) -> Sequence[AccumulatingOptimizer]:
@@ -107,13 +108,23 @@ class _EpochsOfStep(Epochs):
         if self._losses is not None:
             return
         self._losses = {}
-        was_open = any(int(optimizer.pending_steps) for optimizer in self._wrappers)
+        held = self._step.held
+        was_open = held.batches or any(int(own.pending_steps) for own in self._wrappers)
         super().finish()
+        if self._flushes:
+            held.flush()  # A step of the user's own may have no wrapper that would.
         with backend.scope(self.model):
             for log in self._step.logs() if was_open else ():
                 if log.is_used:
                     log.close()
-                    self._losses = {name: float(value) for name, value in log.results().items()}
+                    self._losses = keras.tree.map_structure(_as_logged, log.results())
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._step.held.flush()
+
+
+def _as_logged(value: Any) -> Any:
+    return value if np.ndim(value) else float(value)
 
 
 def train_function(step: Step, function: Run) -> Run:

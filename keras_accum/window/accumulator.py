@@ -1,6 +1,5 @@
 """The owner of the window. The optimizer and the mixin's steps both work through it."""
 
-import abc
 import contextlib
 import dataclasses
 import itertools
@@ -14,10 +13,11 @@ from keras import ops
 
 from keras_accum._support import hooks, keras_internals
 from keras_accum._support.aliases import Context, Tensor, Variable
+from keras_accum._support.dtypes import COUNT, wide
 from keras_accum.window import update
 from keras_accum.window.loss_scale import LossScale
 from keras_accum.window.sums import Window
-from keras_accum.window.variables import as_int, counter, is_overwritten
+from keras_accum.window.variables import as_int, counter, is_overwritten, is_sparse
 
 # A dynamic scale may need 15 halvings to come down from its start.
 MANY_SKIPS = 20
@@ -35,7 +35,7 @@ class Options:
     track_norm: bool = False
 
 
-class Accumulator(abc.ABC):
+class Accumulator:
     """Adds gradients to the window, counts its steps, and closes it with one update.
 
     Checkpoints know the attributes that hold variables by their names.
@@ -44,6 +44,7 @@ class Accumulator(abc.ABC):
         inner: The optimizer that makes the updates.
         targets: The variables that it was built for.
         sized_by: The option of `compile` that sizes the window in place of `steps`, if any.
+        is_for_option: Whether an option of `compile` has made the wrapper, and not the user.
         changed_steps: The window's length, once the user has assigned one. Until then it is 0, so
             that loading a file does not undo a new argument to the constructor.
         skipped: The number of windows that were dropped, and `skip_streak` of those in a row.
@@ -66,7 +67,7 @@ class Accumulator(abc.ABC):
         self.inner, self.configured_steps, self.options = inner, steps, options
         self.runtime, self.window, self.loss_scale = window.runtime, window, loss_scale
         self.sized_by: str | None = None
-        self.built = False
+        self.built = self.is_for_option = False
         # A model with the mixin is shown the gradients, to tell its user of sparse ones.
         self.on_gradients: Callable[[Sequence[Tensor], Sequence[Variable]], None] = lambda *_: None
 
@@ -118,7 +119,7 @@ class Accumulator(abc.ABC):
         """Sets the moving averages to the weights, or `SwapEMAWeights` would swap zeros in."""
         for leaf in update.leaves(self.inner):
             for variable, slot in keras_internals.averages(leaf):
-                slot.assign(variable)
+                slot.assign(ops.copy(variable))
 
     def counters(self) -> list[keras.Variable]:
         """Returns the state that outlasts a window."""
@@ -131,10 +132,23 @@ class Accumulator(abc.ABC):
             scale.finite_streak,
         ]
 
+    def variables(self) -> list[keras.Variable]:
+        """Returns the wrapper's variables, in the order that saved files depend on."""
+        return [*self.inner.variables, *self.counters(), *self.window.state()]
+
+    def has_lost_state(self) -> bool:
+        """Whether a step that failed has taken the variables' values with it, as it can on JAX."""
+        return False
+
     def steps(self) -> Tensor:
         """Returns the length of the open window, or of the next one if none is open."""
-        upcoming = ops.where(self.changed_steps > 0, self.changed_steps, self.configured_steps)
-        return ops.where(self.window.length > 0, self.window.length, upcoming)
+        changed, length = self.changed_steps.value, self.window.length.value
+        return ops.where(length > 0, length, ops.where(changed > 0, changed, self.configured_steps))
+
+    def pending_steps(self) -> Tensor:
+        """Returns the number of micro-batches in the open window. No graph sees the held ones."""
+        pending, held = self.runtime.read(self.window.pending), len(self.window.held.batches)
+        return pending + held if held and not self.runtime.is_tracing() else pending
 
     def has_updated(self) -> Tensor:
         return ops.equal(self.window.pending, 0) & (self.updated > 0)
@@ -165,21 +179,30 @@ class Accumulator(abc.ABC):
                 self.window.add_weight((1.0 if weight is None else weight) / self.runtime.replicas)
             self.end_step(added)
 
+    def stateless(self, apply: Callable[[], None], state: Sequence[Any], weights: Any) -> Any:
+        """Calls `apply` on these values of our variables and the weights, and returns new ones."""
+        raise NotImplementedError("Only the JAX backend has `stateless_apply`. Use `apply`.")
+
+    def no_sync(self, model: Any) -> Context:
+        raise NotImplementedError(
+            "`no_sync` is for PyTorch's DistributedDataParallel. Leave it out on this backend."
+        )
+
     def redirected(
         self, receive: Callable[[Sequence[Tensor], Sequence[Variable], Any], None]
     ) -> Context:
         """Within the block, what is applied goes to this function in place of `receive`."""
         return hooks.replacing(self, "receive", receive)
 
-    @abc.abstractmethod
     def when_ready(self, gradients: Sequence[Tensor]) -> Context:
         """Makes the block's ops wait for the gradients, so that none runs if one of those fails."""
+        return contextlib.nullcontext()
 
     def unscaling(self, gradients: Sequence[Tensor], factor: Any) -> Any:
         """Returns `factor`, divided by the loss scale if the gradients have it. None means 1."""
         if not self.loss_scale.enabled:
             return factor
-        unscale = ops.cast(self.loss_scale.unscaling(gradients), "float64")
+        unscale = ops.cast(self.loss_scale.unscaling(gradients), wide())
         return unscale if factor is None else unscale * factor
 
     def add(
@@ -200,7 +223,7 @@ class Accumulator(abc.ABC):
 
     def count_step(self, added: Collection[int]) -> None:
         """Counts one step, and the variables that had a gradient. It runs across replicas."""
-        marks = np.isin(np.arange(len(self.targets)), list(added)).astype("int64")
+        marks = np.isin(np.arange(len(self.targets)), list(added)).astype(COUNT)
         self.runtime.increase(self.window.seen, marks)
         self.runtime.increase(self.window.pending, 1)
 
@@ -305,7 +328,7 @@ class Accumulator(abc.ABC):
         else:
             finite = ops.convert_to_tensor(True)
             apply()
-        self.updated.assign(ops.cast(finite, "int64"))
+        self.updated.assign(ops.cast(finite, COUNT))
 
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
@@ -324,14 +347,14 @@ class Accumulator(abc.ABC):
         return self.options.skip_nonfinite or self.loss_scale.enabled
 
     def _count_skip(self, finite: Tensor) -> None:
-        skip = ops.cast(~finite, "int64")
+        skip = ops.cast(~finite, COUNT)
         self.skipped.assign_add(skip)
         streak = self.skip_streak.assign((self.skip_streak + 1) * skip)
         self._watch_streak(streak)
 
-    @abc.abstractmethod
     def _watch_streak(self, streak: Tensor) -> None:
         """Sees to it that `warn_if_stuck` is called once the streak is long, also from a graph."""
+        self.warn_if_stuck(streak)
 
     def look_now_and_then(self) -> None:
         """Looks at the skipped windows on every few calls, for compiled code that cannot warn."""
@@ -364,7 +387,9 @@ class Accumulator(abc.ABC):
                     lambda: self.runtime.when(pending > 0, lambda: self.close(()), nothing)
                 )
             return
-        if as_int(self.window.pending) == 0:
+        if self.runtime.once(self.window.held.flush):
+            pass
+        elif as_int(self.window.pending) == 0:
             self.runtime.once(nothing)
         elif self.built:
             certain = tuple(np.flatnonzero(self.window.seen.numpy()).tolist())
@@ -376,9 +401,9 @@ class Accumulator(abc.ABC):
             )
         self.warn_if_stuck()
 
-    @abc.abstractmethod
     def _close_now(self, certain: tuple[int, ...]) -> None:
         """Runs `close` from outside any step."""
+        self.close(certain)
 
     def reset(self) -> None:
         def across_replicas() -> None:
@@ -387,12 +412,14 @@ class Accumulator(abc.ABC):
             self.loss_scale.outstanding.assign(0.0)
             self.updated.assign(0)
 
+        if not self.runtime.is_tracing():
+            self.window.held.drop()
         self.runtime.once(across_replicas)
 
 
 def _entries(gradient: Tensor) -> Tensor:
     """Returns the numbers that a gradient holds, which for a sparse one are those of its slices."""
-    return gradient.values if hasattr(gradient, "indices") else gradient
+    return gradient.values if is_sparse(gradient) else gradient
 
 
 def is_wrapper(optimizer: Any) -> bool:

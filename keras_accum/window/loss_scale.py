@@ -1,6 +1,5 @@
 """The loss scale, which moves once per window."""
 
-import abc
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import keras
 from keras import ops
 
 from keras_accum._support.aliases import Tensor
+from keras_accum._support.dtypes import COUNT
 from keras_accum.window.runtime import Runtime
 from keras_accum.window.variables import counter, per_replica
 
@@ -15,7 +15,7 @@ from keras_accum.window.variables import counter, per_replica
 _LIMITS = (2.0**-24, 2.0**100)
 
 
-class LossScale(abc.ABC):
+class LossScale:
     """A dynamic scale, a fixed one, or none.
 
     Args:
@@ -50,7 +50,7 @@ class LossScale(abc.ABC):
         """Goes on from the scale that the optimizer has reached, if it is Keras's own kind."""
         if type(optimizer) is keras.optimizers.LossScaleOptimizer and optimizer.built:
             self.scale.assign(optimizer.dynamic_scale)
-            self.finite_streak.assign(ops.cast(optimizer.step_counter, "int64"))
+            self.finite_streak.assign(ops.cast(optimizer.step_counter, COUNT))
 
     def value(self) -> Tensor:
         if self.growth_steps:
@@ -72,16 +72,16 @@ class LossScale(abc.ABC):
             return 1.0 / self.value()
         return ops.where(outstanding > 0, 1.0 / self.value(), 1.0)
 
-    @abc.abstractmethod
     def _traceable_value(self) -> Tensor:
         """Returns the scale as a tensor that `_shows_scaling` can find again."""
+        return self.value()
 
-    @abc.abstractmethod
     def _shows_scaling(self, gradients: Sequence[Tensor]) -> bool:
         """Whether the trace shows that the gradients are those of a scaled loss.
 
         Counting the calls is not enough where one loss's gradients are applied in several parts.
         """
+        return False
 
     def update(self, finite: Tensor) -> None:
         """Halves the scale after an overflow, and doubles it after many windows without one."""

@@ -11,8 +11,9 @@ import numpy as np
 from keras import ops
 
 from keras_accum._support.aliases import Tensor
+from keras_accum._support.dtypes import wide
 from keras_accum.statistics import moments
-from keras_accum.statistics.norm_layers import LayerCall
+from keras_accum.statistics.norm_layers import LayerCall, take_step
 from keras_accum.window.runtime import Runtime
 from keras_accum.window.variables import per_replica
 
@@ -49,7 +50,7 @@ class PendingMoments:
             parts = [
                 by_layer[id(layer)][n]
                 if n < len(by_layer[id(layer)])
-                else ops.zeros((3, width), "float64")
+                else ops.zeros((3, width), wide())
                 for layer, width in zip(self._layers(), self._widths(), strict=True)
             ]
             row.assign(moments.merge(self.runtime.read(row), ops.concatenate(parts, axis=1)))
@@ -70,7 +71,7 @@ class PendingMoments:
             edges = itertools.pairwise(itertools.accumulate(self._widths(), initial=0))
             for layer, (start, stop) in zip(self._layers(), edges, strict=True):
                 if layer.trainable:
-                    _take_step(layer, *ops.unstack(pooled[:, start:stop]))
+                    take_step(layer, *ops.unstack(pooled[:, start:stop]))
 
     def statistics(self) -> list[keras.Variable]:
         """Returns the variables that `commit` changes."""
@@ -109,7 +110,7 @@ class PendingMoments:
     def _grow(self, rows: int, width: int) -> None:
         def create() -> None:
             while len(self.rows) < rows:
-                self.rows.append(per_replica(NAME, (3, width), "float64", "mean"))
+                self.rows.append(per_replica(NAME, (3, width), wide(), "mean"))
 
         self.runtime.create(create)
 
@@ -135,27 +136,18 @@ class PendingMoments:
         return widths
 
 
-def _take_step(layer: keras.Layer, count: Tensor, mean: Tensor, variance: Tensor) -> None:
-    """Moves the layer's statistics towards these moments, in the channels that had any entries."""
-    for moving, new in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
-        old = ops.cast(moving, "float64")
-        moved = old * layer.momentum + new * (1.0 - layer.momentum)
-        # The class's own method, since a hook on the object holds the layer's update back.
-        keras.Variable.assign(moving, ops.cast(ops.where(count > 0, moved, old), moving.dtype))
-
-
 class _View(keras.Variable):
     """Reads and sets the moments, for those of Keras's tools that go through variables."""
 
     def __init__(self, pending: PendingMoments) -> None:
         self._moments = pending
         shape = len(pending.rows), *pending.rows[0].shape
-        super().__init__("zeros", shape, "float64", trainable=False, autocast=False, name=NAME)
+        super().__init__("zeros", shape, wide(), trainable=False, autocast=False, name=NAME)
 
     @property
     def value(self) -> Tensor:
         array = self._moments.to_array()
-        return ops.convert_to_tensor(array if len(array) else np.zeros(self.shape), "float64")
+        return ops.convert_to_tensor(array if len(array) else np.zeros(self.shape), wide())
 
     def assign(self, value: Any) -> Any:
         self._moments.from_array(np.asarray(value))

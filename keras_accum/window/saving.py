@@ -66,6 +66,7 @@ class SavedState(keras_internals.Saveable):
 
     def save_own_variables(self, store: Any) -> None:
         accumulator, window = self.accumulator, self.accumulator.window
+        window.held.warn_of_saving()
         store["format_version"] = np.array(checks.FORMAT_VERSION)
         store["kind"] = self._kind()
         for variable in self._named():
@@ -126,10 +127,11 @@ class SavedState(keras_internals.Saveable):
         if len(arrays) == len(variables):
             _assign(variables, arrays, "the optimizer")
             return
-        variables = [*variables, *accumulator.counters(), *window.state()]
+        variables = accumulator.variables()
         has_moments = len(arrays) == len(variables) + 1 and np.ndim(arrays[-1]) == 3
         _assign(variables, arrays[:-1] if has_moments else arrays, "the optimizer")
         window.moments.from_array(arrays[-1] if has_moments else None)
+        window.held.drop()
 
     def is_waiting(self) -> bool:
         return bool(self.waiting_inner or self.waiting_sums)

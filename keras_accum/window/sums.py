@@ -1,19 +1,21 @@
 """The state of the open window: its counters, and the gradients that have been added up so far."""
 
-import abc
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 from keras import ops
 
+from keras_accum._support import keras_internals
 from keras_accum._support.aliases import Tensor, Variable
+from keras_accum._support.dtypes import COUNT, wide
+from keras_accum.window.held import Held
 from keras_accum.window.pending_moments import PendingMoments
 from keras_accum.window.runtime import Runtime
 from keras_accum.window.variables import as_int, counter, is_overwritten, per_replica
 
 
-class Window(abc.ABC):
+class Window:
     """Weighted sums of gradients. The window's mean is `sums / weight`, both over all replicas.
 
     Checkpoints know these attributes by their names.
@@ -24,17 +26,18 @@ class Window(abc.ABC):
         rows: The number of samples that it holds, if `samples_per_update` counts them.
         weight: The sum of the micro-batches' weights.
         moments: The pooled moments of the model's BatchNormalization layers.
+        held: The batches that wait in place of their gradients. `pending` does not count them.
         sums: One accumulator for each of the optimizer's variables.
         seen: For each variable, how many micro-batches had a gradient for it. A variable that
             had none must not be updated, as it would be with a gradient of zero.
     """
 
     def __init__(self, runtime: Runtime, moments: PendingMoments) -> None:
-        self.runtime, self.moments = runtime, moments
+        self.runtime, self.moments, self.held = runtime, moments, Held()
         self.pending = counter("pending_steps")
         self.length = counter("window_length")
         self.rows = counter("window_rows")
-        self.weight = per_replica("window_weight", (), "float64")
+        self.weight = per_replica("window_weight", (), wide())
         self.sums: list[keras.Variable] = []
         self.seen: keras.Variable = None
 
@@ -42,13 +45,14 @@ class Window(abc.ABC):
         for variable in variables:
             name = getattr(variable, "path", variable.name).replace("/", "_") + "_accumulator"
             shape, dtype = variable.shape, "float64" if variable.dtype == "float64" else "float32"
+            layout = keras_internals.layout_of(variable)
             with self.runtime.beside(variable):
                 if is_overwritten(variable):
                     total = keras.Variable("zeros", shape, dtype, trainable=False, name=name)
                 else:
-                    total = per_replica(name, shape, dtype)
+                    total = per_replica(name, shape, dtype, **layout)
             self.sums.append(total)
-        self.seen = keras.Variable("zeros", [len(variables)], "int64", trainable=False, name="seen")
+        self.seen = keras.Variable("zeros", [len(variables)], COUNT, trainable=False, name="seen")
 
     def state(self) -> list[keras.Variable]:
         own = [self.pending, self.length, self.rows, self.weight]
@@ -59,9 +63,14 @@ class Window(abc.ABC):
         is_open = self.moments.rows and not self.runtime.is_tracing() and as_int(self.pending)
         return [self.moments.as_variable()] if is_open else []
 
-    @abc.abstractmethod
     def add(self, index: int, gradient: Tensor, factor: Tensor | None) -> None:
         """Adds `gradient * factor` to a sum in place. A factor of 0 also silences NaN."""
+        total = self.sums[index]
+        values = ops.cast(self.runtime.dense(gradient), total.dtype)
+        if factor is not None:
+            factor = ops.cast(factor, total.dtype)
+            values = ops.where(factor == 0, ops.zeros_like(factor), values * factor)
+        self.runtime.increase(total, values)
 
     def keep_maximum(self, index: int, value: Tensor) -> None:
         # Maxima cannot be saved in shares, so replicas agree on these few numbers at once.
@@ -70,11 +79,11 @@ class Window(abc.ABC):
         total.assign(ops.maximum(total, ops.max(values, axis=0)))
 
     def add_weight(self, weight: Any) -> None:
-        self.runtime.increase(self.weight, ops.convert_to_tensor(weight, "float64"))
+        self.runtime.increase(self.weight, ops.convert_to_tensor(weight, wide()))
 
     def once_per_window(self) -> Tensor:
         """Returns a number that sums to 1 over the window's steps and replicas."""
-        return ops.cast(ops.equal(self.pending, 0), "float64") / self.runtime.replicas
+        return ops.cast(ops.equal(self.pending, 0), wide()) / self.runtime.replicas
 
     def mean(self, variables: Sequence[Variable]) -> list[Tensor]:
         """Returns the window's gradient over all replicas, in the types of the variables."""
@@ -100,9 +109,9 @@ class Window(abc.ABC):
                 self._set_to_zero(variable, taken.get(id(variable)))
         self.moments.clear()
 
-    @abc.abstractmethod
     def _read_sum(self, index: int) -> Tensor:
         """Returns this replica's sum without copying it."""
+        return self.sums[index].value
 
     def _set_to_zero(self, variable: keras.Variable, mean: Tensor | None) -> None:
         """For a sum, `mean` is the tensor that has been computed from it, if there is one."""

@@ -94,8 +94,7 @@ def run_inner(
 
     def apply(gradients: Sequence[Any]) -> None:
         with hooked(), runtime.already_summed():
-            # As `fit` does, so that a subclass may override either this or `apply`.
-            optimizer.apply_gradients(list(zip(gradients, variables, strict=True)))
+            runtime.apply(optimizer, gradients, variables)
 
     # Hooks belong to a thread, and the strategy decides which one runs `update_step`.
     with _unscaled(optimizer), hooked():
@@ -103,7 +102,7 @@ def run_inner(
 
     for i, (had_one, before) in zip(had_gradient, held.values(), strict=True):
         if variables[i].constraint is not None or is_overwritten(variables[i]):
-            variables[i].assign(ops.where(had_one, variables[i], before))
+            variables[i].assign(ops.where(had_one, ops.convert_to_tensor(variables[i]), before))
 
 
 @contextlib.contextmanager

@@ -1,19 +1,21 @@
 """The kinds of variable that the window's state is made of."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 
 from keras_accum._support.aliases import Variable
+from keras_accum._support.dtypes import COUNT
 
 
 def counter(name: str) -> keras.Variable:
     """Makes an integer that is the same on all replicas."""
-    return keras.Variable(0, dtype="int64", trainable=False, name=name)
+    return keras.Variable(0, dtype=COUNT, trainable=False, name=name)
 
 
 def per_replica(
-    name: str, shape: Sequence[int], dtype: str, aggregation: str = "sum"
+    name: str, shape: Sequence[int], dtype: str, aggregation: str = "sum", **options: Any
 ) -> keras.Variable:
     """Makes zeros of which each replica changes its own copy.
 
@@ -28,6 +30,7 @@ def per_replica(
         aggregation=aggregation,
         synchronization="on_read",
         name=name,
+        **options,
     )
 
 
@@ -39,3 +42,8 @@ def as_int(count: Variable) -> int:
 def is_overwritten(variable: Variable) -> bool:
     """Whether the variable's "gradient" is its next value, as it is for a float8 scale."""
     return getattr(variable, "overwrite_with_gradient", False)
+
+
+def is_sparse(gradient: Any) -> bool:
+    """Whether a gradient has one slice for each occurrence of an id, as TensorFlow's can."""
+    return hasattr(gradient, "dense_shape")

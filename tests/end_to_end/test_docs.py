@@ -4,7 +4,7 @@ import inspect
 import re
 
 import pytest
-from reference import TESTS, run_python
+from reference import BACKEND, TESTS, run_python
 
 import keras_accum
 
@@ -13,9 +13,12 @@ INTERNALS = TESTS.parent / "docs" / "internals.md"
 
 # In a process of its own, because the pages make strategies and set global policies.
 RUNNER = r"""
-import contextlib, io, pathlib, re, sys
-import keras, numpy as np, tensorflow as tf
+import contextlib, io, os, pathlib, re, sys
+import keras, numpy as np
 import keras_accum
+
+if keras.backend.backend() == "tensorflow":
+    import tensorflow as tf
 
 def make_model():
     body = [keras.layers.Dense(4), keras.layers.BatchNormalization(), keras.layers.Dense(1)]
@@ -26,7 +29,7 @@ given = dict(globals())
 for page in sys.argv[1:]:
     keras.config.set_dtype_policy("float32")
     names = {**given, "model": make_model()}
-    pattern = r"```python\n(.*?)```(?:\n\n```output\n(.*?)```)?"
+    pattern = "```" + os.environ.get("FENCE", "python") + r"\n(.*?)```(?:\n\n```output\n(.*?)```)?"
     for block, shown in re.findall(pattern, pathlib.Path(page).read_text(), re.S):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(compile(block, page, "exec"), names)
@@ -35,14 +38,25 @@ for page in sys.argv[1:]:
 """
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize(
     "pages", [[PAGES[0], INTERNALS], pytest.param(PAGES[1:], marks=pytest.mark.slow)]
 )
 def test_code_blocks_run_and_print_what_the_page_shows(pages, tmp_path):
-    blocks = sum(page.read_text().count("```python") for page in pages)
+    blocks = sum(page.read_text().count("```python\n") for page in pages)
     assert run_python("-c", RUNNER, *pages, cwd=tmp_path).count("Ran a block.") == blocks > 0
 
 
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="Its blocks are the unmarked ones.")
+def test_code_blocks_for_this_backend(tmp_path):
+    page, fence = TESTS.parent / "docs" / "backends.md", f"python {BACKEND}"
+    ran = run_python("-c", RUNNER, page, cwd=tmp_path, FENCE=fence, GLOO_SOCKET_IFNAME="lo").count(
+        "Ran a block."
+    )
+    assert ran == page.read_text().count(f"```{fence}\n") > 0
+
+
+@pytest.mark.tensorflow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @pytest.mark.each_value
 def test_links_lead_somewhere(page):

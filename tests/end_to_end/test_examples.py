@@ -14,6 +14,12 @@ DEBIAN_FILES = "/usr/share/datasets/fashion-mnist"
 FILES = ("--files", DEBIAN_FILES) if os.path.isdir(DEBIAN_FILES) else ()
 
 
+@pytest.fixture(scope="module")
+def data_dir(tmp_path_factory):
+    """The tests share it, since preparing the data set takes longer than most of them."""
+    return tmp_path_factory.mktemp("tensorflow_datasets")
+
+
 def number_after(words, output):
     return float(re.search(rf"{words}\s+([\d.]+)", output)[1])
 
@@ -23,6 +29,8 @@ def test_demo():
     assert number_after(r"keras_accum, exact\s+2", output) < 0.5
     assert number_after(r"built-in option\s+1", output) > 5
     assert number_after("in float32: weights off", output) <= 0.01
+    assert number_after("`accumulation_steps`: weights off", output) <= 0.01
+    assert number_after("built-in option: weights off", output) > 5
 
 
 def test_multi_worker():
@@ -37,15 +45,15 @@ def test_multi_worker():
         ("unet", 512, "test images:", 0.8),
     ],
 )
-def test_fashion_mnist(name, rows, words, least, tmp_path):
+def test_fashion_mnist(name, rows, words, least, tmp_path, data_dir):
     output = run_python(
-        EXAMPLES / f"{name}.py", *FILES, "--rows", rows, cwd=tmp_path, TFDS_DATA_DIR=tmp_path
+        EXAMPLES / f"{name}.py", *FILES, "--rows", rows, cwd=tmp_path, TFDS_DATA_DIR=data_dir
     )
     assert number_after(words, output) > least
 
 
-def test_the_gan_draws_a_picture(tmp_path):
-    run_python(EXAMPLES / "gan.py", *FILES, "--rows", 512, cwd=tmp_path, TFDS_DATA_DIR=tmp_path)
+def test_the_gan_draws_a_picture(tmp_path, data_dir):
+    run_python(EXAMPLES / "gan.py", *FILES, "--rows", 512, cwd=tmp_path, TFDS_DATA_DIR=data_dir)
     picture = np.asarray(keras.utils.load_img(tmp_path / "gan.png", color_mode="grayscale"))
     assert picture.shape == (4 * 28, 16 * 28) and picture.std() > 0
 
@@ -66,8 +74,8 @@ print("critic updates:", int(ours.optimizer.iterations))
 """
 
 
-def test_the_first_updates_of_the_gan_are_those_of_stock_keras(tmp_path):
-    output = run_python("-c", _FIRST_UPDATES, EXAMPLES, *FILES, TFDS_DATA_DIR=tmp_path)
+def test_the_first_updates_of_the_gan_are_those_of_stock_keras(data_dir):
+    output = run_python("-c", _FIRST_UPDATES, EXAMPLES, *FILES, TFDS_DATA_DIR=data_dir)
     assert number_after("critic updates:", output) == 6
 
 
@@ -83,7 +91,7 @@ def test_the_first_updates_of_the_gan_are_those_of_stock_keras(tmp_path):
     ],
     ids=["speed", "idle", "accuracy"],
 )
-def test_benchmarks_run(arguments, row, tmp_path):
+def test_benchmarks_run(arguments, row, tmp_path, data_dir):
     script, *options = arguments
-    output = run_python(BENCHMARKS / script, *options, cwd=tmp_path, TFDS_DATA_DIR=tmp_path)
+    output = run_python(BENCHMARKS / script, *options, cwd=tmp_path, TFDS_DATA_DIR=data_dir)
     assert number_after(row, output) > 0

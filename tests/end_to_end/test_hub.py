@@ -64,6 +64,7 @@ def test_distilgpt2_with_lora(example):
     assert_nothing_runs_whole(explain(model, text))
 
 
+@pytest.mark.tensorflow
 def test_resnet_18_frozen_then_unfrozen(example, tmp_path):
     resnet = example("resnet18")
     task, (x, y) = resnet.pretrained(), (array[:12] for array in resnet.digits())
@@ -92,6 +93,7 @@ def test_the_lora_example_learns_its_text():
     assert "Accumulation is exact" in output and "After: Explicit is better than" in output
 
 
+@pytest.mark.tensorflow
 def test_the_resnet_example_learns():
     output = run_python(EXAMPLES / "resnet18.py")
     assert np.float64(output.split("Test accuracy ")[1].split()[0]) > 0.7
@@ -106,6 +108,7 @@ np.save(sys.argv[2], task.get_weights()[-2])
 """
 
 
+@pytest.mark.tensorflow
 def test_a_preset_loads_without_the_library(example, tmp_path):
     resnet = example("resnet18")
     task, (x, y) = resnet.pretrained(), (array[:4] for array in resnet.digits())

@@ -7,7 +7,6 @@ import keras
 import models
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers, ops
 from reference import (
     MIXED,
@@ -16,12 +15,14 @@ from reference import (
     assert_same_model,
     dataset,
     fitted,
+    needs_tensorflow,
     regression,
     rng,
     scope,
     sgd,
     state_of,
     take,
+    tf,
 )
 
 from keras_accum import AccumulationMixin, explain, with_accumulation
@@ -64,6 +65,7 @@ SIZED_BY_DATA = (models.LabelledOnly, models.Experts, models.Detector)
 
 
 @pytest.mark.parametrize("cls", each(COMPILABLE, quick=(models.SharpnessAware, models.MaskedMean)))
+@pytest.mark.tensorflow
 def test_under_xla(cls, caplog):
     assert_same_model(fitted(cls, micro_batch_size=3, jit_compile=True), reference_of(cls))
     assert ("without XLA" in caplog.text) == (cls in SIZED_BY_DATA)
@@ -71,6 +73,7 @@ def test_under_xla(cls, caplog):
 
 @pytest.mark.parametrize("sizes", [(1, 2, 18), (20, 1)], ids=str)
 @pytest.mark.slow_on_two
+@pytest.mark.tensorflow
 def test_one_row_and_a_replica_without_any(sizes, strategy):
     model = fitted(models.Gan, sizes=sizes, strategy=strategy, micro_batch_size=4)
     assert_same_model(model, fitted(models.Gan, sizes=sizes))
@@ -90,16 +93,16 @@ class Inherits(AccumulationMixin, models.Distiller):
 
 
 class Overrides(AccumulationMixin, models.Distiller):
-    def train_step(self, data):
-        return models.Distiller.train_step(self, data)
+    def train_step(self, *given):  # JAX gives the state too.
+        return models.Distiller.train_step(self, *given)
 
     def compile(self, optimizer, temperature):
         models.Distiller.compile(self, optimizer, temperature)
 
 
 class CallsSuper(Inherits):
-    def train_step(self, data):
-        return super().train_step(data)
+    def train_step(self, *given):
+        return super().train_step(*given)
 
 
 @pytest.mark.parametrize("cls", each([Inherits, Overrides, CallsSuper]))
@@ -112,6 +115,8 @@ def test_wherever_the_class_has_its_step(cls):
 @pytest.mark.parametrize("cls", each([models.ClippedByHand, models.MaskedMean]))
 @pytest.mark.slow_on_two
 def test_mixed_float16(cls, strategy):
+    if cls is models.ClippedByHand:
+        needs_tensorflow()  # On JAX, the reference's own optimizer has no stateful `apply`.
     keras.config.set_dtype_policy("mixed_float16")
 
     class Wide(cls):
@@ -124,6 +129,7 @@ def test_mixed_float16(cls, strategy):
     assert_same_model(fitted(Wide, strategy=strategy, micro_batch_size=3), fitted(Wide), MIXED)
 
 
+@pytest.mark.tensorflow
 def test_own_test_and_predict_steps(strategy):
     class Centered(models.Own):
         def predict_step(self, data):
@@ -171,6 +177,7 @@ def test_an_input_that_all_rows_share(size, strategy):
     assert_close(train(strategy, micro_batch_size=size), [*plain.get_weights(), plain(inputs)])
 
 
+@pytest.mark.tensorflow
 def test_lengths_that_vary_need_no_plan_each():
     traces = []
 
@@ -203,6 +210,7 @@ def test_steps_per_execution():
     assert_same_model(model, reference_of(models.ClippedByHand))
 
 
+@pytest.mark.tensorflow
 def test_a_gan_resumes_from_its_weights_file(tmp_path):
     def compiled():
         model = with_accumulation(models.Gan())
@@ -223,6 +231,7 @@ def test_a_gan_resumes_from_its_weights_file(tmp_path):
     assert_same_model(model, reference_of(models.Gan), logs=False)
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize("xla", [False, True])
 def test_every_loop_sees_the_same_masks_and_every_micro_batch_its_own(xla):
     class Twice(models.Own):
@@ -267,6 +276,7 @@ def refused(cls, message, error=ValueError, **options):
 
 
 @pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.tensorflow
 def test_an_own_step_that_cannot_be_traced(eager):
     class InNumpy(models.Own):
         def objective(self, x, y):
@@ -281,9 +291,10 @@ def test_an_own_step_that_holds_the_number_of_rows(rows):
     class Fixed(models.Own):
         def objective(self, x, y):
             count = x.shape[0] if isinstance(rows, str) else rows
-            return super().objective(x + tf.ones((count, 4)), y)  # Holds the rows.
+            return super().objective(x + tf.ones((count, 4)), y)
 
-    refused(Fixed, rf"(?s)line {line_of('Holds the rows.')}.*keras.ops.shape")
+    ours = fitted(Fixed, sizes=(8, 8), micro_batch_size=3)
+    assert_same_model(ours, fitted(Fixed, sizes=(8, 8)))
 
 
 def test_an_error_as_the_step_runs_points_at_the_users_line():
@@ -305,6 +316,7 @@ def test_a_mistake_in_the_step_is_raised_as_it_is():
     assert line_of("Mistaken.") in [entry.lineno + 1 for entry in caught.traceback]
 
 
+@pytest.mark.tensorflow
 def test_a_stateful_recurrent_layer_is_refused():
     body = [keras.Input((2, 2), batch_size=8), layers.GRU(2, stateful=True, name="memory")]
     model = with_accumulation(keras.Sequential(body))

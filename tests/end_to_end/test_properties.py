@@ -6,6 +6,7 @@ import tempfile
 
 import keras
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import (
@@ -51,6 +52,7 @@ def assert_is_reference(model):
 
 @seeded(max_examples=8)
 @given(cuts, cuts, st.integers(0, 11), st.sampled_from(["model.keras", "model.weights.h5"]))
+@pytest.mark.tensorflow
 def test_any_cut_with_any_save_point(first, second, save_point, name):
     model, batches = ours(samples_per_update=ROWS), [*cut(data(), first), *cut(data(), second)]
     for i, batch in enumerate(batches):
@@ -80,6 +82,7 @@ def test_any_micro_batch_size(size, batch_norm):
 
 @seeded(max_examples=8)
 @given(st.integers(1, ROWS + 2), st.booleans(), st.sampled_from(["pooled", "exact"]))
+@pytest.mark.tensorflow
 def test_any_micro_batch_size_on_the_plain_loop(size, whole_batch_loss, batch_norm):
     options = {"whole_batch_loss": whole_batch_loss, "batch_norm": batch_norm}
     model = ours(run_eagerly=True, micro_batch_size=size, **options)
@@ -90,6 +93,7 @@ def test_any_micro_batch_size_on_the_plain_loop(size, whole_batch_loss, batch_no
 
 @seeded(max_examples=40)
 @given(cuts, st.floats(-1e4, 1e4), st.floats(1e-2, 1e2))
+@pytest.mark.tensorflow
 def test_any_cut_pools_to_the_same_moments(sizes, mean, spread):
     x = rng().normal(mean, spread, (ROWS, 3))
     pooled = functools.reduce(moments.merge, [moments.of(part, [0]) for part in cut(x, sizes)])

@@ -35,9 +35,23 @@ def test_the_peaks_are_those_of_the_activations():
 
 
 def test_the_table_leaves_out_what_is_small():
-    model = deep(layers.Lambda(lambda h: h * ops.sort(h[:, :1], axis=0)), micro_batch_size=ROWS)
+    model = deep(
+        layers.Lambda(lambda h: h * ops.sort(h[:, :1], axis=0)), micro_batch_size=ROWS // 2
+    )
     plan = explain(model, *regression(ROWS))
     assert plan.whole and "whole" not in str(plan)
+
+
+def scores(y, h):
+    return ops.logsumexp(ops.matmul(h, ops.transpose(h)), 1)
+
+
+def test_a_gradient_at_the_peak_is_named_by_the_line_of_its_op():
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(WIDTH)])
+    model.compile("sgd", scores)
+    plan = explain(accumulate(model, micro_batch_size=8), *regression(ROWS))
+    lines = {tensor.line for tensor in plan._report.memory.largest if tensor.layer is None}
+    assert lines == {scores.__code__.co_firstlineno + 1}
 
 
 def test_a_trusted_call_is_named_by_its_layer():

@@ -4,10 +4,10 @@ import keras
 import models
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers, ops
 from models import Graphs, graphs
 from reference import (
+    BACKEND,
     assert_same,
     batch_norm_first,
     cut,
@@ -17,15 +17,18 @@ from reference import (
     scope,
     state_of,
     tagger,
+    tf,
     tokens,
     values,
     with_statistics,
 )
 
 from keras_accum import AccumulatingOptimizer, AccumulationMixin, verify, with_accumulation
-from keras_accum.backend.tensorflow.classify import rule_table
 
-ACROSS, SPLIT = {"accumulation_steps": 4}, {"micro_batch_size": 4}
+HELD, SPLIT = {"accumulation_steps": 4}, {"micro_batch_size": 4}
+ACROSS = {**HELD, "hold_batches": False}
+# Only TensorFlow streams BatchNormalization and masks.
+STREAMED_OR_HELD = ACROSS if BACKEND == "tensorflow" else HELD
 CROSSENTROPY = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)
 
 
@@ -40,6 +43,11 @@ def assert_blames(report, *causes):
     assert len(report.causes) == len(causes), report
     for found, words in zip(report.causes, causes, strict=True):
         assert words in found and found in str(report)
+
+
+def diagnosed(words):
+    """Only TensorFlow analyses a streamed step. JAX says that it is streamed."""
+    return words if BACKEND == "tensorflow" else "is streamed"
 
 
 def with_dropout():
@@ -63,7 +71,7 @@ def test_rounding_is_no_false_alarm(policy):
 def test_all_state_stays_as_it_was(strategy):
     with scope(strategy):
         model = keras.Sequential([keras.Input((4,)), layers.Dropout(0.5), with_statistics()])
-        model = compiled(model, metrics=["mae"], **ACROSS)
+        model = compiled(model, metrics=["mae"], **STREAMED_OR_HELD)
     model.train_on_batch(*regression(8))
     variables = [*model.variables, *model.metrics_variables, *model.optimizer.variables]
     before = values(variables)
@@ -74,7 +82,7 @@ def test_all_state_stays_as_it_was(strategy):
 
 
 def test_batch_normalization():
-    report = verify(compiled(batch_norm_first(name="norm"), **ACROSS), *regression())
+    report = verify(compiled(batch_norm_first(name="norm"), **STREAMED_OR_HELD), *regression())
     assert_blames(report, "BatchNormalization in training mode ('norm')")
     assert report.gradient_error > 0.01 and report.statistics_error < 1e-4
     assert verify(compiled(batch_norm_first(), **SPLIT, batch_norm="exact"), *regression())
@@ -94,7 +102,7 @@ def test_outputs_with_different_masks():
     model = keras.Model(inputs, [tagger(False)(inputs) for _ in range(2)])
     data, loss = (ids, [labels, labels[::-1]]), [CROSSENTROPY] * 2
     for _ in range(3):  # Eager masks are freed, and their addresses used again.
-        assert_blames(verify(compiled(model, loss, **ACROSS), *data), "different masks")
+        assert_blames(verify(compiled(model, loss, **ACROSS), *data), diagnosed("different masks"))
     assert verify(compiled(model, loss, **SPLIT), *data)
 
 
@@ -115,19 +123,22 @@ class Center(layers.Layer):
 
 def test_a_layer_that_mixes_rows():
     model = keras.Sequential([mlp(), Center(name="center"), layers.Dense(2)])
-    assert_blames(verify(compiled(model, **ACROSS), *regression()), "mixes rows ('center')")
+    assert_blames(
+        verify(compiled(model, **ACROSS), *regression()), diagnosed("mixes rows ('center')")
+    )
 
 
 def test_a_wrapper_that_needs_the_mixin():
     model = tagger(False)
     model.compile(AccumulatingOptimizer("adam", 3), CROSSENTROPY)
-    assert_blames(verify(model, *tokens()), "needs the mixin")
+    assert_blames(verify(model, *tokens()), diagnosed("needs the mixin"))
     assert verify(with_accumulation(model), *tokens())
     model = mlp()
     model.compile(AccumulatingOptimizer("adam", 3), "mse")
     assert verify(model, *regression())
 
 
+@pytest.mark.tensorflow
 def test_several_causes_at_once():
     x, y = regression()
     model = keras.Sequential([batch_norm_first(), layers.Activation("sigmoid")])
@@ -147,8 +158,12 @@ def test_what_cannot_be_verified():
 
 
 class AlwaysNoisy(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.seed = keras.random.SeedGenerator(0)
+
     def call(self, x):
-        return x + 3 * keras.random.normal(ops.shape(x))
+        return x + 3 * keras.random.normal(ops.shape(x), seed=self.seed)
 
     def compute_output_shape(self, shape):
         return shape
@@ -178,11 +193,15 @@ def test_any_step(cls, cause):
     before = state_of(model)
     assert verify(model, *data)
     assert_same(state_of(model), before)
+    assert verify(own(cls, **HELD), *data)
     report = verify(own(cls, **ACROSS), *data)
-    assert not report and cause in str(report)
+    assert not report and diagnosed(cause) in str(report)
 
 
+@pytest.mark.tensorflow
 def test_it_checks_the_plan_itself(monkeypatch):
+    from keras_accum.backend.tensorflow.classify import rule_table
+
     monkeypatch.setitem(rule_table.RULES, "Cumsum", rule_table.RULES["Tanh"])
     cumulative = layers.Lambda(lambda x: tf.cumsum(x), lambda shape: shape)
     assert not verify(compiled(keras.Sequential([mlp(), cumulative]), **SPLIT), *regression())
@@ -191,8 +210,8 @@ def test_it_checks_the_plan_itself(monkeypatch):
 @pytest.mark.parametrize("wrap", [list, lambda parts: dataset(tokens(), (5, 1, 4, 11))])
 def test_ready_made_micro_batches(wrap):
     parts = wrap(cut(tokens(), (5, 1, 4, 11)))
-    assert verify(compiled(tagger(False), CROSSENTROPY, **ACROSS), parts)
-    assert_blames(verify(own(models.MaskedMean, **ACROSS), parts), "count_samples")
+    assert verify(compiled(tagger(False), CROSSENTROPY, **STREAMED_OR_HELD), parts)
+    assert_blames(verify(own(models.MaskedMean, **ACROSS), parts), diagnosed("count_samples"))
 
 
 def test_a_batch_of_graphs_cannot_be_cut():
@@ -232,6 +251,6 @@ def test_state_that_differs_beside_a_gradient_that_does_not():
     model = Counting([keras.layers.Dense(2)])
     model.calls = model.add_weight((), "zeros", trainable=False)
     model = with_accumulation(model)
-    model.compile("sgd", "mse", accumulation_steps=2)
+    model.compile("sgd", "mse", accumulation_steps=2, hold_batches=False)
     report = verify(model, *regression())
     assert report.gradient_error <= report.tolerance < report.state_error

@@ -78,6 +78,7 @@ def test_many_kinds_of_layer(mode, strategy):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.slow_on_two
+@pytest.mark.tensorflow
 def test_masked_positions_do_not_count(mode, strategy):
     x = normal(6, 1)
     x[np.arange(6) >= rng(1).integers(1, 6, (ROWS, 1))] = 0
@@ -116,6 +117,7 @@ class Rematerialized(Lazy):
         return keras.remat(lambda x: self.norm(x, training=training))(x)
 
 
+@pytest.mark.tensorflow
 def test_rematerialisation_counts_once():
     model, x = with_accumulation(Rematerialized()), normal(4)
     model(x)
@@ -134,6 +136,7 @@ def test_two_clusters_pool_to_the_variance_between_them():
     assert_close(values(statistics(model)), [[0], [26]])
 
 
+@pytest.mark.tensorflow
 def test_merging_keeps_its_precision_at_a_large_mean():
     x = rng().normal(1e8, 0.1, (100, 2))
     parts = [moments.of(part, [0]) for part in np.split(x, [1, 1, 30, 31])]
@@ -141,9 +144,10 @@ def test_merging_keeps_its_precision_at_a_large_mean():
 
 
 @pytest.mark.skipif(not hasattr(Norm(), "renorm"), reason="needs a newer Keras")
-def test_renorm_is_refused():
+def test_renorm_is_refused_in_a_streamed_window():
+    model = with_accumulation(batch_norm_first(renorm=True))
     with pytest.raises(ValueError, match="renorm=True"):
-        with_accumulation(batch_norm_first(renorm=True)).compile("sgd", accumulation_steps=2)
+        model.compile("sgd", accumulation_steps=2, hold_batches=False)
 
 
 class OwnUpdate(Norm):
@@ -164,6 +168,7 @@ class InCond(layers.Layer):
         return ops.cond(ops.sum(self.norm.gamma) > 0, lambda: self.norm(x), lambda: x)
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize(("layer", "cause"), [(OwnUpdate, "super"), (InCond, "inside a `cond`")])
 def test_statistics_out_of_reach_are_refused_and_layers_left_as_they_were(layer, cause):
     model = with_accumulation(keras.Sequential([keras.Input((4,)), layer(), layers.Dense(2)]))

@@ -164,7 +164,7 @@ CONTROL_FLOW = lines(r"""
     tf.cond(w() > 0, lambda: tf.tanh(x @ w(4, 4)), lambda: x)
     tf.cond(w() < 0, lambda: tf.tanh(x @ w(4, 4)), lambda: y - tf.reduce_mean(x, 0))
     tf.cond(tf.reduce_mean(x) > 0.1, lambda: tf.reduce_sum(x * w(4)), lambda: tf.reduce_max(y))
-    tf.cond(rows > 2, lambda: x * w(4), lambda: -x)
+    tf.cond(tf.greater(rows, 2), lambda: x * w(4), lambda: -x)
     tf.cond(w() < 0, lambda: tf.sin(x @ w(4, 4)), lambda: tf.cos(tf.exp(y * w(4)) + x))
     tf.switch_case(tf.cast(w() + 1, 'int32'), [lambda: tf.sin(x * x), lambda: tf.cos(y * w(4))])
     tf.cond(w() > 0, lambda: tf.cond(w() > 9, lambda: x, lambda: x * y * w(4)), lambda: y)

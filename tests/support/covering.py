@@ -4,8 +4,11 @@
 `each_value`. With `make test-slow`, each pair of values has run.
 """
 
+import collections
 import itertools
 import zlib
+
+import pytest
 
 
 def _values(item):
@@ -41,3 +44,21 @@ def sample(items):
     if not items or items[0].get_closest_marker("each_value"):
         return cover(items, 1)
     return [items[zlib.crc32(items[0].originalname.encode()) % len(items)]]
+
+
+def share(items, turn, parts):
+    """At least one case of each test. Any `parts` turns in a row run all cases."""
+    by_test = collections.defaultdict(list)
+    for item in items:
+        by_test[item.function].append(item)
+    kept = {item for own in by_test.values() for item in own[turn % min(parts, len(own)) :: parts]}
+    return [item for item in items if item in kept]
+
+
+def in_groups(items, size, quick=1):
+    """One plan for each group is far quicker than one for each. Every `quick`-th is not slow."""
+    starts = range(0, len(items), size)
+    return [
+        pytest.param(items[i : i + size], id=str(i), marks=[pytest.mark.slow] if n % quick else [])
+        for n, i in enumerate(starts)
+    ]

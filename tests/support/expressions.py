@@ -3,6 +3,7 @@
 import functools
 import re
 
+import arrays
 import keras
 import numpy as np
 import tensorflow as tf
@@ -13,60 +14,29 @@ from keras_accum.backend.tensorflow.runtime import distribute
 
 
 def inputs(rows=7):
-    random = rng(rows)
-
-    def uniform(*shape):
-        return random.uniform(0.1, 0.9, (rows, *shape)).astype("float32")
-
-    def whole_numbers(stop, *shape):
-        return random.integers(0, stop, (rows, *shape)).astype("int32")
-
-    square, lengths = uniform(3, 3), whole_numbers(4) + 1
-    corners = np.sort(uniform(5, 2, 2), axis=2).reshape(rows, 5, 4)
-    words = np.array(["a", "bb", "c d", "Ee"])[whole_numbers(4, 4)]
-    return {
-        "x": uniform(4),
-        "y": uniform(4),
-        "v": uniform(),
-        "n": whole_numbers(4, 4),
-        "k": whole_numbers(3, 4) + 1,
-        "label": whole_numbers(4),
-        "length": lengths,
-        "b": uniform(4) > 0.5,
-        "keep": (np.arange(rows) % 7 < 2) | (np.arange(rows) % 7 == 6),
-        "c": (uniform(2, 2, 4) + 1j * uniform(2, 2, 4)).astype("complex64"),
-        "seq": uniform(6, 4),
-        "wave": uniform(32),
-        "image": uniform(6, 6, 3),
-        "volume": uniform(4, 4, 4, 2),
-        "m": (square @ square.transpose(0, 2, 1) + np.diag([1, 2, 4])).astype("float32"),
-        "boxes": corners,
+    random, usual = rng(rows + 1), arrays.usual(rows)
+    words = np.array(["a", "bb", "c d", "Ee"])[random.integers(0, 4, (rows, 4))]
+    floats = random.uniform(0.1, 0.9, (rows, 4)).astype("float32")
+    return usual | {
         "words": tf.constant(words),
-        "ragged": tf.RaggedTensor.from_tensor(uniform(4), lengths),
-        "ids": tf.RaggedTensor.from_tensor(whole_numbers(4, 4), lengths),
-        "sparse": tf.sparse.from_dense(uniform(4) * (uniform(4) > 0.5)),
-        "shared": uniform(4)[:1],
-        "signed": whole_numbers(4),
+        "ragged": tf.RaggedTensor.from_tensor(floats, usual["length"]),
+        "ids": tf.RaggedTensor.from_tensor(usual["n"][::-1], usual["length"]),
+        "sparse": tf.sparse.from_dense(floats * usual["b"]),
     }
 
 
 def awkward_inputs(rows=7):
-    """Ties, zeros, empty rows, a selection that is nearly empty, and negative or huge integers."""
-    random, usual = rng(rows), inputs(rows)
-    lengths = random.integers(0, 3, rows).astype("int32") * (np.arange(rows) % 3 > 0)
-    return usual | {
-        "x": np.round(2 * usual["x"] - 0.5) / 2,
-        "y": np.repeat(usual["y"][:1], rows, 0),
-        "v": np.round(usual["v"]),
-        "length": lengths.astype("int32"),
-        "label": np.zeros(rows, "int32"),
-        "b": usual["b"] & (lengths > 0)[:, None],
-        "keep": np.arange(rows) == 5,
-        "signed": random.choice([-2, -1, 0, 1, 2**31 - 1], rows).astype("int32"),
-        "ragged": tf.RaggedTensor.from_tensor(usual["x"], lengths),
-        "ids": tf.RaggedTensor.from_tensor(usual["n"], lengths),
-        "sparse": tf.sparse.from_dense(usual["x"] * (lengths > 0)[:, None]),
-    }
+    usual, awkward = inputs(rows), arrays.awkward(rows)
+    lengths = awkward["length"]
+    return (
+        usual
+        | awkward
+        | {
+            "ragged": tf.RaggedTensor.from_tensor(usual["x"], lengths),
+            "ids": tf.RaggedTensor.from_tensor(usual["n"], lengths),
+            "sparse": tf.sparse.from_dense(usual["x"] * (lengths > 0)[:, None]),
+        }
+    )
 
 
 @functools.cache
@@ -85,7 +55,7 @@ def plan_of(cases, gradients=True, helpers=None, **options):
 
     def evaluate(case, *tensors):
         given = dict(zip(names, tensors, strict=True))
-        rows = tf.shape(tensors[0])[0] if isinstance(tensors[0], tf.Tensor) else None
+        rows = keras.ops.shape(tensors[0])[0] if isinstance(tensors[0], tf.Tensor) else None
         return eval(case, {**known, **given, "rows": rows})
 
     def function(*tensors):
@@ -100,7 +70,7 @@ def plan_of(cases, gradients=True, helpers=None, **options):
         made = make(rows)
         return [made[name] for name in names]
 
-    return Planned(function, data(), **options), data
+    return Planned(function, data(options.get("rows", 7)), **options), data
 
 
 def check_awkward(planned, data):

@@ -2,9 +2,9 @@
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import layers, ops
-from reference import ROWS, regression, rng, sgd, tokens
+from portable import differentiate, stateful
+from reference import BACKEND, ROWS, needs_tensorflow, regression, rng, sgd, tf, tokens
 
 
 def net(inputs, outputs, *more):
@@ -39,16 +39,15 @@ class Own(keras.Model):
         return mse(y, self(x, training=True))
 
     def gradients(self, data):
-        with tf.GradientTape() as tape:
-            loss = self.objective(*data[:2])
-            scaled = self.optimizer.scale_loss(loss)
-        return loss, tape.gradient(scaled, self.trainable_weights)
+        return differentiate(self, lambda: self.objective(*data[:2]))
 
+    @stateful
     def train_step(self, data):
         loss, gradients = self.gradients(data)
         self.optimizer.apply_gradients(zip(gradients, self.trainable_weights, strict=True))
         return self.logs(loss)
 
+    @stateful
     def test_step(self, data):
         return self.logs(mse(data[1], self(data[0])) / ops.std(data[1]))
 
@@ -72,6 +71,7 @@ class Vae(Own):
 
 class Gan(keras.Model):
     def __init__(self):
+        needs_tensorflow()  # On JAX, Keras has no place for a second optimizer's state.
         super().__init__()
         self.generator, self.critic = net(3, 4), net(4, 1, layers.Dropout(0.2, seed=2))
         self.seed = keras.random.SeedGenerator(1)
@@ -109,6 +109,7 @@ class Gan(keras.Model):
         optimizer.apply(tape.gradient(value, part.trainable_weights), part.trainable_weights)
         tracker.update_state(value)
 
+    @stateful
     def train_step(self, real):
         rows, (first, second) = ops.shape(real)[0], self.trackers
         self.learn(self.critic_optimizer, self.critic, first, self.critic_loss, real, rows)
@@ -128,6 +129,7 @@ class WassersteinGan(Gan):
         slopes = tf.sqrt(tf.reduce_sum(tf.square(tape.gradient(score, between)), axis=1))
         return ops.mean(self.critic(fake)) - ops.mean(self.critic(real)) + mse(slopes, 1.0)
 
+    @stateful
     def train_step(self, real):
         arguments = self.critic_loss, real, tf.shape(real)[0]
         self.learn(self.critic_optimizer, self.critic, self.trackers[0], *arguments)
@@ -162,6 +164,7 @@ class SimClr(Own):
         self.noise, self.probe = layers.GaussianNoise(0.3, seed=1), net(2, 2)
         self.probe_optimizer = sgd()
 
+    @stateful
     def train_step(self, data):
         x, y = data[:2]
         with tf.GradientTape() as tape:
@@ -188,6 +191,7 @@ class Diffusion(Own):
         level = ops.take(np.linspace(0.1, 0.9, 10, dtype="float32"), time)[:, None]
         return mse(noise, self.net(ops.concatenate([y * (1 - level) + noise * level, x[:, :2]], 1)))
 
+    @stateful
     def train_step(self, data):
         logs = super().train_step(data)
         for weight, average in zip(self.net.weights, self.average.weights, strict=True):
@@ -301,7 +305,7 @@ class LabelledOnly(Own):
 class SkipsOutliers(Own):
     """Python's own control flow, by way of AutoGraph."""
 
-    @tf.function
+    @(tf.function if BACKEND == "tensorflow" else lambda _: stateful(lambda *_: tf.function))
     def train_step(self, data):
         loss, gradients = self.gradients(data)
         if loss > 100:
@@ -513,3 +517,18 @@ def graphs(count=10):
         return {"atoms": atoms, "edges": edges, "graph": graph}, atoms[:size, :1]
 
     return [one(seed) for seed in range(count)]
+
+
+class AtMost(layers.Layer):
+    """It cannot be traced for more rows than these, so a stock step with it has no plan."""
+
+    def __init__(self, rows):
+        super().__init__()
+        self.rows = rows
+
+    def call(self, x):
+        assert int(x.shape[0]) <= self.rows
+        return x
+
+    def compute_output_shape(self, shape):
+        return shape

@@ -3,18 +3,18 @@
 import inspect
 
 import keras
-import tensorflow as tf
+from reference import BACKEND, tf
 
-SPACES = {
-    "ops": keras.ops,
-    "ops.image": keras.ops.image,
-    "tf.nn": tf.nn,
-    "tf.math": tf.math,
-    "tf.math.special": tf.math.special,
-    "tf.linalg": tf.linalg,
-    "tf.image": tf.image,
-    "tf.signal": tf.signal,
-}
+SPACES = {"ops": keras.ops, "ops.image": keras.ops.image}
+if BACKEND == "tensorflow":
+    SPACES |= {
+        "tf.nn": tf.nn,
+        "tf.math": tf.math,
+        "tf.math.special": tf.math.special,
+        "tf.linalg": tf.linalg,
+        "tf.image": tf.image,
+        "tf.signal": tf.signal,
+    }
 
 # From arguments to the functions that take them. The rest take `x` or `x, y`, and any `axis=1`.
 ARGUMENTS = {
@@ -42,8 +42,8 @@ ARGUMENTS = {
         "x, 2": "top_k",
         "x[:, :2]": "view_as_complex",
         "c": "view_as_real",
-        "image, 2": """adaptive_average_pool adaptive_max_pool average_pool max_pool
-            space_to_depth""",
+        "image, 2": "adaptive_average_pool adaptive_max_pool space_to_depth",
+        "image, 2, 2": "average_pool max_pool",
         "x, w(4), w(4), 1": "batch_normalization",
         "image, w(2, 2, 3, 2)": "conv depthwise_conv",
         "image, w(2, 2, 2, 3)": "conv_transpose",
@@ -239,7 +239,7 @@ UNBATCHED = {
         random_jpeg_quality stateless_random_jpeg_quality sample_distorted_bounding_box
         stateless_sample_distorted_bounding_box""",
 }
-# They cannot be traced unless the number of rows is known, so their steps have no plan.
+# They cannot be traced unless the number of rows is known, so they are planned at fixed rows.
 NEED_THE_ROWS = {
     "ops": "gcd isin lcm unfold",
     "ops.image": "elastic_transform",

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import tensorflow as tf
-from reference import scope
+from reference import assert_array_alike, scope
 
 from keras_accum.backend.tensorflow.classify.builder import Target
 from keras_accum.backend.tensorflow.classify.classifier import classify
@@ -18,19 +18,22 @@ from keras_accum.plan import assumptions
 class Planned:
     """`function` with its plan. `layers` are those that it calls, so that blocks are found."""
 
-    def __init__(self, function, inputs, strategy=None, layers=(), xla=False, signature=None):
-        self.strategy = strategy
+    def __init__(
+        self, function, inputs, strategy=None, layers=(), xla=False, signature=None, **target
+    ):
+        self.strategy, self._target = strategy, target
         with scope(strategy):
             model = keras.Model()
             model.held = list(layers)
             model.compile(jit_compile=xla)
 
             def step(data):
-                with blocks.marking(model, lambda _: blocks.Normalizing.EXACT):
+                with blocks.marking(model, lambda _: blocks.Normalizing.EXACT, rows):
                     return function(*data)
 
             signature = signature or Signature.of([tensors(inputs)])
-            self.traced = tracing.trace(model, step, signature)
+            rows = target.get("rows") if target.get("has_fixed_rows") else None
+            self.traced = tracing.trace(model, step, signature.at([rows]) if rows else signature)
         self._xla, self._signature = tracing.uses_xla(model), signature
         # The assumptions that inputs have broken.
         self.broken = set()
@@ -42,7 +45,9 @@ class Planned:
         with scope(self.strategy):
             self.program = scheduler.make_program(
                 classify(
-                    self.traced, self._signature, Target(replicas, self._xla, refused=self.broken)
+                    self.traced,
+                    self._signature,
+                    Target(replicas, self._xla, refused=self.broken, **self._target),
                 )
             )
             self._run = tf.function(
@@ -121,13 +126,7 @@ def assert_alike(ours, expected, tolerance):
     paths = tf.__internal__.nest.yield_flat_paths(expected, expand_composites=True)
     flat = (tf.nest.flatten(own, expand_composites=True) for own in (ours, expected))
     for path, a, b in zip(paths, *flat, strict=True):
-        a, b = np.asarray(a), np.asarray(b)
-        assert (a.shape, a.dtype) == (b.shape, b.dtype), path
-        if a.dtype.kind in "fc":
-            scale = np.max(np.abs(b), initial=1e-2, where=np.isfinite(b))
-            np.testing.assert_allclose(a, b, 0, tolerance * scale, err_msg=str(path))
-        else:
-            np.testing.assert_array_equal(a, b, err_msg=str(path))
+        assert_array_alike(a, b, tolerance, path)
 
 
 def differentiated(function):

@@ -1,6 +1,7 @@
 """The reference: stock Keras on one device, with each window as one batch."""
 
 import contextlib
+import importlib
 import itertools
 import os
 import pathlib
@@ -9,10 +10,29 @@ import sys
 
 import keras
 import numpy as np
-import tensorflow as tf
+import pytest
 from keras import layers
 
 import keras_accum
+
+BACKEND = keras.backend.backend()
+
+
+def needs_tensorflow():
+    if BACKEND != "tensorflow":
+        pytest.skip("It needs TensorFlow.")
+
+
+class _Absent:
+    """Stands for TensorFlow on the other backends, and skips a test that uses it."""
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        needs_tensorflow()
+
+
+tf = importlib.import_module("tensorflow") if BACKEND == "tensorflow" else _Absent()
 
 TESTS = pathlib.Path(__file__).parents[1]
 OLDEST_KERAS = keras.__version__.startswith("3.10.")
@@ -30,7 +50,9 @@ def scope(strategy):
 
 def start_python(*arguments, cwd=None, **environment):
     """A fresh process, which can import the tests' modules."""
-    path = os.pathsep.join([str(TESTS / "support"), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join(
+        [str(TESTS / "support"), str(TESTS.parent), os.environ.get("PYTHONPATH", "")]
+    )
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": path, **environment},
@@ -110,7 +132,8 @@ def tagger(mask_zero=True, **kwargs):
 
 
 def take(data, start, stop):
-    return tf.nest.map_structure(lambda a: None if a is None else a[start:stop], data)
+    nest = tf.nest if BACKEND == "tensorflow" else keras.tree
+    return nest.map_structure(lambda a: None if a is None else a[start:stop], data)
 
 
 def cut(data, sizes):
@@ -118,8 +141,30 @@ def cut(data, sizes):
     return [take(data, start, stop) for start, stop in edges]
 
 
+class Batches(keras.utils.PyDataset):
+    def __init__(self, batches):
+        super().__init__()
+        self.batches = batches
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __getitem__(self, i):
+        return self.batches[i]
+
+    def take(self, count):
+        return Batches(self.batches[:count])
+
+    def skip(self, count):
+        return Batches(self.batches[count:])
+
+
 def dataset(data, sizes):
-    """Batches of these sizes."""
+    """Batches of these sizes. With one number for all, their shape says so."""
+    if BACKEND != "tensorflow":
+        return Batches(cut(data, sizes))
+    if isinstance(sizes, int):
+        return tf.data.Dataset.from_tensor_slices(data).batch(sizes, drop_remainder=True)
     edges = np.cumsum([0, *sizes])
     tensors = tf.nest.map_structure(
         lambda a: tf.constant(a) if isinstance(a, np.ndarray) else a, data
@@ -149,7 +194,8 @@ def dense_gradients(optimizer):
             [g if g is None else tf.convert_to_tensor(g) for g in grads], trainable_variables
         )
 
-    optimizer.apply = densified
+    if BACKEND == "tensorflow":
+        optimizer.apply = densified
     return optimizer
 
 
@@ -161,8 +207,9 @@ def train_reference(make, data, windows=WINDOWS, optimizer=None, fit=None, **com
         model(take(data, 0, 1)[0])
     start = model.get_weights()
     optimizer = (optimizer or sgd)()
-    # Eagerly, because the reference has few steps and tracing takes longer than they do.
-    model.compile(dense_gradients(optimizer), **{"run_eagerly": True, **fresh(compile_args)})
+    # The reference has few steps, and TensorFlow takes longer to trace them than to run them.
+    eagerly = {"run_eagerly": BACKEND != "jax"}
+    model.compile(dense_gradients(optimizer), **eagerly | fresh(compile_args))
     model.fit(dataset(data, map(sum, windows)), verbose=0, shuffle=False, **(fit or {}))
     vars(model)["start"] = start
     return model
@@ -176,7 +223,7 @@ def fresh(compile_args):
 def train_ours(
     make, data, mode, windows=WINDOWS, optimizer=None, strategy=None, fit=None, **compile_args
 ):
-    """`mode` is "wrapper", "across", "split", or the options of a split mode."""
+    """`mode` is "wrapper", "across", "streamed", "split", or the options of a split mode."""
     sizes, steps = flat(windows), len(windows[0])
     with scope(strategy):
         keras.utils.set_random_seed(0)
@@ -186,7 +233,9 @@ def train_ours(
             optimizer, options = keras_accum.AccumulatingOptimizer(optimizer, steps), {}
         else:
             model, options = keras_accum.with_accumulation(model), {"accumulation_steps": steps}
-        if mode not in ("wrapper", "across"):
+        if mode == "streamed":
+            options["hold_batches"] = False
+        elif mode not in ("wrapper", "across"):
             sizes = list(map(sum, windows))
             options = {"micro_batch_size": 4, **({} if mode == "split" else mode)}
         model.compile(optimizer, **options, **fresh(compile_args))
@@ -227,7 +276,7 @@ def assert_matches(ours, reference, tolerance=FLOAT32, logs=True):
 
 
 def assert_replicas_agree(variables):
-    for variable in variables:
+    for variable in variables if BACKEND == "tensorflow" else ():
         first, *others = getattr(variable.value, "values", [variable.value])
         for other in others:
             np.testing.assert_array_equal(first.numpy(), other.numpy(), err_msg=variable.path)
@@ -253,6 +302,17 @@ def assert_close(first, second, tolerance=1e-5):
         )
 
 
+def assert_array_alike(ours, expected, tolerance, path):
+    """Of one shape and type. Floats are compared relative to the largest entry."""
+    a, b = np.asarray(ours), np.asarray(expected)
+    assert (a.shape, a.dtype) == (b.shape, b.dtype), path
+    if a.dtype.kind in "fc":
+        scale = np.max(np.abs(b), initial=1e-2, where=np.isfinite(b))
+        np.testing.assert_allclose(a, b, 0, tolerance * scale, err_msg=str(path))
+    else:
+        np.testing.assert_array_equal(a, b, err_msg=str(path))
+
+
 def values(variables):
     return [variable.numpy() for variable in variables]
 
@@ -268,7 +328,7 @@ def fitted(cls, *parts, sizes=(10, 11), strategy=None, arguments=None, data=None
         start, xla = state_of(model), options.pop("jit_compile", False)
         model = keras_accum.with_accumulation(model) if options else model
         model.compile(**(arguments or cls.arguments)(), **options)
-        model.jit_compile = xla
+        model.jit_compile = xla or BACKEND == "jax"
     model.fit(dataset(data, sizes), verbose=0, shuffle=False)
     vars(model)["start"] = start
     return model
@@ -276,7 +336,8 @@ def fitted(cls, *parts, sizes=(10, 11), strategy=None, arguments=None, data=None
 
 def state_of(model):
     """Its weights, and the TensorFlow variables that it holds."""
-    held = [value for value in vars(model).values() if isinstance(value, tf.Variable)]
+    kind = tf.Variable if BACKEND == "tensorflow" else ()
+    held = [value for value in vars(model).values() if isinstance(value, kind)]
     return values([*model.weights, *held])
 
 

@@ -9,8 +9,18 @@ import sys
 
 import keras
 import numpy as np
-import tensorflow as tf
-from reference import beside, dataset, mlp, parts, regression, values, with_statistics
+from reference import (
+    BACKEND,
+    beside,
+    dataset,
+    mlp,
+    needs_tensorflow,
+    parts,
+    regression,
+    tf,
+    values,
+    with_statistics,
+)
 
 import keras_accum
 
@@ -98,7 +108,14 @@ SECOND = {
 }
 
 
+def needs_its_backend(kind):
+    """Only TensorFlow pools moments in a window that is streamed, and so can be saved."""
+    if kind not in ("wrapper", "norm", "marked", "auto", *SPLIT):
+        needs_tensorflow()
+
+
 def make(kind, inner=keras.optimizers.Nadam):
+    needs_its_backend(kind)
     make_model, options = SECOND.get(kind) or (KINDS[kind], SPLIT.get(kind))
     model = make_model()
     # The scale doubles with each update, so a lost one shows.
@@ -116,7 +133,9 @@ def batches():
 
 
 def state(model):
-    return values([*model.weights, *model.optimizer.variables])
+    # JAX has these two among the optimizer's variables, and no file has them.
+    own = [v for v in model.optimizer.variables if v.name not in ("updated", "gradient_norm")]
+    return values([*model.weights, *own])
 
 
 def run_and_save(model, folder):
@@ -124,9 +143,11 @@ def run_and_save(model, folder):
 
     def save(batch, logs):
         if batch + 1 == SAVED_AFTER:
+            model = callback.model  # On JAX this puts the state back into the variables.
             model.save(folder / FORMS[0])
             model.save_weights(folder / FORMS[1])
-            tf.train.Checkpoint(model=model).write(folder / FORMS[2])
+            if BACKEND == "tensorflow":
+                tf.train.Checkpoint(model=model).write(folder / FORMS[2])
             (folder / PICKLE).write_bytes(pickle.dumps(model))
 
     folder.mkdir(exist_ok=True)
@@ -138,6 +159,7 @@ def run_and_save(model, folder):
 
 
 def load(kind, path):
+    needs_its_backend(kind)
     if path.suffix == ".keras":
         return keras.saving.load_model(path)
     if path.name == PICKLE:

@@ -127,3 +127,10 @@ def loss_cases():
 def metric_cases():
     usual = " | ops.cast(b, 'float32'), x"
     return list(_specifications(keras.metrics, keras.Metric, METRICS, usual, "Metric"))
+
+
+def made(module, group, more=""):
+    """The objects by name, and a call of each."""
+    known = {"layers": keras.layers, "ops": keras.ops, "module": module}
+    objects = {name: eval(f"module.{name}({arguments})", known) for name, arguments, _ in group}
+    return objects, {name: f"{name}({call}{more})" for name, _, call in group}

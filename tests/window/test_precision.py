@@ -3,8 +3,7 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from keras import layers, optimizers
+from keras import layers, ops, optimizers
 from reference import (
     FLOAT32,
     FLOAT64,
@@ -21,6 +20,7 @@ from reference import (
     regression,
     scope,
     take,
+    tf,
     train_ours,
     train_reference,
     values,
@@ -37,6 +37,7 @@ def windows_for(mode):
 
 
 @pytest.mark.parametrize("mode", ALL_MODES)
+@pytest.mark.tensorflow
 def test_float64(mode, strategy, float64):
     check(mlp, regression(), mode, strategy, FLOAT64, loss="mse", **windows_for(mode))
 
@@ -87,7 +88,7 @@ def test_bfloat16_variables(mode):
 
 
 def test_a_thousand_bfloat16_gradients_average_to_themselves():
-    variable, gradient = keras.Variable([0.0], dtype="bfloat16"), tf.constant([0.3], "bfloat16")
+    variable, gradient = keras.Variable([0.0], dtype="bfloat16"), ops.array([0.3], "bfloat16")
     optimizer = AccumulatingOptimizer(optimizers.SGD(1.0), 1000)
     step = tf.function(lambda: optimizer.apply([gradient], [variable]))
     for _ in range(1000):
@@ -98,11 +99,11 @@ def test_a_thousand_bfloat16_gradients_average_to_themselves():
 def test_only_what_was_scaled_is_unscaled():
     keras.config.set_dtype_policy("mixed_float16")
     variable, optimizer = keras.Variable([0.0]), AccumulatingOptimizer(optimizers.SGD(1.0), 3)
-    optimizer.apply([tf.constant([3.0])], [variable])
-    scaled = optimizer.scale_loss(tf.constant([6.0]))
-    assert scaled.numpy() == 6 * 2**15
+    optimizer.apply([ops.array([3.0])], [variable])
+    scaled = optimizer.scale_loss(ops.array([6.0]))
+    assert float(scaled[0]) == 6 * 2**15
     optimizer.apply([scaled], [variable])
-    optimizer.apply([tf.constant([9.0])], [variable])
+    optimizer.apply([ops.array([9.0])], [variable])
     assert variable.numpy() == -6
 
 
@@ -169,10 +170,11 @@ def test_many_skipped_windows_warn_once(jit_compile):
     model.compile(optimizer, "mse", jit_compile=jit_compile)
     with pytest.warns(UserWarning, match="windows were skipped") as seen:
         model.fit(x, y * np.nan, batch_size=1, verbose=0)
-    assert len(seen) == 1
+    assert sum(warning.category is UserWarning for warning in seen) == 1
 
 
 @pytest.mark.parametrize("options", [None, {}, {"micro_batch_size": 1}])
+@pytest.mark.tensorflow
 def test_under_xla_that_warning_comes_while_fit_runs(options):
     x, y = regression(60)
     model, steps = mlp() if options is None else with_accumulation(mlp()), []

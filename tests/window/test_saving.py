@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import pytest
 import resumable
-import tensorflow as tf
+from keras import ops
 from reference import (
     TESTS,
     assert_close,
@@ -21,6 +21,7 @@ from reference import (
     regression,
     run_python,
     scope,
+    tf,
     values,
     with_statistics,
 )
@@ -113,6 +114,7 @@ def half_way(model, steps=6):
 
 @pytest.mark.parametrize("kind", ["wrapper", "functional"])
 def test_a_float16_model_under_the_default_policy(kind, tmp_path):
+    resumable.needs_its_backend(kind)
     keras.config.set_dtype_policy("mixed_float16")
     model = KINDS[kind]()
     model.compile(AccumulatingOptimizer("sgd", 4), "mse")
@@ -160,8 +162,8 @@ def test_pickle_and_deepcopy(kind, clone):
 
 def test_an_optimizer_alone_pickles_with_its_window():
     variable, optimizer = keras.Variable([0.0]), AccumulatingOptimizer(keras.optimizers.SGD(1.0), 2)
-    optimizer.apply([tf.constant([2.0])], [variable])
-    pickle.loads(pickle.dumps(optimizer)).apply([tf.constant([4.0])], [variable])
+    optimizer.apply([ops.array([2.0])], [variable])
+    pickle.loads(pickle.dumps(optimizer)).apply([ops.array([4.0])], [variable])
     assert variable.numpy() == -3
 
 
@@ -267,6 +269,7 @@ for ours, unbroken in zip(state, train()[0], strict=True):
 
 
 @pytest.mark.slow
+@pytest.mark.tensorflow
 def test_backup_and_restore_after_a_kill(tmp_path):
     run_python("-c", KILLED, tmp_path / "backup", "kill", code=-signal.SIGKILL)
     run_python("-c", KILLED, tmp_path / "backup", "finish")
@@ -293,7 +296,7 @@ def test_loading_a_closed_window_drops_the_open_one(tmp_path):
 def test_a_window_that_is_loaded_into_split_mode_is_applied_first(tmp_path):
     first, second = cut(regression(), (8, 13))
     model, split = with_accumulation(mlp()), with_accumulation(mlp())
-    model.compile("sgd", "mse", accumulation_steps=4)
+    model.compile("sgd", "mse", accumulation_steps=4, hold_batches=False)
     split.compile("sgd", "mse", micro_batch_size=4)
     split.train_on_batch(*second)
     model.train_on_batch(*first)

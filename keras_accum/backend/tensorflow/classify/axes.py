@@ -2,19 +2,25 @@
 
 Axes with one name run side by side. Rows may lie on an axis named by a number or a capital, and
 the op is a row op if that name is in its results. If not, it is a meet. Rows on an axis named by a
-small letter, or None, mix.
+small letter, or None, mix. Where two names have rows, one is cut and the other read whole: see
+`pairs.py`.
 """
 
 import contextlib
+import copy
+import dataclasses
+import functools
 import re
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
+from keras_accum.backend.tensorflow.classify import pairs
 from keras_accum.backend.tensorflow.classify.call import Call, Rule
 from keras_accum.backend.tensorflow.classify.counting import TRUE, WHOLE
-from keras_accum.backend.tensorflow.classify.values import Pointer, Value
+from keras_accum.backend.tensorflow.classify.values import Pair, Pointer, Value
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
@@ -50,97 +56,196 @@ def by_axes(
         action: What a row op runs in place of a copy of the op.
     """
     names = [*inputs, *[None] * (len(call.inputs) - len(inputs))]
-    dims = [
-        () if own is None else call.sizes(i) if i in shape_inputs else call.inputs[i].dims
-        for i, own in enumerate(names)
-    ]
-    known: dict[Hashable, Any] = {}
-    for own, shape in zip(names, dims, strict=True):
-        if len(own or ()) != len(shape):
+    op = _Named(call, names, outputs, shape_inputs, lengths or {}, way, meet, is_heavy, action)
+    if op.has_pairs():
+        for name, rows in op.candidates():
+            with contextlib.suppress(Unproven), call.builder.attempt():
+                return op.cut_pairs(name, rows)
+    else:
+        with contextlib.suppress(Unproven), call.builder.attempt():
+            return op.cut(*op.only_rows(), pointers)
+    return call.uncut(op.shapes())
+
+
+@dataclasses.dataclass
+class _Named:
+    """An op whose axes have names. The attributes are the arguments of `by_axes`."""
+
+    call: Call
+    names: Sequence[Names | None]
+    outputs: Sequence[Names | None]
+    shape_inputs: Collection[int]
+    lengths: Mapping[Any, Dim | None]
+    way: str | None
+    meet: Callable[[list[Port], Any], list[Value]] | None
+    is_heavy: bool
+    action: Callable[..., Any] | None
+
+    def __post_init__(self) -> None:
+        call = self.call
+        self.dims = [
+            () if own is None else call.sizes(i) if i in self.shape_inputs else call.inputs[i].dims
+            for i, own in enumerate(self.names)
+        ]
+        self.known: dict[Hashable, Any] = {}
+        for own, shape in zip(self.names, self.dims, strict=True):
+            if len(own or ()) != len(shape):
+                raise Unproven
+            for name, dim in zip(own or (), shape, strict=True):
+                self.known[name] = call.counting.broadcast(self.known.get(name, dim), dim)
+        self.known.update({None: None, **self.lengths})
+
+    def shapes(self, lengths: Mapping[Hashable, Any] | None = None) -> list[Any]:
+        given = lengths or self.known
+        return [None if own is None else list(map(given.get, own)) for own in self.outputs]
+
+    def _with_rows(self) -> Iterator[tuple[Value, Hashable, Dim]]:
+        """Yields each input that has rows or counts them, with their name and their layout."""
+        for i, (value, own) in enumerate(zip(self.call.inputs, self.names, strict=True)):
+            if value.has_rows:
+                is_named = own is not None and value.axis is not None and i not in self.shape_inputs
+                yield (value, own[value.axis], value.rows) if is_named else (value, None, 0)  # type: ignore[index]
+            elif i in self.shape_inputs:
+                entries = zip(own or (), self.dims[i], strict=True)
+                yield from ((value, name, dim) for name, dim in entries if sizes.parts_of(dim))
+
+    def only_rows(self) -> tuple[Hashable, Dim]:
+        """Returns the one name that has rows, and how they are laid out."""
+        found = list(self._with_rows())
+        if self.call.builder.target.has_fixed_rows and any(not v.whole for v, _, _ in found):
+            # A constant may have been taken for rows by mistake, and is at hand whole.
+            needed = {name for value, name, _ in found if value.has_rows and not value.whole}
+            found = [f for f in found if f[1] in needed or f[0].ran_whole or not needed]
+        if len({name for _, name, _ in found}) != 1:
             raise Unproven
-        for name, dim in zip(own or (), shape, strict=True):
-            known[name] = call.counting.broadcast(known[name], dim) if name in known else dim
-    known.update({None: None, **(lengths or {})})
+        # What only a loop has decides the layout. The rest can be cut to fit.
+        _, name, rows = min(found, key=lambda f: (not f[0].has_rows, f[0].whole is not None))
+        # Either may turn out to have length 1, and outside a loop nothing would check that.
+        if self.call.follows_whole and any(dim != rows for _, _, dim in found):
+            raise Unproven
+        return name, rows
 
-    def shapes(given: Mapping[Hashable, Any]) -> list[Any]:
-        return [None if own is None else [given.get(name) for name in own] for own in outputs]
-
-    with contextlib.suppress(Unproven), call.builder.attempt():
-        name, known_rows = _rows(call, names, dims, shape_inputs)
+    def cut(self, name: Hashable, rows: Dim, pointers: Any = None) -> list[Value]:
+        """Ends the rule by cutting the axes of this name. All other axes are read whole."""
+        call = self.call
+        if not (isinstance(name, int) or (isinstance(name, str) and name.isupper())):
+            raise Unproven
         # These hold only if all inputs can be cut alike. If not, the rows may be broadcast.
-        cut = shapes({**known, name: known_rows})
+        lengths = {**self.known, name: rows}
+        if call.makes_pairs:
+            lengths = {
+                n: d if n == name else d and call.counting.uncut(d) for n, d in lengths.items()
+            }
+        shapes = self.shapes(lengths)
         kept, results = pointers or ((), ())
-        if not all(_is_aligned(call.inputs[i], names[i], name, known_rows) for i in kept):
+        if not all(_is_aligned(call.inputs[i], rows) for i in kept):
             kept, results = (), ()
         ports = [
-            call.views.local(value)
-            if i in kept
-            else _port(call, i, own, name, known_rows, shape_inputs)
-            for i, (value, own) in enumerate(zip(call.inputs, names, strict=True))
+            call.views.local(value) if i in kept else self._port(i, name, rows)
+            for i, value in enumerate(call.inputs)
         ]
-        if all(own and list(own).count(name) == 1 for own in outputs):
-            axes = [list(own or ()).index(name) for own in outputs]
-            values = call.rows(ports, cut, axes, action, is_heavy=is_heavy)
+        if all(own and list(own).count(name) == 1 for own in self.outputs):
+            axes = [list(own or ()).index(name) for own in self.outputs]
+            values = call.rows(ports, shapes, axes, self.action, is_heavy=self.is_heavy)
             return [*map(Value.pointing, values, results), *values[len(results) :]]
-        if len(outputs) == 1 and name not in (outputs[0] or ()) and not call.follows_whole:
-            if meet:
-                return meet(ports, cut[0])
-            if way:
-                return call.meet(ports, cut[0], way, is_heavy=is_heavy)
+        if len(shapes) == 1 and name not in (self.outputs[0] or ()) and not call.follows_whole:
+            if self.meet:
+                return self.meet(ports, shapes[0])
+            if self.way:
+                return call.meet(ports, shapes[0], self.way, is_heavy=self.is_heavy)
         raise Unproven
-    return call.uncut(shapes(known))
+
+    def _port(self, index: int, name: Hashable, rows: Dim) -> Port:
+        call = self.call
+        value, own = call.inputs[index], list(self.names[index] or ())
+        if own.count(name) > 1:
+            raise Unproven
+        if name not in own or (value.has_rows and value.dims[own.index(name)] == 1):
+            return _for_all_rows(call, value)
+        axis = own.index(name)
+        if index not in self.shape_inputs:
+            return call.views.as_rows(value, axis, rows, may_broadcast=True)
+        entries = call.sizes(index)
+        length, entries[axis] = entries[axis], rows
+        port = call.counting.of(entries, TRUE, value.dtype, local_at=[axis])
+        if call.counting.are_equal(length, rows) or sizes.same_layout(length, rows):
+            return port
+        if isinstance(length, int):
+            call.views.reject_constant(rows)
+        return call.counting.assume(
+            "a shape has its tensor's rows", tf.equal, [length, rows], WHOLE, port
+        )
+
+    # Pairs
+
+    def has_pairs(self) -> bool:
+        """Whether the op takes a pair that is cut, or makes one that is worth cutting."""
+        call = self.call
+        if not pairs.may_cut(call):
+            return False
+        is_uncut = any(map(sizes.is_uncut, self.known.values()))
+        if call.makes_pairs or is_uncut or any(map(Pair.of, call.inputs)):
+            return True
+        named = {name for _, name, _ in self._with_rows()}
+
+        def length(name: Hashable) -> Any:
+            """At fixed rows, a length that an input of rows has may be written as a constant."""
+            dim = self.known.get(name)
+            return (name in named and call.counting.as_rows(dim)) or dim
+
+        return any(own and pairs.is_large(call, list(map(length, own))) for own in self.outputs)
+
+    def candidates(self) -> list[tuple[Hashable, Dim]]:
+        """Returns the names that could be cut, each with a layout, the most promising first.
+
+        The pair that is dearest to compute again stays as it is. Among other inputs the largest is
+        cut, since the rest must be joined.
+        """
+
+        def rank(found: tuple[Value, Hashable, Dim]) -> tuple[float, bool, float]:
+            value, pair = found[0], Pair.of(found[0])
+            return pair.work if pair else -1, not value.whole, value.has_rows * value.bytes()
+
+        found = [
+            (name, rows) for _, name, rows in sorted(self._with_rows(), key=rank, reverse=True)
+        ]
+        counting = self.call.counting
+        others = [(n, counting.as_rows(d) or counting.growing(d)) for n, d in self.known.items()]
+        return [(name, rows) for name, rows in (*found, *others) if sizes.parts_of(rows)]
+
+    def cut_pairs(self, name: Hashable, rows: Dim) -> list[Value]:
+        """Like `cut`. Results that are pairs remember how to be cut along their other axis."""
+        op = dataclasses.replace(self, call=copy.copy(self.call))
+        op.call.makes_pairs = True
+        values = op.cut(name, rows)
+        taken = [Pair.of(value) for value in self.call.inputs]
+        work = sum(pair.work for pair in taken if pair)
+
+        def recut(index: int, axis: int, rows: Dim) -> Value:
+            with op.call.builder.made_for(op.call.op):
+                return op.cut_pairs((op.outputs[index] or ())[axis], rows)[index]
+
+        return [
+            replace(value, source=self.call).knowing(
+                Pair(work + value.inside.node.work, functools.partial(recut, i))
+                if Pair.of(value) and value.inside
+                else None
+            )
+            for i, value in enumerate(values)
+        ]
 
 
-def _rows(
-    call: Call, names: Sequence[Names | None], dims: Sequence[Any], shape_inputs: Collection[int]
-) -> tuple[Hashable, Dim]:
-    """Returns the one name that has rows, and how they are laid out."""
-    found: list[tuple[int, Hashable, Dim]] = []
-    for i, (value, own) in enumerate(zip(call.inputs, names, strict=True)):
-        if value.has_rows:
-            if own is None or value.axis is None or i in shape_inputs:
-                raise Unproven
-            # What only a loop has decides the layout. The rest can be cut to fit.
-            found.append((value.whole is not None, own[value.axis], value.rows))
-        elif i in shape_inputs:
-            pairs = zip(own or (), dims[i], strict=True)
-            found += [(2, name, dim) for name, dim in pairs if sizes.parts_of(dim)]
-    if len({name for _, name, _ in found}) != 1:
-        raise Unproven
-    _, name, rows = min(found, key=lambda entry: entry[0])
-    # Either may turn out to have length 1, and outside a loop nothing would check that.
-    if call.follows_whole and any(dim != rows for _, _, dim in found):
-        raise Unproven
-    if not (isinstance(name, int) or (isinstance(name, str) and name.isupper())):
-        raise Unproven
-    return name, rows
-
-
-def _is_aligned(value: Value, own: Names | None, name: Hashable, rows: Dim) -> bool:
-    return value.axis is not None and sizes.same_layout(value.rows, rows)
-
-
-def _port(
-    call: Call, index: int, own: Names | None, name: Hashable, rows: Dim, shapes: Collection[int]
-) -> Port:
-    value, own = call.inputs[index], list(own or ())
-    if name not in own:
+def _for_all_rows(call: Call, value: Value) -> Port:
+    """Returns what each micro-batch needs all of. If it has rows, they are joined first."""
+    if not value.has_rows:
         return call.views.true(value)
-    if own.count(name) > 1:
+    if value.axis is None or Pair.of(value) or call.counting.varies(*value.dims):
         raise Unproven
-    axis = own.index(name)
-    if index not in shapes:
-        return call.views.as_rows(value, axis, rows, may_broadcast=True)
-    entries = call.sizes(index)
-    if isinstance(entries[axis], int):
-        call.views.reject_constant(rows)
-    length, entries[axis] = entries[axis], rows
-    port = call.counting.of(entries, TRUE, value.dtype, local_at=[axis])
-    if call.counting.are_equal(length, rows) or sizes.same_layout(length, rows):
-        return port
-    return call.counting.assume(
-        "a shape has its tensor's rows", tf.equal, [length, rows], WHOLE, port
-    )
+    return call.views.whole(value)
+
+
+def _is_aligned(value: Value, rows: Dim) -> bool:
+    return value.axis is not None and sizes.same_layout(value.rows, rows)
 
 
 def moved(call: Call, indices: Collection[int], before: Names, after: Names) -> Any:

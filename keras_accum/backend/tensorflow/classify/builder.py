@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 import traceback
 from collections.abc import Callable, Container, Hashable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -25,6 +26,12 @@ from keras_accum.plan.report import Reason
 
 T = TypeVar("T")
 _NO_ATTEMPT = "it has no rule, or its rule did not try to cut it"
+
+_UNSTACKABLE = (
+    "The batches of this window differ in a length other than their rows, but the step needs them "
+    "stacked, for a `{}` at {}. Reduce that axis first, pad all batches to one length, or compile "
+    "with `hold_batches=False`."
+)
 
 
 class Fork(NamedTuple):
@@ -57,6 +64,11 @@ class Target:
             zero, so two plans of one step must differ in this.
         micro_batch_size: A number that, at the front of a shape, may stand for the rows of a
             micro-batch.
+        rows: A guess at the rows of a batch. It decides whether pairs are worth cutting.
+        other_rows: The same for each further group of inputs.
+        has_fixed_rows: Whether the plan is for exactly those numbers, and no others.
+        cuts_all_pairs: Whether to cut even the pairs that are small.
+        is_held: Whether the micro-batches are those of a held window.
     """
 
     replicas: int = 1
@@ -65,6 +77,16 @@ class Target:
     refused: Container[Assumption] = ()
     seed_offset: int = 0
     micro_batch_size: int | None = None
+    rows: int = 1
+    other_rows: Sequence[int] = ()
+    has_fixed_rows: bool = False
+    cuts_all_pairs: bool = False
+    is_held: bool = False
+
+    @property
+    def is_in_pieces(self) -> bool:
+        """Whether the batch comes in several pieces, whose other lengths may differ."""
+        return self.replicas > 1 or self.is_held
 
 
 class Builder:
@@ -77,6 +99,7 @@ class Builder:
         forks: The branches that new nodes lie in.
         origin: The traced op that new nodes are made for.
         is_dry_run: Whether new nodes are only looked at, and then dropped.
+        most_rows: From this many rows on, a pair that the plan leaves whole is worth cutting.
     """
 
     def __init__(self, target: Target) -> None:
@@ -91,6 +114,7 @@ class Builder:
         self.forks: tuple[Fork, ...] = ()
         self.origin: tf.Operation | None = None
         self.is_dry_run = False
+        self.most_rows = math.inf
         self._cache: collections.ChainMap[Hashable, Any] = collections.ChainMap()
         self._undo: list[Callable[[], Any]] = []
 
@@ -151,6 +175,8 @@ class Builder:
         return self.add(Kind.ROW, action, inputs, **fields)
 
     def meet(self, total: Total, *inputs: Port) -> Port:
+        if self.target.is_held and self.origin is not None and None in total.shape:
+            total.complaint = _UNSTACKABLE.format(self.origin.type, places.place_of(self.origin))
         return self.add(Kind.MEET, total, inputs, is_verbatim=False)
 
     def compute(self, action: Action, *inputs: Port, **fields: Any) -> Port:
@@ -164,16 +190,17 @@ class Builder:
 
     def given(self, kind: Kind, name: str, key: int = 0) -> Port:
         is_verbatim = name not in ("total", "offset", "ordinal")
-        return self._unguarded(
+        return self.unguarded(
             (name, key), lambda: self.add(kind, Given(name, key), (), is_verbatim=is_verbatim)
         )
 
     def constant(self, value: Any, dtype: tf.DType = tf.int32) -> Port:
         array = np.asarray(value, dtype.as_numpy_dtype)
         action = Constant(lambda: tf.constant(array, dtype))
-        return self._unguarded((dtype, array.shape, array.tobytes()), lambda: self.once(action))
+        return self.unguarded((dtype, array.shape, array.tobytes()), lambda: self.once(action))
 
-    def _unguarded(self, key: Hashable, make: Callable[[], T]) -> T:
+    def unguarded(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Like `cached`, for what holds in every branch."""
         with self.within(()):
             return self.cached(key, make)
 
@@ -230,6 +257,15 @@ class Builder:
             line = self._gave_up.get(self.origin)
             why = f"`{line.name}` gave up at {line.filename}:{line.lineno}" if line else _NO_ATTEMPT
             messages.logger.debug("`%s` runs whole: %s.", self.origin.name, why)
+
+    @contextlib.contextmanager
+    def made_for(self, op: tf.Operation) -> Iterator[None]:
+        """Within the block, new nodes belong to this earlier op."""
+        outer, self.origin = self.origin, op
+        try:
+            yield
+        finally:
+            self.origin = outer
 
     @contextlib.contextmanager
     def within(self, forks: tuple[Fork, ...]) -> Iterator[None]:

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.shape_arguments import gives_shape
 from keras_accum.backend.tensorflow.classify.state import WORLD, State, traits
-from keras_accum.backend.tensorflow.classify.values import Fact, TracedOp, Value, Wholeness
-from keras_accum.backend.tensorflow.classify.views import refined, static_shape
+from keras_accum.backend.tensorflow.classify.values import Fact, Pair, TracedOp, Value, Wholeness
+from keras_accum.backend.tensorflow.classify.views import refined
 from keras_accum.backend.tensorflow.graph import op_table, places
 from keras_accum.backend.tensorflow.graph.totals import Reduced, Rounding, wide
 from keras_accum.backend.tensorflow.graph.traced_ops import Copy, Own
@@ -40,12 +40,14 @@ class Scope:
         must_compile: Whether a function around it must be compiled with XLA.
         is_in_block: Whether it was traced within a block that has rows.
         must_see_all: Whether it was traced within a call that is marked `whole_batch`.
+        is_repeated: Whether it lies in a `while` that is written out round by round.
     """
 
     selectors: tuple[Value, ...] = ()
     must_compile: bool = False
     is_in_block: bool = False
     must_see_all: bool = False
+    is_repeated: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +55,17 @@ class SumOverRows(Fact):
     """The value is linear in a sum over the rows, provided that these nodes are verbatim."""
 
     parts: Sequence[Port]
+
+
+@dataclasses.dataclass(frozen=True)
+class Unsummed(Fact):
+    """The value is a sum of parts whose shapes differ, as they may in a held window.
+
+    The gradient of the positions that a batch has used is one. Linear ops go on with each part,
+    until the result has a shape that all batches share.
+    """
+
+    part: Port
 
 
 # Classifies the ops of a function, given its arguments, and returns its results.
@@ -70,6 +83,7 @@ class Call(TracedOp):
         counting: Gives the nodes that hold a size.
         state: Keeps the uses of variables in order.
         copy: The action that runs the op. A rule may put another in its place.
+        makes_pairs: Whether its rule has found two axes of rows in its results.
     """
 
     def __init__(
@@ -78,7 +92,7 @@ class Call(TracedOp):
         super().__init__(op, inputs, scope.selectors)
         self.scope, self.state, self._visit = scope, state, visit
         self.builder, self.views, self.counting = state.builder, state.views, state.views.counting
-        self.outputs = op.outputs
+        self.outputs, self.makes_pairs = op.outputs, False
         self.copy: Callable[..., Any] = Copy(op, scope.must_compile)
 
     def anew(self, inputs: list[Value]) -> "Call":
@@ -138,15 +152,25 @@ class Call(TracedOp):
             assert dims is not None
             if any(sizes.grows(dim) for i, dim in enumerate(dims) if i != axis):
                 raise Unproven
-            if (static := static_shape(tensor)) and static[axis] is not None:
-                self.views.reject_constant(dims[axis])
-            values.append(Value(tensor.dtype, dims, axis, source=self))
+            self.views.check_static(tensor, axis, dims[axis])
+            self.counting.note_layout(dims[axis])
+            value = Value(tensor.dtype, dims, axis, source=self)
+            values.append(value.knowing(Pair() if self._is_pair(value) else None))
         node = self.builder.row(action or self.copy, *ports, outputs=len(values), **fields).node
         values = [
             self.views.complete(replace(v, inside=Port(node, i))) for i, v in enumerate(values)
         ]
         self.weigh(node, values, is_heavy)
-        return self._also_whole(values) if can_run_whole and not is_heavy else values
+        is_light = not is_heavy and not any(map(Pair.of, [*self.inputs, *values]))
+        return self._also_whole(values) if can_run_whole and is_light else values
+
+    def _is_pair(self, value: Value) -> bool:
+        others = [dim for i, dim in enumerate(value.dims) if i != value.axis]
+        if any(map(sizes.is_uncut, value.dims)):
+            return True
+        # At fixed rows the other axis is a plain number, which a width may equal by chance.
+        is_likely = self.makes_pairs or any(map(Pair.of, self.inputs))
+        return is_likely and any(map(self.counting.as_rows, others))
 
     def _also_whole(self, values: list[Value]) -> list[Value]:
         """Lets ops that run whole have these results without a loop, where that is cheap."""
@@ -157,12 +181,13 @@ class Call(TracedOp):
             return values
         ports = [self.views.whole(value) for value in self.inputs]
         node = self.builder.once(self.copy, *ports, outputs=len(values)).node
-        wholeness = Wholeness.RAN_WHOLE if self.follows_whole else Wholeness.FROM_SIZES
+        wholeness = Wholeness.RAN_WHOLE if self.follows_whole else Wholeness.CHEAP
         return [replace(v, whole=Port(node, i), wholeness=wholeness) for i, v in enumerate(values)]
 
     def weigh(self, node: Node, values: Sequence[Value], is_heavy: bool = False) -> None:
-        # What has no known rank may be of any size, as cuDNN's reserve space is.
-        node.sizes = tuple(np.inf if value.shape is None else value.bytes() for value in values)
+        # What has no known rank may be of any size, as cuDNN's reserve space is. Nor may a pair be
+        # kept, or memory would grow with the square of the rows.
+        node.sizes = tuple(np.inf if v.shape is None or Pair.of(v) else v.bytes() for v in values)
         touched = [value.bytes() for value in (*values, *(v for v in self.inputs if v.has_rows))]
         node.work = (
             0
@@ -200,9 +225,36 @@ class Call(TracedOp):
         if wide(dtype) != dtype:  # To round, and to overflow, as the large batch does.
             whole = self.builder.once(Rounding(dtype), whole, is_view=True)
         value = replace(value, whole=whole).knowing(SumOverRows(parts) if way == "Sum" else None)
-        if any(map(sizes.grows, value.dims)):
+        is_uneven = self.builder.target.is_held and self.counting.varies(*value.dims)
+        if is_uneven and way == "Sum" and len(parts) == 1 and dtype.is_floating:
+            value = value.knowing(Unsummed(parts[0]))
+        if any(map(sizes.grows, value.dims)) or sizes.axes_of_rows(value.dims) > 1:
             self.builder.note(Reason.WHOLE, whole, [value])
-        return self.views.share_out(self.views.complete(value))
+        is_of_pairs = self.makes_pairs or any(map(Pair.of, self.inputs))
+        value = self.shared_out(self.views.complete(value), is_of_pairs)
+        # A pair's sum is small, and what follows from it may not be.
+        is_small = is_of_pairs and value.ran_whole
+        return replace(value, wholeness=Wholeness.CHEAP) if is_small else value
+
+    def shared_out(self, value: Value, may_have_rows: bool) -> Value:
+        """Like `Views.share_out`. At fixed rows it first guesses which length is theirs."""
+        if may_have_rows and value.shape:
+            value = replace(value, shape=tuple(self.guess_rows(value.shape)))
+        return self.views.share_out(value)
+
+    def guess_rows(self, dims: Sequence[Dim]) -> list[Dim]:
+        """At fixed rows, writes one constant of a shape as a multiple of the rows.
+
+        It is the same number either way, so a wrong guess costs only time or memory.
+        """
+        dims, rows = list(dims), self.builder.target.rows
+        axes = [i for i, dim in enumerate(dims) if self.counting.as_rows(dim)]
+        axes = [i for i in axes if i == 0 or dims[i] == rows]
+        if not axes or any(map(sizes.grows, dims)):
+            return dims
+        if all(variable.shape != dims for variable in self.state.variables.values()):
+            dims[axes[0]] = self.counting.as_rows(dims[axes[0]]) or dims[axes[0]]
+        return dims
 
     def uncut(self, shapes: Shapes | None = None) -> list[Value]:
         """Ends the rule by running the op on whole tensors, which is always right.
@@ -214,6 +266,10 @@ class Call(TracedOp):
             return self._in_block(shapes)
         views, inputs = self.views, self.inputs
         kinds, writes = traits(self.op), self.state.writes(self.op, inputs)
+        if kinds.draws and self.scope.is_repeated:
+            raise Unproven  # Each copy of the op would draw the same numbers.
+        if results := self._on_parts(shapes):
+            return results
         has_effects = kinds.has_effects or bool(writes)
         action = self.copy
         if any(kinds):
@@ -221,6 +277,10 @@ class Call(TracedOp):
             draws = "alike" if kinds.draws else None
             action = Copy(self.op, self.scope.must_compile, draws, is_single)
         ports = [views.whole(value) for value in inputs]
+        if self.type.startswith("MatrixDiagV") and self.op.inputs[0].shape.is_fully_defined():
+            # TensorFlow refuses a matrix of known size whose diagonal has an unknown one.
+            known = self.op.inputs[0].shape
+            ports[0] = self.builder.once(lambda own: tf.ensure_shape(own, known), ports[0])
         node = self.builder.once(
             action, *ports, outputs=len(shapes), is_effect=has_effects, is_repeatable=not any(kinds)
         ).node
@@ -232,6 +292,7 @@ class Call(TracedOp):
         has_rows = any(value.has_rows for value in inputs)
         again = None if has_rows or handles or any(kinds) else self._also_in_loop()
         grows = any(v.counts_rows or any(map(sizes.grows, v.shape or ())) for v in inputs)
+        grows = grows or any(value.has_uncut_rows for value in inputs)
         values = []
         for i, (tensor, shape) in enumerate(zip(self.outputs, shapes, strict=True)):
             value = Value(
@@ -243,9 +304,29 @@ class Call(TracedOp):
                 source=self,
             )
             values.append(views.complete(value.knowing(self._as_sum()), grows))
-        if has_rows or any(sizes.grows(dim) for value in values for dim in value.shape or ()):
+        lengths = [sizes.as_growing(dim) for value in values for dim in value.shape or ()]
+        if has_rows or any(map(sizes.grows, lengths)):
             self.builder.note(Reason.WHOLE, Port(node), [*inputs, *values])
-        return [views.share_out(value) for value in values]
+        return [self.shared_out(value, has_rows) for value in values]
+
+    def _on_parts(self, shapes: Shapes) -> list[Value] | None:
+        """Runs a linear op on each part of a sum that cannot be added up yet."""
+        found = [Unsummed.of(value) for value in self.inputs]
+        if not any(found) or len(shapes) != 1 or any(value.has_rows for value in self.inputs):
+            return None
+        floats = [value for value in self.inputs if value.dtype.is_floating]
+        varying = [bool(Unsummed.of(value)) for value in floats]
+        if not op_table.is_linear(
+            self.type, varying, [value.is_zeros for value in floats]
+        ) and not (
+            self.type.endswith("Grad") and varying[0] and places.is_tensorflows_gradient(self.op)
+        ):
+            return None
+        pairs = zip(found, self.inputs, strict=True)
+        part = self.builder.row(self.copy, *(f.part if f else self.views.true(v) for f, v in pairs))
+        dims = refined(shapes[0], self.outputs[0], None)
+        own = self.views.complete(Value(self.outputs[0].dtype, dims, inside=part))
+        return [self.total([part], own.shape)] if dims is not None else None
 
     def _also_in_loop(self) -> Port | None:
         """Makes the same op in the loop too, if it follows from sizes that a loop has by itself."""

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_accum._support import messages
 from keras_accum._support.graphs import reach
-from keras_accum.backend.tensorflow.classify import inputs, rule_table
+from keras_accum.backend.tensorflow.classify import fixed_rows, inputs, rule_table
 from keras_accum.backend.tensorflow.classify.builder import Builder, Note, Target
 from keras_accum.backend.tensorflow.classify.call import Call, Scope
 from keras_accum.backend.tensorflow.classify.fold import fold
@@ -44,6 +44,7 @@ class Classified:
         notes: What there is to tell the user.
         assumptions: What each run has to check.
         batch: The symbol for the batch's rows.
+        most_rows: From this many rows on, another plan would save more memory.
     """
 
     function: Any
@@ -59,6 +60,7 @@ class Classified:
     notes: Sequence[Note]
     assumptions: Sequence[Assumption]
     batch: RowGroup
+    most_rows: float
 
 
 def classify(function: Any, signature: Signature, target: Target) -> Classified:
@@ -82,6 +84,7 @@ def classify(function: Any, signature: Signature, target: Target) -> Classified:
         builder.notes,
         builder.assumptions,
         views.counting.batch,
+        builder.most_rows,
     )
 
 
@@ -109,6 +112,8 @@ class _Classifier:
         return [values[id(tensor)] for tensor in graph.outputs]
 
     def _classify(self, op: tf.Operation, inputs: list[Value], scope: Scope) -> list[Value]:
+        if scope.is_in_block:
+            inputs = list(map(self.views.counted_as_rows, inputs))
         # Within a block these take a count of rows for the micro-batch's, whatever else they get.
         if scope.is_in_block and (op.type == "Range" or op.type in op_table.PYTHON):
             inputs = list(map(self.views.counted_in_block, inputs))
@@ -169,7 +174,10 @@ class _Classifier:
 
 
 def _by_rule(call: Call) -> list[Value]:
-    return blocks.marker(call) or fold(call) or rule_table.find(call.op)(call)
+    if results := blocks.marker(call):
+        return results
+    fixed_rows.rewrite_inputs(call)
+    return fold(call) or rule_table.find(call.op)(call)
 
 
 def _has_place(op: tf.Operation) -> bool:

@@ -13,7 +13,7 @@ from keras_accum.backend.tensorflow.classify.builder import Builder
 from keras_accum.backend.tensorflow.classify.values import entries_array
 from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced
 from keras_accum.plan import sizes
-from keras_accum.plan.errors import Refused
+from keras_accum.plan.errors import Refused, Unproven
 from keras_accum.plan.nodes import Kind, Port
 from keras_accum.plan.sizes import Dim, Lazy, Monomial, Part, RowGroup, Size, Symbol
 
@@ -38,17 +38,12 @@ class Counting:
         # What the body of a `while` assumes of sizes, which is checked ahead of the `while`.
         self.postponed: list[Callable[[], Any]] = []
         self._symbols: list[Symbol] = []
+        self._layouts: dict[Dim, Dim] = {}
+        # The number of each group's rows, if the plan is for those alone.
+        self._fixed: dict[Any, int] = {}
         # Whether replicas' shares of the inputs may be padded to different lengths.
         self.has_uneven_shares = False
-        self.batch = self._group(
-            lambda: builder.given(Kind.ONCE, "total"),
-            grows=True,
-            least=1,
-            typical=1,
-            count=lambda: builder.given(Kind.ROW, "count"),
-            offset=lambda: builder.given(Kind.ROW, "offset"),
-            is_even=True,
-        )
+        self.batch = self.of_inputs(0)
 
     # Symbols
 
@@ -63,6 +58,22 @@ class Counting:
     def _group(self, whole: Lazy, **facts: Any) -> RowGroup:
         self._symbols.append(group := RowGroup(whole, **facts))
         return group
+
+    def of_inputs(self, group: int) -> RowGroup:
+        """Makes the symbol for a group of the inputs' rows. Group 0 is in every micro-batch."""
+        builder, target = self.builder, self.builder.target
+        symbol = self._group(
+            lambda: builder.given(Kind.ONCE, "total", group),
+            grows=True,
+            least=int(not group),
+            typical=dict(enumerate(target.other_rows, 1)).get(group, target.rows) / target.rows,
+            count=lambda: builder.given(Kind.ROW, "count", group),
+            offset=lambda: builder.given(Kind.ROW, "offset", group),
+            is_even=not (group and target.is_in_pieces),
+        )
+        if target.has_fixed_rows:
+            self._fixed[symbol] = [target.rows, *target.other_rows][group]
+        return symbol
 
     def close(self) -> None:
         """Cuts the symbols off from the plan, once it has all its nodes.
@@ -170,8 +181,51 @@ class Counting:
         return builder.cached(("even", total), make)
 
     def varies(self, *dims: Dim) -> bool:
-        """Whether replicas may disagree about it, as their shares are padded differently."""
-        return self.builder.target.replicas > 1 and any(s.inside for s in sizes.symbols_of(dims))
+        """Whether micro-batches may disagree about it, as they are padded differently."""
+        return self.builder.target.is_in_pieces and any(s.inside for s in sizes.symbols_of(dims))
+
+    def uncut(self, dim: Dim) -> Dim:
+        """Returns the same number, as the length of an axis that every micro-batch has whole."""
+
+        def make(symbol: Symbol) -> Size:
+            typical = sizes.estimate(Size.of(symbol), self.builder.target.rows)
+            facts = {"least": symbol.least, "is_size": symbol.is_size, "uncut_of": symbol}
+            return self.symbol(symbol.whole, symbol.inside, typical=typical, **facts)
+
+        def change(symbol: Symbol) -> Dim:
+            if not symbol.grows:
+                return Size.of(symbol)
+            return self.builder.unguarded(("uncut", symbol), lambda: make(symbol))
+
+        if not sizes.grows(dim):
+            return dim
+        if self.varies(dim):
+            raise Unproven
+        self._layouts[result := sizes.substituted(self.at_fixed_rows(dim), change)] = dim
+        return result
+
+    def growing(self, dim: Dim) -> Dim:
+        """Undoes `uncut`. Any layout would be right, and the one that it had is a good guess."""
+        return self._layouts.get(dim, sizes.as_growing(dim)) if sizes.is_uncut(dim) else dim
+
+    def as_rows(self, dim: Any) -> Dim | None:
+        """At fixed rows, returns a constant as a multiple of a group's rows, if it is one."""
+        if not isinstance(dim, int) or dim < 1 or self.builder.is_dry_run:
+            return None
+        groups = [(dim // rows, group) for group, rows in self._fixed.items() if not dim % rows]
+        plain = (sizes.laid_out([Part(copies, group, 1)]) for copies, group in groups)
+        return self._layouts.get(dim) or next(plain, None)
+
+    def note_layout(self, rows: Dim) -> None:
+        """Remembers the latest layout of an axis, as a guess for constants of that length."""
+        if isinstance(length := self.at_fixed_rows(rows), int):
+            self._layouts[length] = rows
+
+    def at_fixed_rows(self, dim: Dim) -> Dim:
+        """Puts the numbers of rows into a size, if the plan is for those alone."""
+        if not self._fixed or self.builder.is_dry_run:
+            return dim
+        return sizes.substituted(dim, lambda symbol: self._fixed.get(symbol) or Size.of(symbol))
 
     # What a run checks
 
@@ -196,7 +250,10 @@ class Counting:
         self.builder.cached(("stretches", length, target), lambda: True)
 
     def stretches_to(self, length: Dim, target: Dim) -> bool:
-        return length == target or bool(self.builder.known(("stretches", length, target)))
+        if length == target or self.builder.known(("stretches", length, target)):
+            return True
+        first, second = (self.at_fixed_rows(sizes.as_growing(dim)) for dim in (length, target))
+        return first == second
 
     def note_equal(self, first: Dim, second: Dim) -> None:
         self.note_stretch(first, second)

@@ -158,13 +158,14 @@ def _may_overflow(first: Dim, second: Dim) -> bool:
 
 def _at_least(first: Dim, second: Dim) -> int | None:
     """Returns 1 if `first >= second` for every batch, 0 if for none, and else None."""
+    first, second = sizes.as_growing(first), sizes.as_growing(second)
     if (bound := sizes.least(first - second)) is not None and bound >= 0:
         return 1
     return 0 if (sizes.least(second - first) or 0) > 0 else None
 
 
 def _equal(first: Dim, second: Dim) -> int | None:
-    if first == second:
+    if sizes.as_growing(first) == sizes.as_growing(second):
         return 1
     return 0 if 0 in (_at_least(first, second), _at_least(second, first)) else None
 

@@ -1,6 +1,7 @@
 """Makes the values of the step's inputs, and the nodes that take a micro-batch from each."""
 
 import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +18,11 @@ from keras_accum.plan.sizes import Dim, Size
 
 def values(views: Views, signature: Signature) -> list[Value]:
     """Returns one value for each plain tensor that the batch consists of."""
-    reader, found = _Reader(views), []
-    for spec, has_rows in zip(signature.specs, signature.has_rows, strict=True):
-        if not has_rows:
+    numbers, found = itertools.count(), []
+    readers = [_Reader(views, group, numbers) for group in range(signature.group_count)]
+    for spec, group in zip(signature.specs, signature.groups, strict=True):
+        reader = readers[group or 0]
+        if group is None:
             parts = tf.nest.flatten(spec, expand_composites=True)
             found += [reader.shared(part) for part in parts]
         elif isinstance(spec, tf.RaggedTensorSpec):
@@ -39,22 +42,25 @@ def _window(tensor: tf.Tensor, start: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
 
 
 class _Reader:
-    def __init__(self, views: Views) -> None:
-        self.builder, self.views = views.builder, views
-        self.counting = views.counting
-        self.rows: Dim = Size.of(self.counting.batch)
-        self.span = self.builder.given(Kind.ROW, "start"), self.builder.given(Kind.ROW, "count")
-        self._numbers = itertools.count()
+    """Reads the inputs that have one group of rows. `numbers` counts all plain tensors."""
+
+    def __init__(self, views: Views, group: int, numbers: Iterator[int]) -> None:
+        self.builder, self.views, self.counting = views.builder, views, views.counting
+        self.rows: Dim = Size.of(self.counting.of_inputs(group) if group else self.counting.batch)
+        self.span = [self.builder.given(Kind.ROW, name, group) for name in ("start", "count")]
+        self._numbers = numbers
 
     def next(self) -> Port:
-        return self.builder.given(Kind.ONCE, "input", next(self._numbers))
+        kind = Kind.ROW if self.builder.target.is_held else Kind.ONCE
+        return self.builder.given(kind, "input", next(self._numbers))
 
     def shared(self, spec: tf.TensorSpec) -> Value:
-        return self.views.complete(Value(spec.dtype, tuple(spec.shape), whole=self.next()))
+        port = self.builder.given(Kind.ONCE, "input", next(self._numbers))
+        return self.views.complete(Value(spec.dtype, tuple(spec.shape), whole=port))
 
     def length(self, measure: Any, share: Port) -> Dim:
-        """Makes a size for a length of the share. Replicas may differ in it."""
-        if self.builder.target.replicas == 1:
+        """Makes a size for a length of the share. Replicas and held batches may differ in it."""
+        if not self.builder.target.is_in_pieces:
             return self.counting.symbol(lambda: self.builder.once(measure, share))
         self.counting.has_uneven_shares = True
         return self.counting.measured(lambda: self.builder.row(measure, share))
@@ -68,7 +74,7 @@ class _Reader:
         return Value(dtype, (rows, *shape), 0, inside, self._as_whole(share))
 
     def _as_whole(self, share: Port) -> Port | None:
-        return share if self.builder.target.replicas == 1 else None
+        return None if self.builder.target.is_in_pieces else share
 
     def _entries(self, edges: Port) -> tuple[Dim, tuple[Port, Port]]:
         """Returns the entries from the first of these numbers to the last, and their span."""
@@ -81,7 +87,8 @@ class _Reader:
         return Size.of(self.counting.ragged(lambda: count, 8)), (Port(node, 0), count)
 
     def ragged(self, spec: tf.RaggedTensorSpec) -> list[Value]:
-        flat, rows, span, splits = self.next(), self.rows, self.span, []
+        flat, rows, splits = self.next(), self.rows, []
+        span: Sequence[Port] = self.span
         for _ in range(spec.ragged_rank):
             share = self.next()
             edges = self.builder.row(lambda t, start, n: _window(t, start, n + 1), share, *span)
@@ -103,7 +110,7 @@ class _Reader:
         def from_start(indices: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
             return indices - tf.cast(start, "int64") * np.eye(1, rank, dtype="int64")
 
-        numbers = self.builder.once(lambda indices: indices[:, 0], indices)
+        numbers = self.builder.compute(lambda indices: indices[:, 0], indices)
         entries, span = self._entries(self.builder.row(edges, numbers, *self.span))
         own = self.part(indices, tf.int64, entries, [rank], *span)
         inside = self.builder.row(from_start, self.views.local(own), self.span[0])

@@ -10,6 +10,7 @@ from keras_accum.backend.tensorflow.classify.rules import (
     indexing,
     lists,
     loops,
+    matrices,
     neural,
     products,
     ragged,
@@ -27,6 +28,7 @@ _FAMILIES = (
     *(random, lists, branches, loops, effects, unseen),
 )
 RULES: dict[str, Rule] = {kind: rule for f in _FAMILIES for kind, rule in f.RULES.items()}
+RULES |= matrices.ahead_of(RULES)
 
 
 def find(op: tf.Operation) -> Rule:

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -49,13 +50,26 @@ class Fact:
         return None
 
 
+@dataclasses.dataclass(frozen=True)
+class Pair(Fact):
+    """The value has several axes of rows, and is cut along one of them.
+
+    Attributes:
+        work: A guess at what it costs to compute it again from tensors that are no pairs.
+        recut: Computes it again, cut along another axis or in another layout.
+    """
+
+    work: float = math.inf
+    recut: "Callable[[int, Dim], Value] | None" = None
+
+
 class Wholeness(enum.Enum):
     """What it costs to have a tensor with rows whole."""
 
     # A loop has to make its parts, and to join them.
     NEEDS_LOOP = enum.auto()
-    # It can be made from sizes alone, as zeros or random numbers can.
-    FROM_SIZES = enum.auto()
+    # It can be made from sizes alone, as zeros can, or from a total that a loop has left.
+    CHEAP = enum.auto()
     # Ops that ran whole have made it, so its memory is spent already.
     RAN_WHOLE = enum.auto()
 
@@ -100,11 +114,20 @@ class TracedOp:
         """Whether it takes a tensor that lives in a block."""
         return any(value.is_local for value in self.inputs)
 
+    @property
+    def has_constant_rows(self) -> bool:
+        """Whether the trace knows the number of an input's rows, so that the op may hold it."""
+        shapes = [tensor.shape for tensor in self.op.inputs]
+        return any(
+            value.axis is not None and shape.rank and shape[value.axis] is not None
+            for value, shape in zip(self.inputs, shapes, strict=True)
+        )
+
     @functools.cached_property
     def follows_whole(self) -> bool:
         """Whether its inputs are whole already, so that cutting it up would save no memory."""
         cut = [value for value in self.inputs if value.has_rows]
-        return all(value.whole for value in cut) and any(
+        return all(value.whole and not Pair.of(value) for value in cut) and any(
             value.ran_whole or (not value.has_rows and any(map(sizes.grows, value.shape or ())))
             for value in self.inputs
         )
@@ -194,6 +217,12 @@ class Value:
     @property
     def counts_rows(self) -> bool:
         return self.entries is not None and any(map(sizes.grows, self.entries.flat))
+
+    @property
+    def has_uncut_rows(self) -> bool:
+        """Whether its shape or its entries count rows that micro-batches do not share out."""
+        entries = () if self.entries is None else self.entries.flat
+        return any(map(sizes.is_uncut, [*(self.shape or ()), *entries]))
 
     @property
     def constant(self) -> np.ndarray | None:

@@ -16,6 +16,7 @@ from keras_accum.backend.tensorflow.classify.counting import (
     is_contiguous,
 )
 from keras_accum.backend.tensorflow.classify.values import (
+    Pair,
     Shape,
     TracedOp,
     Value,
@@ -25,8 +26,9 @@ from keras_accum.backend.tensorflow.classify.values import (
 from keras_accum.backend.tensorflow.graph import op_table, places
 from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced
 from keras_accum.plan import errors, sizes
+from keras_accum.plan.actions import Given
 from keras_accum.plan.errors import Unproven
-from keras_accum.plan.nodes import Port
+from keras_accum.plan.nodes import Kind, Port, ancestry
 from keras_accum.plan.report import Reason
 from keras_accum.plan.sizes import Dim, Size
 
@@ -138,6 +140,20 @@ class Views:
         total = Reduced("Any" if dtype.is_bool else "Max", dtype, value.static_shape() or ())
         return replace(value, whole=self.builder.meet(total, port))
 
+    def has_certain_rows(self, value: Value) -> bool:
+        """Whether its rows come from the batch. At fixed rows, those of others are a guess."""
+        if not self.builder.target.has_fixed_rows:
+            return True
+        found = ancestry([value.inside.node], lambda n: n.kind is Kind.ROW) if value.inside else ()
+        return any(isinstance(n.action, Given) and n.action.name == "input" for n in found)
+
+    def counted_as_rows(self, value: Value) -> Value:
+        """Takes the length of a pair's whole axis for a count of rows like any other."""
+        if value.entries is None or not value.has_uncut_rows:
+            return value
+        entries = list(map(self.counting.growing, value.entries.flat))
+        return self.of_entries(entries_array(entries, value.entries.shape), value.dtype)
+
     def counted_in_block(self, value: Value) -> Value:
         """Takes a count of rows for the micro-batch's. Any other value stays as it is."""
         if value.entries is None or not value.counts_rows:
@@ -154,6 +170,9 @@ class Views:
             return self.true(value)
         if not value.has_rows and dim == 1 and may_broadcast:
             return self.true(value)
+        if (pair := Pair.of(value)) and pair.recut and self.counting.are_equal(dim, rows):
+            key, make = ("recut", value, axis, sizes.parts_of(rows)), pair.recut
+            return self.true(self.builder.cached(key, lambda: make(axis, rows)))
         if value.whole or not value.has_rows:
             return self.cut(value, axis, rows, may_broadcast)
         # A selection may be meant to be a single row, so it is not assumed to be all of them.
@@ -215,9 +234,9 @@ class Views:
     def cut(self, value: Value, axis: int, rows: Dim, may_broadcast: bool = False) -> Port:
         """Takes the micro-batch's part out of the whole."""
         dim, builder, counting = value.dims[axis], self.builder, self.counting
-        if isinstance(dim, int):
-            self.reject_constant(rows)
         is_certain = counting.are_equal(dim, rows)
+        if isinstance(dim, int) and not is_certain:
+            self.reject_constant(rows)
         may_broadcast = may_broadcast and not is_certain
 
         def holds(length: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
@@ -247,7 +266,8 @@ class Views:
 
     def share_out(self, value: Value) -> Value:
         """Lets later ops run on micro-batches again, if just one axis grows with the batch."""
-        shape = value.shape or ()
+        shape = tuple(map(self.counting.growing, value.shape or ()))
+        value = replace(value, shape=value.shape and shape)
         growing = [axis for axis, dim in enumerate(shape) if sizes.grows(dim)]
         known = [axis for axis in growing if sizes.parts_of(shape[axis])]
         if not growing or len(known) > 1 or (not known and growing[0] and len(growing) > 1):
@@ -265,10 +285,17 @@ class Views:
                 self.counting.note_equal(before, now)
         return shared
 
+    def check_static(self, tensor: tf.Tensor, axis: int, rows: Dim) -> None:
+        """Stops the rule if the trace has a constant for these rows that is not their number."""
+        length = (static := static_shape(tensor)) and static[axis]
+        if isinstance(length, int) and not self.counting.are_equal(length, rows):
+            self.reject_constant(rows)
+
     def reject_constant(self, rows: Dim, error: type[Exception] = errors.ConstantRows) -> None:
         """Stops the rule, because the number of these rows has turned out to be a constant."""
         # A branch may be meant for just that number.
-        if self.counting.batch not in sizes.symbols_of([rows]) or self.builder.forks:
+        is_known = self.builder.forks or self.builder.target.has_fixed_rows
+        if is_known or self.counting.batch not in sizes.symbols_of([rows]):
             raise Unproven
         op = self.builder.origin
         assert op is not None

@@ -12,6 +12,11 @@ from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.plan.actions import Given, Total
 from keras_accum.plan.nodes import Loop, Port
 
+_NOT_SHARED = (
+    "An input has a single row on each replica, so it is taken for one that all rows share. But "
+    "the replicas have different values of it. Give each replica at least two of its rows."
+)
+
 
 def begin(program: Program, replicas: Sequence[Replica]) -> None:
     """Tells each replica where its rows lie in the batch, and hands it the step's variables."""
@@ -31,24 +36,46 @@ def begin(program: Program, replicas: Sequence[Replica]) -> None:
             if sharing != "mirrored" and (key in program.written or sharing):
                 loose[key] = copies
 
+    if distribute.replicas() == 1:
+        for group, rows in enumerate(replicas[0].pieces.rows):
+            replicas[0].givens[Given("total", group)] = tf.convert_to_tensor(rows)
+        return
+
     def own(replica: Replica) -> list[tf.Tensor]:
         with replica.placed():
+            counts = tf.stack([*replica.pieces.rows, replica.pieces.rounds])
             values = [copies[replica.index].read_value() for copies in loose.values()]
-            return [tf.convert_to_tensor(replica.rows), *values]
+            return [counts, _digest_of_shared(program, replica), *values]
 
-    if distribute.replicas() == 1:
-        replicas[0].givens[Given("total")] = tf.convert_to_tensor(replicas[0].rows)
-        return
     _, tables = collectives.packed([[] for _ in replicas], [own(replica) for replica in replicas])
-    for replica, (rows, *values) in zip(replicas, tables, strict=True):
+    for replica, (counts, digests, *values) in zip(replicas, tables, strict=True):
         number = distribute.replica_number(replica.index)
         with replica.placed():
-            replica.givens[Given("total")] = tf.reduce_sum(rows)
-            replica.first_row = tf.reduce_sum(rows[:number])
-            size = replica.size if replica.has_size else tf.maximum(rows[:number], 1)
-            replica.first_loop = tf.reduce_sum(-(-rows[:number] // size))
+            agree = tf.reduce_all(tf.equal(digests, digests[0]))
+            with tf.control_dependencies([tf.raw_ops.Assert(condition=agree, data=[_NOT_SHARED])]):
+                totals = tf.unstack(tf.reduce_sum(counts, 0))
+            replica.givens |= {
+                Given("total", group): rows for group, rows in enumerate(totals[:-1])
+            }
+            replica.first_rows = tf.reduce_sum(counts[:number], 0)
+            replica.first_loop = replica.first_rows[-1]
+            replica.waits_for.append(totals[0])
             for key, value in zip(loose, values, strict=True):
                 _stand_in(program, replica, key, value)
+
+
+def _digest_of_shared(program: Program, replica: Replica) -> tf.Tensor:
+    """Returns a number for the inputs whose single row all replicas are taken to share."""
+    signature, digest = program.signature, tf.constant(0)
+    tensors = tf.nest.pack_sequence_as(signature.specs, replica.pieces.tensors, True)
+    for tensor, has_rows in zip(tensors, signature.has_rows, strict=True):
+        is_dense = isinstance(tensor, tf.Tensor)
+        if is_dense and not has_rows and tensor.shape.rank and tensor.shape.is_fully_defined():
+            with replica.on_host():
+                digest += tf.reduce_sum(
+                    tf.bitcast(tf.reshape(tf.fingerprint(tensor), [2, 4]), "int32")
+                )
+    return digest
 
 
 def _stand_in(program: Program, replica: Replica, key: int, values: tf.Tensor) -> None:

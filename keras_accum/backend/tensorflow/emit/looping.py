@@ -24,7 +24,7 @@ def write(loop: Loop, replica: Replica) -> dict[Total, tf.Tensor | None]:
     """Returns the replica's part of each total."""
     with replica.placed():
         with tf.control_dependencies(replica.waits_for):
-            count = tf.identity(replica.rounds)
+            count = tf.identity(replica.pieces.rounds)
             writer = _Writer(loop, replica)
         writer.run(count)
         return {total: writer.finish(total) for total in writer.totals}
@@ -94,7 +94,7 @@ class _Writer:
         for node in loop.nodes:
             if isinstance(node.action, Given):
                 yield Instruction(
-                    functools.partial(self._given, node.action.name), [_ROUND], [Port(node)]
+                    functools.partial(self._given, node.action), [_ROUND], [Port(node)]
                 )
         yield from self.replica.instructions(outside, lambda _: False)
         late = []
@@ -120,24 +120,14 @@ class _Writer:
             writes=[None if key in self.loop.reads else key for key in instruction.writes]
         )
 
-    def _given(self, name: str, i: tf.Tensor) -> Any:
+    def _given(self, given: Given, i: tf.Tensor) -> Any:
         replica = self.replica
-        if name == "ordinal":
+        if given.name == "ordinal":
             return replica.first_loop + i
-        start = i * replica.size
-        if name != "count":
-            return (
-                start
-                if name == "start" or isinstance(replica.first_row, int)
-                else replica.first_row + start
-            )
-        if (
-            isinstance(replica.rows, int)
-            and isinstance(replica.size, int)
-            and not replica.rows % replica.size
-        ):
-            return tf.constant(replica.size)
-        return tf.minimum(replica.size, replica.rows - start)
+        if given.name != "offset":
+            return replica.pieces.given(given.name, given.key, i)
+        before = replica.pieces.before(i, given.key)
+        return before if replica.first_rows is None else replica.first_rows[given.key] + before
 
     # Totals
 
@@ -158,7 +148,7 @@ class _Writer:
     def _shapes(self, total: Total) -> list[tf.TensorShape]:
         """Returns the shapes that the total's state has in every round."""
         if isinstance(total, Reduced) and total.buffer is None:
-            return [tf.TensorShape(total.shape)]
+            return [tf.TensorShape(total.shape), tf.TensorShape(())][: len(self.keys[total])]
         return [self.carried[key].shape for key in self.keys[total]]
 
     def _adding(self, meet: Node) -> Iterator[Instruction]:

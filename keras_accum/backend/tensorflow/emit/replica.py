@@ -9,13 +9,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.emit import regions
+from keras_accum.backend.tensorflow.emit import pieces, regions
 from keras_accum.backend.tensorflow.emit.regions import Instruction, Tensors
 from keras_accum.backend.tensorflow.graph.traced_ops import Check, Copy, Uncompiled, bytes_of
 from keras_accum.backend.tensorflow.runtime import collectives, distribute
 from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.backend.tensorflow.schedule.sinking import SMALL
-from keras_accum.backend.tensorflow.trace.signature import components
 from keras_accum.plan.actions import Given, Merge
 from keras_accum.plan.nodes import Branch, Kind, Node, Port
 
@@ -52,18 +51,15 @@ class Replica:
         # For each variable that has held a sum, by its number, what sets it to zero again.
         self.clearing: dict[int, Callable[[], Any]] = {}
         with self.placed():
-            tensors, self.rows = components(program.signature, share)
-            self.size = tf.maximum(self.rows, 1) if size is None else size
-            self.has_size = size is not None
-            self.rounds = -(-self.rows // self.size)
-            # Or a loop on this device would have the whole batch sent over in each round.
-            self.givens: dict[Given, Any] = {
-                Given("input", i): distribute.moved_here(tensor) for i, tensor in enumerate(tensors)
-            }
+            self.pieces = pieces.of(program.signature, share, size, device)
+        self.givens: dict[Given, Any] = {
+            Given("input", i): tensor for i, tensor in enumerate(self.pieces.tensors)
+        }
         # The variables that hold totals, by their number among the captures.
         self.variables: dict[int, tf.Variable] = {}
         self._draws = itertools.count()
-        self.first_row: Any = 0
+        # The rows in each group, and the micro-batches, of all earlier replicas.
+        self.first_rows: Any = None
         self.first_loop: Any = 0
 
     def placed(self) -> contextlib.AbstractContextManager[Any]:

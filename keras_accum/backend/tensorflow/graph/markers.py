@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras_accum.plan.report import Reason
 
 EDGES = ("StridedSlice", "StridedSliceGrad")
-BLOCKS = (Reason.POOLED, Reason.STOCK, Reason.VOUCHED)
+BLOCKS = (Reason.POOLED, Reason.STOCK, Reason.VOUCHED, Reason.BY_BATCH)
 _NAME = re.compile(r"keras_accum\.(\w+)\.(\d+)\.(\d+)\.")
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import os
 import re
 import traceback
@@ -13,25 +14,15 @@ import keras
 import tensorflow as tf
 
 from keras_accum.plan.errors import ConstantRows, Refused
-from keras_accum.plan.report import Place
+from keras_accum.plan.report import OUR_FOLDER, Place
 
 _GRADIENT_SCOPE = re.compile(r"(gradient_tape|gradients)(_\d+)?/")
 _TENSORFLOW = os.path.dirname(tf.__file__) + os.sep
-_OURS = __file__.rpartition("backend")[0]
-_LIBRARIES = (
-    os.path.dirname(keras.__file__) + os.sep,
-    _TENSORFLOW,
-    _OURS,
-    "<",
-)
+_LIBRARIES = (os.path.dirname(keras.__file__) + os.sep, _TENSORFLOW, OUR_FOLDER, "<")
 
 
 def _innermost(frames: Iterable[Any]) -> Place:
-    frames = list(frames)
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-    # A replica's thread has none of the user's frames, and Keras's say more than ours.
-    own = own or [frame for frame in frames if not frame.filename.startswith(_OURS)] or frames
-    return Place(own[-1].filename, own[-1].lineno, own[-1].name) if own else Place("?", 0, "?")
+    return Place.innermost([(own.filename, own.lineno, own.name) for own in frames], _LIBRARIES)
 
 
 def place_of(op: tf.Operation) -> Place:
@@ -48,11 +39,16 @@ def is_gradient(op: tf.Operation) -> bool:
 
 
 def forward_of(op: tf.Operation) -> tf.Operation:
-    """Returns the op that a gradient's op is for, going by its inputs. It serves messages only."""
-    readers = op.inputs[0].consumers() if op.inputs and is_gradient(op) else ()
-    own = list(map(id, op.inputs))
-    found = (r for r in readers if not is_gradient(r) and list(map(id, r.inputs)) == own)
-    return next(found, op)
+    """Returns the op that a gradient's op is for, going by its inputs or else by its name.
+
+    It serves messages only.
+    """
+    if not op.inputs or not is_gradient(op):
+        return op
+    own, scope = list(map(id, op.inputs)), op.name.partition("/")[2].rpartition("/")[0]
+    alike = (r for r in op.inputs[0].consumers() if list(map(id, r.inputs)) == own)
+    named = (r for r in op.graph.get_operations() if r.name == scope)
+    return next((r for r in itertools.chain(alike, named) if not is_gradient(r)), op)
 
 
 def is_tensorflows_gradient(op: tf.Operation) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_accum.backend.tensorflow.graph.traced_ops import checked
 from keras_accum.plan.actions import Carried, StaticShape, Total
 from keras_accum.statistics import moments
 
@@ -22,6 +23,10 @@ _WAYS: dict[str, tuple[Callable[..., Any], Callable[..., Any], Callable[[tf.DTyp
 def wide(dtype: tf.DType) -> tf.DType:
     """Returns the type that sums of this type are kept in."""
     return tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
+
+
+def _agree(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_all(tf.equal(first, second))
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,10 +49,18 @@ class Reduced(Total):
 
     def start(self) -> Carried:
         # Where a length is unknown, the first part decides it.
-        return [tf.fill([1 if dim is None else dim for dim in self.shape], self.neutral())]
+        total = tf.fill([1 if dim is None else dim for dim in self.shape], self.neutral())
+        return [total, tf.constant(True)] if self.complaint else [total]
 
     def add(self, state: Carried, *parts: tf.Tensor) -> Carried:
         part = tf.cast(parts[0], self.dtype)
+        if self.complaint:
+            total, is_first = state
+            part = checked(part, is_first | _agree(tf.shape(total), tf.shape(part)), self.complaint)
+            return [
+                tf.ensure_shape(_WAYS[self.way][0](total, part), self.shape),
+                tf.constant(False),
+            ]
         if len(parts) == 2:
             return [tf.tensor_scatter_nd_add(state[0], parts[1][:, None], part)]
         if self.way == "Sum" and self.dtype.is_floating and None not in self.shape:
@@ -90,6 +103,7 @@ class Joined(Total):
 
     dtype: tf.DType
     shape: StaticShape
+    is_join = True
 
     def start(self) -> Carried:
         pieces = tf.raw_ops.EmptyTensorList(
@@ -103,6 +117,12 @@ class Joined(Total):
         flat = tf.reshape(parts[0], [-1])
         # A part without rows may not know its other lengths.
         lengths = tf.ensure_shape(tf.shape(parts[0]), shape.shape)
+        if self.complaint:
+            fits = _agree(lengths[1:], shape[1:]) | tf.equal(lengths[0] * shape[0], 0)
+            flat = checked(flat, fits, self.complaint)
+            # Only a part that has rows decides the other lengths.
+            lengths = tf.where((lengths[0] > 0) | (shape[0] == 0), lengths, 0)
+            shape = tf.where(shape[0] > 0, shape, 0)
         rows = lengths + shape * ([1] + [0] * (len(self.shape) - 1))
         return [
             tf.raw_ops.TensorListPushBack(input_handle=pieces, tensor=flat),

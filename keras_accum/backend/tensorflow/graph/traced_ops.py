@@ -112,11 +112,15 @@ class Check:
     guards_shapes: bool
 
     def __call__(self, holds: tf.Tensor) -> tf.Tensor:
-        with tf.control_dependencies([tf.raw_ops.Assert(condition=holds, data=[self.message])]):
-            return tf.identity(holds)
+        return checked(holds, holds, self.message)
 
 
-def after(tensor: tf.Tensor, passed: tf.Tensor) -> tf.Tensor:
+def checked(tensor: tf.Tensor, holds: tf.Tensor, message: str) -> tf.Tensor:
+    """Returns the tensor, or fails with the message unless `holds` is true."""
+    return after(tensor, tf.raw_ops.Assert(condition=holds, data=[message]))
+
+
+def after(tensor: tf.Tensor, passed: tf.Tensor | tf.Operation) -> tf.Tensor:
     """Returns the tensor once a check has passed."""
     with tf.control_dependencies([passed]):
         return tf.identity(tensor)

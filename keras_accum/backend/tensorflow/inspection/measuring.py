@@ -1,7 +1,6 @@
 """Measures the moments of a model's normalisation layers over a data set, one batch at a time."""
 
 import contextlib
-import functools
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -13,15 +12,12 @@ import tensorflow as tf
 
 from keras_accum._support import keras_internals
 from keras_accum._support.graphs import reach
-from keras_accum._support.hooks import intercept
 from keras_accum.backend.tensorflow.runtime import batching, collectives, distribute, feeding
 from keras_accum.backend.tensorflow.runtime.capture import capture
 from keras_accum.models import model_state
+from keras_accum.models.feeding import ENDLESS, NO_ROWS, NO_STATISTICS, with_progress
 from keras_accum.statistics import moments, norm_layers
 from keras_accum.statistics.norm_layers import LayerCall, batch_norms
-
-Normalization = keras.layers.Normalization
-_NO_ROWS = "`data` has no rows, so there are no statistics to take. Nothing changed."
 
 
 def measure_moments(
@@ -46,48 +42,32 @@ def measure_moments(
             dataset = dataset.cache(os.path.join(folder, "batches"))
         dataset = model.distribute_strategy.experimental_distribute_dataset(dataset)
         for group in rounds:
-            found = _stream(model, group, dataset, keras.utils.Progbar(length, verbose=verbose))
-            if not all(counts.any() for counts, _, _ in found):
-                raise ValueError(_NO_ROWS)
-            use(group, found)
+            use(group, _stream(model, group, with_progress(dataset, length, verbose)))
 
 
 def _batches(model: keras.Model, data: Any, batch_size: int | None, steps: int | None) -> Any:
     try:
         dataset, length = feeding.as_dataset(model, data, batch_size)
     except (IndexError, StopIteration) as error:  # Keras looks at the first batches.
-        raise ValueError(_NO_ROWS) from error
+        raise ValueError(NO_ROWS) from error
     if steps is not None:
         return dataset.take(steps), min(steps, length or steps)
     is_endless = isinstance(data, keras.utils.PyDataset) and length is None
     if is_endless or dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
-        raise ValueError("`data` never ends. Pass `steps`, the number of batches to read.")
+        raise ValueError(ENDLESS)
     return dataset, length
 
 
 def _first(dataset: tf.data.Dataset) -> Any:
     for batch in dataset:
         return batch
-    raise ValueError(_NO_ROWS)
+    raise ValueError(NO_ROWS)
 
 
 def _observe(model: keras.Model, data: Any, watch: Callable[..., Any]) -> list[LayerCall]:
-    """Calls the model with nothing but its BatchNormalization layers in training mode.
-
-    Args:
-        model: The model.
-        data: One batch.
-        watch: Stands in for each fitted `Normalization`'s call: `watch(layer, original, inputs)`.
-    """
+    """Calls the model within `model_state.observing`, and returns its BatchNormalization calls."""
     x, _, _ = keras.utils.unpack_x_y_sample_weight(feeding.without_optionals(data))
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(model_state.frozen(model_state.all_variables(model)))
-        for layer in keras_internals.all_layers(model):
-            if isinstance(layer, Normalization) and layer.input_mean is None and not layer.invert:
-                stack.enter_context(intercept(layer, "call", functools.partial(watch, layer)))
-            elif isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
-                stack.enter_context(model_state.in_mode(layer, training=True))
-        calls = stack.enter_context(capture(batch_norms(model), precise=True))
+    with model_state.observing(model, watch), capture(batch_norms(model), precise=True) as calls:
         keras_internals.call_model(model, x, training=False)
     return calls
 
@@ -121,10 +101,7 @@ def _rounds(model: keras.Model, batch: Any) -> list[list[keras.Layer]]:
         tf.function(look, autograph=False).get_concrete_function(batch)
     rounds = [[k for k in levels if levels[k] == level] for level in sorted(set(levels.values()))]
     if not rounds and not norms:
-        raise ValueError(
-            "The model has no statistics to recalibrate: it calls no unfrozen BatchNormalization, "
-            "and no Normalization without a fixed mean. Unfreeze the layers that you mean."
-        )
+        raise ValueError(NO_STATISTICS)
     return [*rounds, list(norms)] if norms else rounds
 
 
@@ -133,7 +110,7 @@ def _ancestors(tensor: Any) -> set[Any]:
 
 
 def _stream(
-    model: keras.Model, layers: Sequence[keras.Layer], dataset: Any, bar: keras.utils.Progbar
+    model: keras.Model, layers: Sequence[keras.Layer], batches: Iterator[Any]
 ) -> list[np.ndarray]:
     """Returns each layer's moments over the data. A shared layer pools all of its calls."""
 
@@ -159,10 +136,6 @@ def _stream(
     pooled = [
         tf.zeros((3, int(np.prod(norm_layers.statistics(k)[0].shape))), "float64") for k in layers
     ]
-    seen = 0
-    for seen, batch in enumerate(dataset, 1):
+    for batch in batches:
         pooled = add(batch, pooled)
-        bar.update(seen, finalize=False)
-    bar.target = max(seen, 1)
-    bar.update(seen, finalize=True)
     return [part.numpy() for part in pooled]

@@ -10,20 +10,19 @@ import numpy as np
 import tensorflow as tf
 
 from keras_accum._support import hooks, keras_internals
-from keras_accum._support.aliases import Variable
+from keras_accum._support.aliases import Run, Variable
 from keras_accum._support.settings import Settings
+from keras_accum.backend.tensorflow.inspection.windows import Unstacked
 from keras_accum.backend.tensorflow.runtime import distribute, keras_on_tf, tf_internals
 from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
+from keras_accum.backend.tensorflow.steps.across.step import AcrossSteps
 from keras_accum.backend.tensorflow.window.accumulator import Accumulator
-from keras_accum.models import model_state
+from keras_accum.models import model_state, trials
 from keras_accum.models.outcomes import Outcome
-from keras_accum.models.step import Step, has_own_step, running, wrappers
+from keras_accum.models.step import has_own_step, running, wrappers
 from keras_accum.window.accumulator import Options, accumulator_of, is_wrapper
 from keras_accum.window.saving import standing_in
 from keras_accum.window.variables import is_overwritten
-
-# How far a stand-in for an optimizer moves its weights, relative to their size.
-_STEP = 0.01
 
 
 class _StandIn(keras.Optimizer):
@@ -58,7 +57,7 @@ class _StandIn(keras.Optimizer):
             lambda *arrays: self.noted.append(dict(zip(names, arrays, strict=True))), dense, []
         )
         rate = tf.math.divide_no_nan(
-            _STEP * tf.linalg.global_norm(weights), tf.linalg.global_norm(dense)
+            trials.SMALL_STEP * tf.linalg.global_norm(weights), tf.linalg.global_norm(dense)
         )
         scale, variables = self.loss_scale_factor or 1, [variable for _, variable in pairs]
         steps = [tf.cast(rate * g, v.dtype) * scale for g, v in zip(dense, variables, strict=True)]
@@ -68,36 +67,9 @@ class _StandIn(keras.Optimizer):
         self.assign_sub(variable, gradient)
 
 
-class Trials:
-    """Runs a model's step in several ways. Use it within `conditions.for_comparing`.
-
-    `accumulate` gives a copy of the model the mixin with the given settings, and returns its step.
-    """
-
-    def __init__(
-        self, model: keras.Model, accumulate: Callable[[keras.Model, Settings], Step]
-    ) -> None:
-        self._model, self._accumulate = model, accumulate
-        # What the loss scales are divided by, so that the unsplit step does not overflow.
-        self._relief = 1.0
-
-    def unsplit(self, batch: Any, seed: int = 0) -> Outcome:
-        """Runs the whole batch as Keras would."""
-        while (outcome := self._run([batch], None, seed)).has_overflowed:
-            if (
-                not any(map(self._scale, model_state.held(self._model, keras.Optimizer)))
-                or self._relief > 2**30
-            ):
-                raise ValueError(
-                    "The unsplit gradient is not finite on this batch, so there is nothing to "
-                    "compare. Look for NaN in the data or the loss."
-                )
-            self._relief *= 4
-        return outcome
-
-    def accumulated(self, batches: Sequence[Any], settings: Settings | None) -> Outcome:
-        """Runs the batches with the mixin and these settings, or with None as the wrapper alone."""
-        return self._run(batches, settings, 0)
+class Trials(trials.Trials):
+    def _is_scaled(self) -> bool:
+        return any(map(self._scale, model_state.held(self._model, keras.Optimizer)))
 
     def _scale(self, optimizer: keras.Optimizer) -> float | None:
         if is_wrapper(optimizer):
@@ -118,6 +90,7 @@ class Trials:
                     options = Options(real.reduction, track_norm=real.track_norm)
                     own = Accumulator(stand_in, steps, options)
                     own.loss_scale.follow_model(False)
+                    own.is_for_option = accumulator_of(real).is_for_option
                     stack.enter_context(standing_in(real, own))
                     continue
                 for name in ("apply", "scale_loss"):
@@ -133,7 +106,12 @@ class Trials:
             if settings is not None:
                 step = self._accumulate(model, settings)
                 model, step.messages.is_silent = step.model, True
-            functions, used = _prepared(model, batches, settings is None, seed)
+            may_hold = isinstance(step, AcrossSteps) and step.settings.hold_batches is not False
+            window = step.held.as_one_step(batches) if may_hold else None  # type: ignore[union-attr]
+            run = (lambda _: window()) if window else model.train_step
+            functions, used = _prepared(
+                model, run, [()] if window else batches, settings is None, seed
+            )
             accumulators = [accumulator_of(optimizer) for optimizer in wrappers(model)]
             known = {id(variable.handle): variable for variable in used}
             snapshot = Snapshot(known.values(), model)
@@ -165,15 +143,20 @@ class Trials:
 
 
 def _prepared(
-    model: keras.Model, batches: Sequence[Any], as_written: bool, seed: int
+    model: keras.Model, run: Run, batches: Sequence[Any], as_written: bool, seed: int
 ) -> tuple[Sequence[Callable[[], Any]], list[tf.Variable]]:
     """Returns a function that runs the step for each batch, and all the variables that they use."""
 
     def step(data: Any) -> Any:
         if not tf.executing_eagerly():  # So that `tf.random` draws the same in each trial.
             tf.compat.v1.get_default_graph().seed = seed + 1
-        with running(model) if as_written else contextlib.nullcontext():
-            return model.train_step(data)
+        with contextlib.ExitStack() as stack:
+            if as_written:
+                stack.enter_context(running(model))
+            if isinstance(data, Unstacked):
+                stack.enter_context(hooks.intercept(model, "call", data.call))
+                data = data.batch
+            return run(data)
 
     raw = model_state.held(model, tf.Variable)
     if model.run_eagerly:
@@ -184,7 +167,7 @@ def _prepared(
             t for batch in batches for t in function.get_concrete_function(batch).captured_inputs
         ]
         functions = [functools.partial(function, batch) for batch in batches]
-    own = [distribute.all_copies(keras_on_tf.tf_variable(v))[0] for v in [*model.weights, *raw]]
+    own = map(keras_on_tf.first_copy, [*model.weights, *raw])
     return functions, [
         *(v for v in map(tf_internals.variable_behind, captured) if v is not None),
         *own,

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -11,13 +11,27 @@ import tensorflow as tf
 
 from keras_accum._support import keras_internals
 from keras_accum.backend.tensorflow.runtime import batching
-from keras_accum.backend.tensorflow.trace.signature import Signature
+from keras_accum.backend.tensorflow.trace.signature import Signature, tensors_of
 from keras_accum.models import model_state
-from keras_accum.plan.errors import Refused
+from keras_accum.models.outcomes import CannotJoin
+from keras_accum.models.step import has_own_step
 
 
-class CannotJoin(Exception):
-    """Its argument says why there is no large batch to compare with."""
+class Unstacked(NamedTuple):
+    """A large batch whose inputs cannot be stacked, so that the model runs on each part's.
+
+    Attributes:
+        batch: The first part's inputs, and the targets and weights of all.
+        inputs: Those of each part.
+    """
+
+    batch: Any
+    inputs: Sequence[Any]
+
+    def call(self, original: Callable[..., Any], _: Any, **kwargs: Any) -> Any:
+        """Stands in for the model's `call`."""
+        outputs = [original(x, **kwargs) for x in self.inputs]
+        return tf.nest.map_structure(lambda *own: tf.concat(own, 0), *outputs)
 
 
 def cut_batch(batch: Any, parts: int) -> list[Any]:
@@ -35,15 +49,16 @@ def cut_batch(batch: Any, parts: int) -> list[Any]:
 
 
 def has_plain_rows(batch: Any) -> bool:
-    try:
-        Signature.of([batch])
-    except Refused:
-        return False
-    return True
+    return Signature.of([batch]).group_count == 1
 
 
-def join_batches(model: keras.Model, parts: Sequence[Any]) -> Any:
-    """Returns the large batch. Shorter rows are padded as the data pads its own."""
+def join_batches(model: keras.Model, parts: Sequence[Any], may_stay_apart: bool = False) -> Any:
+    """Returns the large batch. Shorter rows are padded as the data pads its own.
+
+    If they `may_stay_apart`, inputs that only the model sees are not padded.
+    """
+    if may_stay_apart and (unstacked := _unstacked(model, parts)):
+        return unstacked
     is_single = all(set(batching.lengths(part)) == {1} for part in parts)
 
     def concat(*leaves: Any) -> Any:
@@ -56,7 +71,7 @@ def join_batches(model: keras.Model, parts: Sequence[Any]) -> Any:
             if not leaves[0].shape.rank or all(map(has_plain_rows, parts)):
                 raise CannotJoin("an input that all rows share differs between them")
         if isinstance(leaves[0], tf.SparseTensor):
-            return tf.sparse.concat(0, leaves, expand_nonconcat_dims=True)
+            return tf.sparse.concat(0, list(leaves), expand_nonconcat_dims=True)
         return tf.concat(_padded(leaves) if is_dense else leaves, 0)
 
     if all(map(has_plain_rows, parts)):
@@ -69,6 +84,21 @@ def join_batches(model: keras.Model, parts: Sequence[Any]) -> Any:
         "their tensors have different numbers of rows, and no way of renumbering their indices "
         "gives the same outputs"
     )
+
+
+def _unstacked(model: keras.Model, parts: Sequence[Any]) -> Unstacked | None:
+    def is_stackable(structures: Sequence[Any]) -> bool:
+        dense = ([t for t in tensors_of(own) if isinstance(t, tf.Tensor)] for own in structures)
+        return len({tuple(tuple(t.shape[1:]) for t in own) for own in dense}) == 1
+
+    if has_own_step(model) or not all(isinstance(part, tuple) and part[1:] for part in parts):
+        return None
+    inputs, rest = [part[0] for part in parts], [part[1:] for part in parts]
+    is_bag = all(set(batching.lengths(own)) == {1} for own in rest)
+    is_bag = is_bag and any(set(batching.lengths(own)) != {1} for own in inputs)
+    if not (is_stackable(rest) and (is_bag or not is_stackable(inputs))):
+        return None
+    return Unstacked((inputs[0], *join_batches(model, rest)), inputs)
 
 
 def _padded(leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -53,7 +53,7 @@ def capture(
             return mean, variance
         measured.add(id(layer))
         if precise:
-            found = moments.of(inputs, *_positions(layer, inputs, mask))
+            found = moments.of(inputs, *norm_layers.positions(layer, inputs, mask))
         else:
             found = moments.pack(count(layer, inputs, mask), mean, variance)
         calls.append(LayerCall(layer, found))
@@ -84,16 +84,9 @@ def _why_out_of_reach(layer: keras.Layer, is_nested: bool) -> Cause:
     )
 
 
-def _positions(layer: Any, inputs: tf.Tensor, mask: Any) -> tuple[list[int], tf.Tensor | None]:
-    """Returns the axes that the layer takes its moments over, and which entries count."""
-    rank = len(inputs.shape)
-    axes = [axis for axis in range(rank) if axis != layer.axis % rank]
-    return axes, None if mask is None else tf.cast(mask, "bool")[..., None]
-
-
 def count(layer: Any, inputs: tf.Tensor, mask: Any) -> tf.Tensor:
     """Returns how many entries the layer's moments are taken over, in all or for each channel."""
-    axes, valid = _positions(layer, inputs, mask)
+    axes, valid = norm_layers.positions(layer, inputs, mask)
     shape = tf.shape(inputs, out_type=tf.int64)
     if valid is None:
         return tf.reduce_prod(tf.gather(shape, axes))

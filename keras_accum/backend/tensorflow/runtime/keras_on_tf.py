@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.trainers.data_adapters import get_data_adapter
+
+from keras_accum.backend.tensorflow.runtime import distribute
 
 
 def strategy_of_variable(variable: Any) -> tf.distribute.Strategy | None:
@@ -17,6 +19,16 @@ def strategy_of_variable(variable: Any) -> tf.distribute.Strategy | None:
 def tf_variable(variable: Any) -> tf.Variable:
     """Returns the TensorFlow variable behind a Keras one, whatever scope is open."""
     return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def first_copy(variable: Any) -> tf.Variable:
+    """Returns the first replica's TensorFlow variable, which is the one that a trace captures."""
+    return distribute.all_copies(tf_variable(variable))[0]
+
+
+def handle_ids(variables: Iterable[Any]) -> set[int]:
+    """Returns the ids by which these variables are known among the captures of a trace."""
+    return {id(first_copy(variable).handle) for variable in variables}
 
 
 def strategy_of_optimizer(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
@@ -68,9 +80,3 @@ def strategy_of_model(model: keras.Model) -> tf.distribute.Strategy | None:
 def leave_strategy(model: keras.Model) -> None:
     """Makes a copy of a model run on one device."""
     model._distribute_strategy = None
-
-
-def as_dataset(data: Any, batch_size: int | None) -> tuple[tf.data.Dataset, int | None]:
-    """Returns anything that `fit` takes as `x` as a data set, with its length if that is known."""
-    adapter = get_data_adapter(x=data, batch_size=batch_size, shuffle=False)
-    return adapter.get_tf_dataset(), adapter.num_batches

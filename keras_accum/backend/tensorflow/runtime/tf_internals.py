@@ -15,6 +15,7 @@ from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import control_flow_util_v2, resource_variable_ops, script_ops
 from tensorflow.python.saved_model import save_context
+from tensorflow.python.util import _pywrap_util_port
 
 _LIFTING_PRIORITY = 50
 _copies = itertools.count()
@@ -22,6 +23,11 @@ _copies = itertools.count()
 
 def in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def uses_onednn() -> bool:
+    """Whether a CPU runs oneDNN's kernels. By default that depends on the processor."""
+    return _pywrap_util_port.IsMklEnabled()
 
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:

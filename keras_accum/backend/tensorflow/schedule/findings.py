@@ -1,7 +1,7 @@
 """Makes a program's report, by leading its notes back to the user's layers and lines."""
 
 import dataclasses
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Hashable
 
 import keras
 import tensorflow as tf
@@ -11,11 +11,15 @@ from keras_accum.backend.tensorflow.classify.builder import Note
 from keras_accum.backend.tensorflow.graph import places
 from keras_accum.backend.tensorflow.schedule import peaks
 from keras_accum.backend.tensorflow.schedule.program import Program
-from keras_accum.plan.nodes import Kind, Loop, Node, ancestry
-from keras_accum.plan.report import TRUSTED, Finding, LoopReason, MemoryUse, PlanReport, Reason
-
-# How many of the tensors at the peak are named.
-_LARGEST = 3
+from keras_accum.plan.report import (
+    NAMED_AT_PEAK,
+    TRUSTED,
+    Finding,
+    MemoryUse,
+    PlanReport,
+    Reason,
+    why_loops,
+)
 
 
 def finding(
@@ -38,8 +42,10 @@ def report(model: keras.Model, program: Program, rows: int | None, size: int | N
     names = {layer.name for layer in keras_internals.all_layers(model)}
     obstacle = program.obstacle if program.obstacle and program.obstacle.op is not None else None
     return PlanReport(
-        [_why(model, loop, program.loops[i + 1 :]) for i, loop in enumerate(program.loops)],
-        _whole(model, [note for note in notes if note.kind == Reason.WHOLE], rows or 1),
+        why_loops(
+            program.loops, lambda ops: finding(model, min(ops, key=places.is_gradient), Reason.MEET)
+        ),
+        whole(model, program, rows or 1),
         list(dict.fromkeys(trusted)),
         [places.layer_of(note.op, names) or "?" for note in notes if note.kind == Reason.POOLED],
         finding(model, obstacle.op, obstacle.kind) if obstacle else None,
@@ -49,7 +55,7 @@ def report(model: keras.Model, program: Program, rows: int | None, size: int | N
 
 def _memory(model: keras.Model, program: Program, rows: int, size: int) -> MemoryUse:
     ours, theirs = peaks.planned(program, rows, size), peaks.unsplit(program, rows)
-    tensors = [t for t in ours.tensors[:_LARGEST] if t.origin is not None and t.size]
+    tensors = [t for t in ours.tensors[:NAMED_AT_PEAK] if t.origin is not None and t.size]
     found = (finding(model, places.forward_of(t.origin), Reason.LARGE, t.size) for t in tensors)
     largest = list(dict.fromkeys(found))
     fraction = min(size * program.target.replicas / rows, 1)
@@ -60,8 +66,9 @@ def _memory(model: keras.Model, program: Program, rows: int, size: int) -> Memor
     )
 
 
-def _whole(model: keras.Model, notes: Sequence[Note], rows: int) -> list[Finding]:
+def whole(model: keras.Model, program: Program, rows: int) -> list[Finding]:
     """Makes one finding for each line and layer. A gradient is listed only if its op is not."""
+    notes = [note for note in program.notes if note.kind == Reason.WHOLE and note.op is not None]
     forward = {_scope(note.op) for note in notes if not places.is_gradient(note.op)}
     found: dict[Hashable, Finding] = {}
     for note in notes:
@@ -72,21 +79,6 @@ def _whole(model: keras.Model, notes: Sequence[Note], rows: int) -> list[Finding
             old = found.setdefault(key := (new.layer, new.file, new.line), new)
             found[key] = dataclasses.replace(old, size=max(old.size, new.size))
     return list(found.values())
-
-
-def _why(model: keras.Model, loop: Loop, later: Iterable[Loop]) -> LoopReason:
-    for needs in map(_needs, later):
-        if ops := [meet.origin for meet in loop.meets if meet in needs and meet.origin is not None]:
-            meet = finding(model, min(ops, key=places.is_gradient), Reason.MEET)
-            return LoopReason(meet.reason, meet)
-    if loop.meets:
-        return LoopReason("the sums for the update and the logs")
-    return LoopReason("restores what was not kept")
-
-
-def _needs(loop: Loop) -> Collection[Node]:
-    own = set(loop.nodes)
-    return ancestry(loop.nodes, lambda node: node.kind is Kind.ONCE or node in own)
 
 
 def _follows_whole(note: Note) -> bool:

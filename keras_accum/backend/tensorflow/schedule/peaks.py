@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.values import Value
+from keras_accum.backend.tensorflow.classify.values import Pair, Value
 from keras_accum.backend.tensorflow.graph import op_table
 from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced, Rounding
 from keras_accum.backend.tensorflow.graph.traced_ops import bytes_of, op_of, type_of
+from keras_accum.backend.tensorflow.runtime import tf_internals
 from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.plan import memory, sizes
 from keras_accum.plan.actions import Given
 from keras_accum.plan.memory import Allocation, Moment
 from keras_accum.plan.nodes import Kind, Node, Port
 
-# What TensorFlow's kernels for the gradients of a convolution set aside. Two can run at once.
+# What the gradients of a convolution set aside, unless oneDNN computes them. Two can run at once.
 _WORKSPACE = 30 * 2**20
 
 
@@ -54,6 +55,7 @@ def planned(program: Program, rows: int, size: int) -> Peak:
     size, moments = min(size, share), []
     results = [value for call in program.calls for value in call.results]
     values = {port: v for v in reversed(results) for port in (v.whole, v.inside) if port}
+    of_ops = {(call.op, i): v for call in program.calls for i, v in enumerate(call.results)}
     # On a GPU, what loops keep for later ones waits in host memory.
     rounds = 0 if tf.config.list_logical_devices("GPU") else math.ceil(share / size)
 
@@ -69,6 +71,9 @@ def planned(program: Program, rows: int, size: int) -> Peak:
         if port in values:
             count = size if node.kind is Kind.ROW else rows
             return Allocation(_bytes(values[port], count), node.origin)
+        like = of_ops.get((op_of(node), port.output))
+        if node.kind is Kind.ROW and like and Pair.of(like):
+            return Allocation(_bytes(like, size), node.origin)  # It is cut along its other axis.
         known = math.inf if op_of(node) is None else bytes_of(op_of(node).outputs[port.output])
         return Allocation(known if known < math.inf else 0, node.origin)
 
@@ -119,7 +124,8 @@ def _fixed(program: Program, captures: Sequence[Any], rows: int) -> float:
         for spec, cut in zip(signature.specs, signature.has_rows, strict=True)
     ]
     workspaces = len({call.type for call in program.calls} & op_table.WITH_WORKSPACE)
-    return min(workspaces, 2) * _WORKSPACE + sum(
+    workspaces = 0 if tf_internals.uses_onednn() else min(workspaces, 2)
+    return workspaces * _WORKSPACE + sum(
         math.prod(dim or 1 for dim in own.shape) * own.dtype.size * count
         for own, count in tensors
         if own.dtype.is_numeric and own.shape.rank is not None

@@ -35,6 +35,7 @@ class Program:
         notes: What there is to tell the user.
         obstacle: What makes it run without XLA, though it was traced for that.
         assumptions: What each run checks.
+        most_rows: From this many rows on, another plan would save more memory.
     """
 
     function: Any
@@ -50,6 +51,13 @@ class Program:
     notes: Sequence[Note]
     obstacle: Note | None
     assumptions: Sequence[Assumption]
+    most_rows: float
+
+    def suits(self, *rows: int | None) -> bool:
+        """Whether it is the plan for so many rows in each group. None is an unknown number."""
+        if self.target.has_fixed_rows:
+            return rows == (self.target.rows, *self.target.other_rows)
+        return rows[0] in (None, self.target.rows) or (rows[0] or 0) < self.most_rows
 
     @property
     def is_compiled(self) -> bool:

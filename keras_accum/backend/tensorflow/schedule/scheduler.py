@@ -62,4 +62,5 @@ def make_program(
         notes,
         obstacle,
         step.assumptions,
+        step.most_rows,
     )

@@ -1,6 +1,7 @@
 """Takes batches from an iterator, and runs a step on each replica."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,9 +22,13 @@ def on_batch(
     is_eager: bool,
     jit_compile: bool = False,
     joins: bool = False,
+    needs_shapes: bool = False,
     then: Callable[[Any], None] = lambda _: None,
 ) -> Run:
-    """Runs `step` on each replica. Returns logs that are the same for all, or `joins` outputs."""
+    """Runs `step` on each replica. Returns logs that are the same for all, or `joins` outputs.
+
+    A step that `needs_shapes` is traced for each of them.
+    """
     strategy = model.distribute_strategy
 
     @unconverted
@@ -35,7 +40,11 @@ def on_batch(
         then(logs)
         return logs
 
-    return run if is_eager else tf.function(run, reduce_retracing=True, jit_compile=jit_compile)
+    return (
+        run
+        if is_eager
+        else tf.function(run, reduce_retracing=not needs_shapes, jit_compile=jit_compile)
+    )
 
 
 def _shared(model: keras.Model, logs: Any) -> Any:
@@ -55,8 +64,17 @@ def joined(outputs: Sequence[Any]) -> Any:
     return outputs[0] if len(outputs) == 1 else tf.nest.map_structure(concat, *outputs)
 
 
-def on_iterator(run: Run, steps: int, in_graph: Callable[[], bool] = lambda: False) -> Run:
-    """Runs up to `steps` batches and returns the last logs, or raises `StopIteration`."""
+def on_iterator(
+    run: Run,
+    steps: int,
+    in_graph: Callable[[], bool] = lambda: False,
+    at_start: Callable[[Any, Any], None] = lambda *_: None,
+) -> Run:
+    """Runs up to `steps` batches and returns the last logs, or raises `StopIteration`.
+
+    `at_start` is shown each new iterator with its first batch.
+    """
+    started: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @tf.function(reduce_retracing=True, autograph=False)
     def run_more(iterator: Any, logs: Any) -> Any:
@@ -73,7 +91,11 @@ def on_iterator(run: Run, steps: int, in_graph: Callable[[], bool] = lambda: Fal
 
     def function(iterator: Any) -> Any:
         # The first batch runs alone, which gives the loop its logs and builds what is unbuilt.
-        logs = run(next(iterator))
+        data = next(iterator)
+        if iterator not in started:
+            at_start(iterator, data)
+            started.add(iterator)
+        logs = run(data)
         if steps == 1:
             return logs
         # A distributed iterator with uneven batches cannot be read inside a graph's loop.

@@ -16,6 +16,7 @@ import tensorflow as tf
 from keras import layers
 
 from keras_accum._support import hooks, keras_internals
+from keras_accum._support.aliases import Hook
 from keras_accum.backend.tensorflow.graph import markers
 from keras_accum.backend.tensorflow.runtime import capture, keras_on_tf
 from keras_accum.models import marks, stock_layers
@@ -50,10 +51,17 @@ def _trust_in(layer: keras.Layer) -> Reason | None:
 
 @contextlib.contextmanager
 def marking(
-    model: keras.Layer, normalizing: Callable[[keras.Layer], Normalizing]
+    model: keras.Layer,
+    normalizing: Callable[[keras.Layer], Normalizing],
+    rows: int | None = None,
+    by_batch: Any = None,
 ) -> Iterator[list[Reason]]:
-    """Gives the model's blocks their edges. It yields a growing list of why each is trusted."""
-    marker = _Marker()
+    """Gives the model's blocks their edges. It yields a growing list of why each is trusted.
+
+    `rows` is their number, if the trace knows it. A block must not, since it gets fewer.
+    If the step's data is given as `by_batch`, the model's own call is a block.
+    """
+    marker = _Marker(rows)
     with contextlib.ExitStack() as stack:
         for layer in keras_internals.all_layers(model):
             if isinstance(layer, layers.BatchNormalization):
@@ -62,6 +70,9 @@ def marking(
             if trust := _trust_in(layer):
                 hook = functools.partial(marker.block, trust, layer, layer.name)
                 stack.enter_context(hooks.intercept(layer, "call", hook))
+        if by_batch is not None:
+            hook = functools.partial(marker.whole_model, model, by_batch)
+            stack.enter_context(hooks.intercept(model, "call", hook))
 
         def handle(mark: str, /, *args: Any, **kwargs: Any) -> Any:
             return marker.block(_OF_MARK[mark], model, *args, **kwargs)
@@ -73,9 +84,25 @@ def marking(
 class _Marker:
     """Marks the blocks of one trace. Each is known by its place in `blocks`."""
 
-    def __init__(self) -> None:
+    def __init__(self, rows: int | None) -> None:
+        self._rows = rows
         self.blocks: list[Reason] = []
         self._is_in_block = self._must_see_all = False
+        self._inputs: list[tf.Tensor] = []
+
+    def whole_model(
+        self, model: keras.Layer, data: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Calls the model as a block whose results may have the rows of any input of the step."""
+        has_targets = isinstance(data, tuple | list) and len(data) > 1
+        ordered = _parts([data[1] if has_targets else None, data])
+        self._inputs = [_with_open_rows(tensor) for tensor in ordered if tensor.shape.rank]
+
+        def opened(*args: Any, **kwargs: Any) -> Any:
+            return _through(_with_open_rows, call(*args, **kwargs))
+
+        args, kwargs = _through(_with_open_rows, (args, kwargs)) if self._rows else (args, kwargs)
+        return self.block(Reason.BY_BATCH, model, model.name, opened, *args, **kwargs)
 
     def block(
         self,
@@ -91,8 +118,13 @@ class _Marker:
         if trust == Reason.WHOLE:
             with self._seeing_all(name):
                 return function(*args, **kwargs)
+        if self._is_in_block or self._must_see_all or tf.executing_eagerly():
+            return function(*args, **kwargs)
+        rows = next(filter(None, map(self._known_rows, _parts((args, kwargs)))), None)
+        if rows:
+            args, kwargs = _through(self._without_rows, (args, kwargs))
         tensors = [t for t in _parts((args, kwargs)) if t.shape.rank and None in t.shape]
-        if self._is_in_block or self._must_see_all or not tensors or tf.executing_eagerly():
+        if not tensors:
             return function(*args, **kwargs)
         number, edges = len(self.blocks), itertools.count()
         self.blocks.append(trust)
@@ -103,8 +135,8 @@ class _Marker:
         def count_losses() -> list[int]:
             return [len(keras_internals.own_losses(k)) for k in keras_internals.all_layers(owner)]
 
-        markers.mark(trust, tensors, number)
-        args, kwargs = _through(edge("in"), (args, kwargs))
+        markers.mark(trust, self._inputs if trust == Reason.BY_BATCH else tensors, number)
+        args, kwargs = _through(edge("in"), (args, kwargs), edge("indices"))
         losses = count_losses()
         with contextlib.ExitStack() as stack:
             for variable in owner.weights:
@@ -114,10 +146,19 @@ class _Marker:
             self._is_in_block = True
             results = function(*args, **kwargs)
         if trust != Reason.POOLED and any(t.shape[0] is None for t in tensors):
-            _check_results(name, results, adds_loss=any(map(int.__gt__, count_losses(), losses)))
+            does = "is marked `row_wise`" if trust == Reason.VOUCHED else "runs on each batch apart"
+            adds_loss = any(map(int.__gt__, count_losses(), losses))
+            _check_results(f"'{name}' {does}", results, adds_loss)
         results = _through(edge("out"), results)
         markers.mark("end", tensors[:1], number)
-        return results
+        return _through(functools.partial(_with_rows, rows), results) if rows else results
+
+    def _known_rows(self, tensor: tf.Tensor) -> int | None:
+        length = tensor.shape[0] if self._rows and tensor.shape.rank else None
+        return length if length and not length % self._rows else None
+
+    def _without_rows(self, tensor: tf.Tensor) -> tf.Tensor:
+        return _with_open_rows(tensor) if self._known_rows(tensor) else tensor
 
     @contextlib.contextmanager
     def _seeing_all(self, name: str) -> Iterator[None]:
@@ -173,6 +214,17 @@ class _Marker:
         return outputs
 
 
+def _with_open_rows(tensor: tf.Tensor) -> tf.Tensor:
+    if not tensor.shape.rank or tensor.shape[0] is None:
+        return tensor
+    return tf.raw_ops.PlaceholderWithDefault(input=tensor, shape=[None, *tensor.shape[1:]])
+
+
+def _with_rows(rows: int, tensor: tf.Tensor) -> tf.Tensor:
+    is_open = tensor.shape.rank and tensor.shape[0] is None
+    return tf.ensure_shape(tensor, [rows, *tensor.shape[1:]]) if is_open else tensor
+
+
 def _update_from_pooled(
     layer: layers.BatchNormalization, count: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor
 ) -> None:
@@ -199,10 +251,19 @@ def _parts(structure: Any) -> list[tf.Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, tf.Tensor)]
 
 
-def _through(edge: Callable[[tf.Tensor], tf.Tensor], structure: Any) -> Any:
-    """Passes all tensors of a structure through an edge, together with their Keras masks."""
+def _through(edge: Hook, structure: Any, for_indices: Hook | None = None) -> Any:
+    """Passes all tensors of a structure through an edge, together with their Keras masks.
+
+    The indices of a sparse tensor may have an edge of their own.
+    """
 
     def one(leaf: Any) -> Any:
+        if for_indices and isinstance(leaf, tf.SparseTensor):
+            return tf.nest.map_structure(
+                lambda part: (for_indices if part is leaf.indices else edge)(part),
+                leaf,
+                expand_composites=True,
+            )
         if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
             return tf.nest.map_structure(edge, leaf, expand_composites=True)
         if not isinstance(leaf, tf.Tensor):
@@ -230,11 +291,11 @@ def _enter_weight(stack: contextlib.ExitStack, variable: keras.Variable, enter: 
     stack.enter_context(hooks.intercept(variable, "assign", assign))
 
 
-def _check_results(name: str, results: Any, adds_loss: bool) -> None:
+def _check_results(block: str, results: Any, adds_loss: bool) -> None:
     if adds_loss:
         raise Refused(
-            f"'{name}' is marked `row_wise`, but it calls `add_loss`, which would see one "
-            "micro-batch. Return the term for each row, and add its mean outside the marked call."
+            f"{block}, but it calls `add_loss`, which would see one "
+            "micro-batch. Return the term for each row, and add its mean outside that call."
         )
     for result in tf.nest.flatten(results):
         is_dense = isinstance(result, tf.Tensor)
@@ -242,7 +303,7 @@ def _check_results(name: str, results: Any, adds_loss: bool) -> None:
             is_dense and result.shape.rank and result.shape[0] is None
         ):
             raise Refused(
-                f"'{name}' is marked `row_wise`, so all its results must be dense tensors with one "
+                f"{block}, so all its results must be dense tensors with one "
                 f"entry for each row. Received a {type(result).__name__} of shape {result.shape}. "
-                "Return one value per row, and reduce outside the marked call."
+                "Return one value per row, and reduce outside that call."
             )

@@ -1,20 +1,25 @@
 """The types and shapes of a batch, and which of its tensors have rows."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from keras_accum.backend.tensorflow.graph.traced_ops import checked
 from keras_accum.backend.tensorflow.runtime.batching import TENSORS, rows_of
 from keras_accum.plan.errors import Refused
 
 _SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
 
 DIFFERENT_ROWS = (
-    "`micro_batch_size` cuts all inputs, targets and weights along their first axis, so they need "
-    "the same number of rows. Give what all rows share a first dimension of 1, bring a batch of "
-    "graphs as ragged tensors, or compile with `accumulation_steps`."
+    "The inputs, targets and weights of a batch have numbers of rows that do not fit together. "
+    "Give those that belong together the same number, and what all rows share a first dimension "
+    "of 1."
+)
+_NOTHING_TO_GO_WITH = (
+    "A replica has rows of one input, but none of the input that has the most. Give each replica "
+    "at least one row of that, or drop the short last batch."
 )
 
 
@@ -24,35 +29,101 @@ class Signature:
 
     Attributes:
         specs: One for each tensor. If it has rows, their number is unknown.
-        has_rows: The same. What all rows share has a first dimension of 1, or none.
+        groups: For each tensor, a number that all with equally many rows have. Group 0 has the
+            most. What all rows share has None, and a first dimension of 1 or none.
         structure: How the batch is nested, with `...` for each tensor.
+        swapped: The tensors whose rows the step has on their second axis. Here they come first.
+        is_held: Whether the batch is a held window, and so comes as lists of micro-batches.
+        is_by_batch: Whether the model takes each of those as a whole, such as a bag or a graph.
     """
 
     specs: tuple[Any, ...]
-    has_rows: tuple[bool, ...]
+    groups: tuple[int | None, ...]
     structure: Any
+    swapped: frozenset[int] = frozenset()
+    is_held: bool = False
+    is_by_batch: bool = False
     is_one_row: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
-    def of(cls, shares: Sequence[Any]) -> "Signature":
-        """Makes one from the replicas' shares of a batch, given as tensors or as their specs."""
-        columns = list(zip(*(map(_spec, tensors_of(share)) for share in shares), strict=True))
-        lengths = [[spec.shape[0] if spec.shape.rank else 1 for spec in c] for c in columns]
-        has_rows = [any(length != 1 for length in own) for own in lengths]
-        if is_one_row := not any(has_rows):  # A single row, for which it makes no difference.
-            has_rows = [bool(column[0].shape.rank) for column in columns]
-        for own in zip(
-            *(own for own, cut in zip(lengths, has_rows, strict=True) if cut), strict=True
-        ):
-            if len(known := sorted(set(own) - {None})) > 1:
-                raise Refused(f"{DIFFERENT_ROWS} Received: {known[0]} rows and {known[-1]} rows.")
+    def of(cls, pieces: Sequence[Any], known_rows: Collection[int] = ()) -> "Signature":
+        """Makes one from the pieces of a batch, given as tensors or as their specs.
+
+        The tensors at the places `known_rows` have rows even if each piece has a single one.
+        """
+        columns = list(zip(*(map(_spec, tensors_of(piece)) for piece in pieces), strict=True))
+        lengths = [tuple(spec.shape[0] if spec.shape.rank else 1 for spec in c) for c in columns]
+        has_rows = [set(own) != {1} for own in lengths]
+        is_one_row = not any(has_rows)  # A single row, for which it makes no difference.
+        for i in range(len(columns)) if is_one_row else known_rows:
+            has_rows[i] = bool(columns[i][0].shape.rank)
+        # A length that only a run can tell is taken for group 0's, and the run checks that.
+        counted = {
+            own for own, cut in zip(lengths, has_rows, strict=True) if cut and None not in own
+        }
+        order = sorted(counted, key=lambda own: (sum(own), own), reverse=True)
+        groups = [
+            None if not cut else order.index(own) if own in order else 0
+            for own, cut in zip(lengths, has_rows, strict=True)
+        ]
         specs = [_common(column, cut) for column, cut in zip(columns, has_rows, strict=True)]
-        structure = tf.nest.map_structure(lambda leaf: ... if _is_tensor(leaf) else leaf, shares[0])
-        return cls(tuple(specs), tuple(has_rows), structure, is_one_row)
+        structure = tf.nest.map_structure(lambda leaf: ... if _is_tensor(leaf) else leaf, pieces[0])
+        return cls(tuple(specs), tuple(groups), structure, is_one_row=is_one_row)
+
+    @property
+    def has_rows(self) -> tuple[bool, ...]:
+        return tuple(group is not None for group in self.groups)
+
+    @property
+    def group_count(self) -> int:
+        return 1 + max(filter(None, self.groups), default=0)
+
+    def counts(self, tensors: Sequence[Any], count: Callable[[Any], Any]) -> list[Any]:
+        """Returns the number of rows in each group, going by its first tensor."""
+        found = dict(reversed(list(zip(self.groups, tensors, strict=True))))
+        return [count(found[g]) if g in found else 1 for g in range(self.group_count)]
+
+    def checked_counts(self, share: Sequence[Any]) -> list[Any]:
+        """Returns a share's rows in each group, once a run has made sure that they can be cut."""
+        rows, *others = wanted = self.counts(share, rows_of)
+        own = [
+            (rows_of(t), wanted[g])
+            for t, g in zip(share, self.groups, strict=True)
+            if g is not None
+        ]
+        if len(own) > 1 and not all(isinstance(count, int) for count, _ in own):
+            are_equal = tf.equal(*map(tf.stack, zip(*own, strict=True)))
+            rows = checked(rows, tf.reduce_all(are_equal), DIFFERENT_ROWS)
+        if others:
+            can_be_cut = tf.equal(tf.stack(others), 0) | (rows > 0)
+            rows = checked(rows, tf.reduce_all(can_be_cut), _NOTHING_TO_GO_WITH)
+        return [rows, *others]
+
+    def at(self, counts: Sequence[int | None]) -> "Signature":
+        """Returns the signature of a batch with so many rows in each group."""
+        specs = [
+            spec if group is None else with_shape(spec, [counts[group], *spec.shape[1:]])
+            for spec, group in zip(self.specs, self.groups, strict=True)
+        ]
+        return dataclasses.replace(self, specs=tuple(specs))
+
+    def arguments(self) -> list[Any]:
+        """Returns the specs of what a plan takes for one replica.
+
+        For a held window those are a list for each plain tensor, and each micro-batch's counts.
+        """
+        if not self.is_held:
+            return list(self.specs)
+        lists = [tf.TensorSpec((), tf.variant) for _ in self.components()]
+        return [*lists, tf.TensorSpec([None, self.group_count], tf.int32)]
+
+    def components(self) -> list[tf.TensorSpec]:
+        """Returns the specs of the plain tensors that the batch consists of."""
+        return tf.nest.flatten(self.specs, expand_composites=True)
 
     def widened(self, other: "Signature") -> "Signature":
         """Returns one that serves both if they differ in lengths alone, and else the other."""
-        if (self.structure, self.has_rows) != (other.structure, other.has_rows):
+        if dataclasses.replace(self, specs=other.specs) != other:
             return other
         pairs = list(zip(self.specs, other.specs, strict=True))
         if any(
@@ -67,18 +138,19 @@ class Signature:
 
         A batch of a single row fits whichever of its tensors are taken to be shared.
         """
-        if other.is_one_row and len(self.specs) == len(other.specs):
+        if other.is_one_row and len(self.specs) == len(other.specs) and not self.is_held:
             specs = [
                 with_shape(spec, [1, *spec.shape[1:]]) if theirs and not ours else spec
                 for spec, ours, theirs in zip(
                     other.specs, self.has_rows, other.has_rows, strict=True
                 )
             ]
-            other = dataclasses.replace(other, specs=tuple(specs), has_rows=self.has_rows)
+            other = dataclasses.replace(other, specs=tuple(specs), groups=self.groups)
         return self.widened(other) == self
 
     def pack(self, leaves: Sequence[Any]) -> Any:
-        remaining = iter(leaves)
+        """Returns the batch as the step gets it."""
+        remaining = (swap(leaf) if i in self.swapped else leaf for i, leaf in enumerate(leaves))
         return tf.nest.map_structure(lambda v: next(remaining) if v is ... else v, self.structure)
 
 
@@ -112,13 +184,10 @@ def with_shape(spec: Any, shape: Sequence[int | None]) -> Any:
     return type(spec)(shape, spec.dtype)
 
 
-def components(signature: Signature, share: Sequence[Any]) -> tuple[list[tf.Tensor], Any]:
-    """Returns the plain tensors that a share consists of, and its number of rows."""
-    counts = [rows_of(t) for t, cut in zip(share, signature.has_rows, strict=True) if cut] or [1]
-    rows = counts[0]
-    if any(not isinstance(count, int) for count in counts) and len(counts) > 1:
-        is_same = tf.reduce_all(tf.equal(tf.stack(counts[1:]), rows))
-        with tf.control_dependencies([tf.raw_ops.Assert(condition=is_same, data=[DIFFERENT_ROWS])]):
-            rows = tf.identity(rows)
-    ordered = [tf.sparse.reorder(t) if isinstance(t, tf.SparseTensor) else t for t in share]
-    return tf.nest.flatten(ordered, expand_composites=True), rows
+def swap(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.transpose(tensor, [1, 0, *range(2, tensor.shape.rank)])
+
+
+def plain_tensors(tensors: Sequence[Any]) -> list[tf.Tensor]:
+    ordered = [tf.sparse.reorder(t) if isinstance(t, tf.SparseTensor) else t for t in tensors]
+    return tf.nest.flatten(ordered, expand_composites=True)

@@ -13,11 +13,11 @@ from keras_accum.backend.tensorflow.runtime import keras_on_tf
 _MOST_ROUNDING = 2e-5
 
 
-def update(optimizer: Any, update_step: Any, gradient: Any, variable: Any, rate: Any) -> bool:
-    """Does what this `update_step` would do, if a kernel does the same. Returns whether."""
-    if update_step not in _KERNELS or variable.dtype not in ("float32", "float64"):
+def update(optimizer: Any, step: Any, gradient: Any, variable: Any, rate: Any) -> bool:
+    """Does what the optimizer's `step` would do, if a kernel does the same. Returns whether."""
+    if step not in _KERNELS or variable.dtype not in ("float32", "float64"):
         return False
-    kernel, decays = _KERNELS[update_step]
+    kernel, decays = _KERNELS[step]
     if isinstance(gradient, tf.IndexedSlices) or not all(
         _survives(getattr(optimizer, name), variable.dtype) for name in decays
     ):

@@ -1,4 +1,4 @@
-"""The window's `Runtime` on TensorFlow. The interface says what each method does."""
+"""The window's `Runtime` on TensorFlow. Its base class says what each method does."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -10,11 +10,15 @@ from keras_accum._support.aliases import Context, Variable
 from keras_accum.backend.tensorflow.runtime import collectives, distribute, keras_on_tf
 from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
 from keras_accum.backend.tensorflow.window import fused
+from keras_accum.window import runtime
 
 T = TypeVar("T")
 
 
-class Runtime:
+class Runtime(runtime.Runtime):
+    def apply(self, optimizer: Any, gradients: Any, variables: Any) -> None:
+        optimizer.apply_gradients(list(zip(gradients, variables, strict=True)))
+
     def __init__(self, strategy: distribute.Strategy) -> None:
         self.strategy = strategy
 

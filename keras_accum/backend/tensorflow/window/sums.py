@@ -1,6 +1,7 @@
 """The window on TensorFlow: sparse gradients, sums that are never copied, and checkpoints."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,12 +11,13 @@ import tensorflow as tf
 from keras_accum.backend.tensorflow.runtime import buffers, distribute, keras_on_tf, tf_internals
 from keras_accum.backend.tensorflow.window.runtime import Runtime
 from keras_accum.window import pending_moments, sums
+from keras_accum.window.held import Held
 
 
 class Window(sums.Window, tf.Module):
     def __init__(self, runtime: Runtime) -> None:
         tf.Module.__init__(self, name="window")
-        super().__init__(runtime, _CheckpointedMoments(runtime))
+        super().__init__(runtime, _CheckpointedMoments(runtime, lambda: self.held))
         # The ids of the sums that have had a sparse gradient. They may be huge.
         self._tables: set[int] = set()
 
@@ -46,8 +48,15 @@ class Window(sums.Window, tf.Module):
 class _CheckpointedMoments(pending_moments.PendingMoments, tf.train.experimental.PythonState):
     """A checkpoint holds the moments as text, because their shape is not known in advance."""
 
+    def __init__(self, runtime: Runtime, held: Callable[[], Held]) -> None:
+        super().__init__(runtime)
+        # These two methods are also the only sign that a checkpoint is being written or read.
+        self._held = held
+
     def serialize(self) -> str:
+        self._held().warn_of_saving()
         return json.dumps(self.to_array().tolist())
 
     def deserialize(self, string_value: str) -> None:
+        self._held().drop()
         self.from_array(np.array(json.loads(string_value)))

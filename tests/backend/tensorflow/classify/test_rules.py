@@ -1,5 +1,7 @@
 """Each rule against its op on the whole input: results, gradients, and what runs whole."""
 
+import re
+
 import cases
 import expressions
 import keras
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 import stock
 import tensorflow as tf
+from covering import in_groups
 from planning import Planned, assert_alike, check, differentiated, tensors
 from reference import OLDEST_KERAS, TESTS
 
@@ -16,15 +19,9 @@ from keras_accum.backend.tensorflow.classify import rule_table
 from keras_accum.backend.tensorflow.trace.signature import Signature
 
 slow = pytest.mark.slow
-
-
-def in_groups(items, size, quick=1):
-    """One plan for each group is far quicker than one for each. Every `quick`-th is not slow."""
-    starts = range(0, len(items), size)
-    return [
-        pytest.param(items[i : i + size], id=str(i), marks=[slow] if n % quick else [])
-        for n, i in enumerate(starts)
-    ]
+# A `while` runs as it was traced, so it cannot be cut if the trace knew the number of rows. Nor
+# can the gradient of `to_tensor`, which then holds that number.
+NEEDS_OPEN_ROWS = r"map_fn|while_loop|scan|fori_loop|foldl|recurrent|over_rows|to_tensor\(shape"
 
 
 def check_cases(group, rows=(7,), whole=(), **options):
@@ -55,6 +52,19 @@ def test_on_two_replicas(group, mirrored):
     check_cases(group, rows=(7, 2), whole=None, strategy=mirrored)
 
 
+@pytest.mark.parametrize("group", in_groups(cases.ROW_WISE + cases.MIXING, 9, quick=8))
+@pytest.mark.parametrize("rows", [2, 4, 11])
+def test_at_fixed_rows(group, rows):
+    """With 2 or 4 rows, most other lengths are a multiple of theirs by chance."""
+    planned, data = expressions.plan_of(
+        group, helpers=cases.HELPERS, rows=rows, has_fixed_rows=True
+    )
+    planned.check(data(rows), size=min(3, rows - 1))
+    if rows == 11:
+        lost = expressions.run_whole(planned, group) - set(cases.MIXING)
+        assert not {case for case in lost if not re.search(NEEDS_OPEN_ROWS, case)}
+
+
 @pytest.mark.parametrize("group", in_groups(cases.COMPILED, 6, quick=8))
 def test_under_xla(group):
     assert check_cases(group, xla=True, whole=cases.MIXING)[0].program.is_compiled
@@ -76,22 +86,14 @@ def test_the_functions_of_keras_and_tensorflow(group):
 
 def test_the_docs_list_the_functions_that_run_whole():
     page = (TESTS.parent / "docs" / "split.md").read_text()
-    tables = namespaces.WHOLE, namespaces.NEED_THE_ROWS
-    names = {name for table in tables for text in table.values() for name in text.split()}
+    names = {name for text in namespaces.WHOLE.values() for name in text.split()}
     assert {name for name in names if f"`{name}`" not in page} == set()
-
-
-def made(module, group, more=""):
-    """The objects by name, and a call of each."""
-    known = {"layers": keras.layers, "ops": keras.ops, "module": module}
-    objects = {name: eval(f"module.{name}({arguments})", known) for name, arguments, _ in group}
-    return objects, {name: f"{name}({call}{more})" for name, _, call in group}
 
 
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")  # Keras's RNNs.
 @pytest.mark.parametrize("group", in_groups(stock.layer_cases(), 6, quick=4))
 def test_the_layers_of_keras(group):
-    layers, calls = made(keras.layers, group, ", training=True")
+    layers, calls = stock.made(keras.layers, group, ", training=True")
     if "Normalization" in layers:  # Built within a trace, it fails in stock Keras too.
         layers["Normalization"].build((None, 4))
     whole = [calls[name] for name in stock.MIXING_LAYERS & calls.keys()]
@@ -103,7 +105,7 @@ def test_the_layers_of_keras(group):
 
 @pytest.mark.parametrize("group", in_groups(stock.loss_cases(), 12))
 def test_the_losses_of_keras(group):
-    losses, calls = made(keras.losses, group, ", sample_weight=v")
+    losses, calls = stock.made(keras.losses, group, ", sample_weight=v")
     whole = [calls[name] for name in stock.MIXING_LOSSES & calls.keys()]
     check_cases(list(calls.values()), whole=whole, helpers=losses)
 
@@ -112,7 +114,7 @@ def test_the_losses_of_keras(group):
 @pytest.mark.parametrize("weights", ["", pytest.param(", sample_weight=v", marks=slow)])
 @pytest.mark.parametrize("group", in_groups(stock.metric_cases(), 16))
 def test_the_metrics_of_keras(group, weights):
-    metrics, calls = made(keras.metrics, group, weights)
+    metrics, calls = stock.made(keras.metrics, group, weights)
     check_cases(list(calls.values()), helpers=metrics, gradients=False)
 
 
@@ -199,7 +201,7 @@ def test_a_branch_under_xla_hands_its_gradient_an_axis_of_length_one():
 def test_the_debug_log_says_why_an_op_runs_whole(caplog):
     with caplog.at_level("DEBUG", "keras_accum"):
         Planned(lambda x: (tf.cumsum(x), tf.linalg.tensor_diag(x)), [expressions.inputs()["v"]])
-    assert "`Cumsum` runs whole: `_rows` gave up at" in caplog.text
+    assert "`Cumsum` runs whole: `cut` gave up at" in caplog.text
     assert "`Diag` runs whole: it has no rule" in caplog.text
 
 

@@ -202,7 +202,7 @@ def test_no_list_crosses_to_a_device(has_plan):
     def make():
         if has_plan:
             return models.net(4, 2, layers.BatchNormalization())
-        return around(lambda x: tf.reshape(x, [int(x.shape[0]), 6]))
+        return models.net(4, 2, models.AtMost(6))
 
     options = {"batch_norm": "exact", "keep_every": 1} if has_plan else {"whole_batch_loss": True}
     with tf.device(DEVICES[0]):

@@ -45,11 +45,12 @@ def test_each_name_is_called_by_a_test_here():
 def test_no_other_module_uses_private_names():
     """Beside imports, that is any private attribute which the package does not define itself."""
     trees = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
-    outside = [n for p, tree in trees.items() if p not in PRIVATE for n in ast.walk(tree)]
+    inside = [*PRIVATE, PACKAGE / "backend/jax/internals.py"]  # JAX's tests hold that one.
+    outside = [n for p, tree in trees.items() if p not in inside for n in ast.walk(tree)]
     imports = " ".join(
         ast.unparse(n) for n in outside if isinstance(n, ast.Import | ast.ImportFrom)
     )
-    assert "keras.src" not in imports and "tensorflow.python" not in imports
+    assert not [name for name in ("keras.src", "tensorflow.python", "._src") if name in imports]
     stored = [n for n in outside if isinstance(getattr(n, "ctx", None), ast.Store)]
     defined = {getattr(n, "attr", None) or getattr(n, "id", None) for n in stored}
     defined |= {node.name for node in outside if isinstance(node, ast.FunctionDef)} | {"_replace"}
@@ -289,9 +290,14 @@ def test_a_stock_model_has_no_attribute_of_the_users_that_refers_to_it():
     assert attributes["own"] == 1 and not any(map(inspect.isroutine, attributes.values()))
 
 
-def test_as_dataset():
-    batches, length = keras_on_tf.as_dataset(np.arange(5), 2)
-    assert length == 3
+def test_layout_of():
+    assert keras_internals.layout_of(keras.Variable(1.0)) == {}
+
+
+def test_data_adapter():
+    adapter = keras_internals.data_adapter(np.arange(5), 2)
+    batches = adapter.get_tf_dataset()
+    assert adapter.num_batches == 3
     assert_same(tf.nest.flatten(list(batches)), [[0, 1], [2, 3], [4]])
 
 
@@ -423,3 +429,22 @@ def test_a_model_traces_anew_once_its_traces_are_forgotten():
     assert_same([model.predict(x, verbose=0)], [first])
     keras_internals.forget_traces(model)
     assert_same([model.predict(x, verbose=0)], [2 * first])
+
+
+def test_it_is_known_whether_onednn_runs_a_convolution():
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), tf.device("CPU:0"), v1.Session() as session:
+        x, ran = v1.placeholder("float32", (1, 4, 4, 1)), v1.RunMetadata()
+        y = tf.nn.conv2d(x, tf.ones((2, 2, 1, 1)), 1, "SAME")
+        session.run(y, {x: np.ones(x.shape)}, v1.RunOptions(output_partition_graphs=True), ran)
+    ops = [node.op for graph in ran.partition_graphs for node in graph.node]
+    assert tf_internals.uses_onednn() == any(op.startswith("_Mkl") for op in ops)
+
+
+def test_a_trace_captures_the_first_copy_of_a_variable(mirrored):
+    with mirrored.scope():
+        variable = keras.Variable(1.0)
+        traced = tf.function(lambda: variable + 1).get_concrete_function()
+    first = keras_on_tf.first_copy(variable)
+    assert first is mirrored.experimental_local_results(variable.value)[0]
+    assert keras_on_tf.handle_ids([variable, first]) == set(map(id, traced.captured_inputs))

@@ -232,7 +232,7 @@ def test_an_epochs_end_finishes_every_wrapper(strategy):
 def diagnosis(cls, *parts):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        model = across(cls, *parts, sizes=(5, 2, 3, 3, 6, 2))
+        model = across(cls, *parts, sizes=(5, 2, 3, 3, 6, 2), hold_batches=False)
     return model, [str(warning.message) for warning in caught if warning.category is UserWarning]
 
 

@@ -25,7 +25,8 @@ from reference import (
 from keras_accum import explain, with_accumulation
 from keras_accum._support.settings import Settings
 from keras_accum.backend.tensorflow.steps.split import planning
-from keras_accum.backend.tensorflow.trace.signature import Signature
+from keras_accum.backend.tensorflow.steps.split.shares import Layout
+from keras_accum.backend.tensorflow.steps.split.traces import Tracer
 
 EXACT = {"batch_norm": "exact"}
 SAME_SIZE = ((10,), (10,))
@@ -221,11 +222,9 @@ def test_each_kept_tensor_is_freed_by_its_last_reader(keep_every):
     model, data = with_accumulation(residual(4)), regression()
     model.compile("sgd", "mse")
     settings = Settings(micro_batch_size=2, keep_every=keep_every, **EXACT)
-    loops = (
-        planning.trace(model, settings, "train", model.train_step, Signature.of([tensors(data)]), 0)
-        .planned()
-        .loops
-    )
+    layout = Layout.of([tensors(data)])
+    tracer = Tracer(model, settings, "train", model.train_step, False)
+    loops = planning.Traced(tracer, layout.signature, layout).planned().loops
     held = set()
     for loop in loops:
         assert held >= set(loop.reads) >= set(loop.frees)

@@ -34,9 +34,10 @@ def noisy(y, p):
 
 
 def trained(loss, *more, strategy=None, batch=12, cls=keras.Sequential, **options):
+    limit = [] if loss == "mse" else [models.AtMost(6)]
     with scope(strategy):
         keras.utils.set_random_seed(0)
-        model = with_accumulation(cls([keras.Input((4,)), *models.net(4, 2, *more).layers]))
+        model = with_accumulation(cls([keras.Input((4,)), *models.net(4, 2, *limit, *more).layers]))
         model.compile(sgd(), loss, **{"micro_batch_size": 6, **options})
     x, y = regression(2 * batch)
     if strategy:

@@ -79,7 +79,7 @@ def test_nested_ragged_sparse_and_absent_inputs():
 
 
 @pytest.mark.parametrize("known_rows", [True, False])
-def test_an_input_that_does_not_belong_to_the_rows_is_refused(known_rows):
+def test_an_input_with_other_rows_needs_their_numbers_to_be_known(known_rows):
     class Shared(keras.Model):
         def call(self, inputs):
             return inputs[0] + ops.sum(inputs[1])
@@ -89,7 +89,10 @@ def test_an_input_that_does_not_belong_to_the_rows_is_refused(known_rows):
     model.compile("sgd", "mse", micro_batch_size=4)
     spec = tf.nest.map_structure(lambda _: tf.TensorSpec((None, 4)), data)
     step = tf.function(model.test_step, input_signature=None if known_rows else [spec])
-    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match="same number of rows"):
+    if known_rows:
+        assert_close([step(data)["loss"]], [x.sum() ** 2])
+        return
+    with pytest.raises(tf.errors.InvalidArgumentError, match="numbers of rows"):
         step(data)
 
 
@@ -258,7 +261,7 @@ def test_without_a_plan_both_passes_draw_the_same_masks_and_state_counts_once(se
 @pytest.mark.untraceable
 def test_without_a_plan_randomness_that_cannot_be_replayed_is_refused():
     noise = layers.Lambda(lambda x: x + tf.random.normal(list(x.shape)), lambda shape: shape)
-    model = with_accumulation(keras.Sequential([keras.Input((4,)), noise, layers.Dense(2)]))
+    model = with_accumulation(models.net(4, 2, models.AtMost(4), noise))
     model.compile("sgd", "mse", micro_batch_size=4, **WHOLE)
     with pytest.raises(ValueError, match="SeedGenerator"):
         model.train_on_batch(*regression(8))

@@ -31,9 +31,10 @@ def crossentropy(**kwargs):
 def assert_warns_and_differs(make, data, strategy, **arguments):
     reference = train_reference(make, data, **arguments)
     with pytest.warns(UserWarning, match="micro_batch_size") as seen:
-        model = train_ours(make, data, "across", strategy=strategy, **arguments)
+        model = train_ours(make, data, "streamed", strategy=strategy, **arguments)
     assert len(seen) == 1
     assert error(model.get_weights(), reference.get_weights(), reference.start) > 0.01
+    check(make, data, "across", strategy, **arguments)
 
 
 def row_weights(*shape):

@@ -127,21 +127,21 @@ def test_python_code_runs_once_for_each_micro_batch_however_many_loops_need_it(c
 
 
 def test_explain_tells_of_each_loop_and_what_runs_whole():
-    model = models.SimClr()
+    model = models.HardestHalf()
     model.compile(**model.arguments())
     before = state_of(model)
     found = explain(model, *regression(1000))
     assert_same(state_of(model), before)
-    product = found.whole[0]
-    assert (product.op, product.file, product.size) == ("MatMul", models.__file__, 4_000_000)
-    assert f"{models.__file__}:{product.line}" in str(found) and "4.0 MB" in str(found)
-    assert str(found).count("loop ") >= found.loops == 3
+    choice = found.whole[0]
+    assert (choice.op, choice.file, choice.size) == ("TopKV2", models.__file__, 8000)
+    assert f"{models.__file__}:{choice.line}" in str(found) and "8.0 kB" in str(found)
+    assert str(found).count("loop ") >= found.loops > 1
 
 
 def test_something_large_that_runs_whole_is_told_once(caplog):
     model = with_accumulation(models.net(4, 2, Unknown(name="unknown")))
-    model.compile("sgd", "mse", micro_batch_size=10_000)
-    model.fit(*regression(100), batch_size=100, verbose=0)
+    model.compile("sgd", "mse", micro_batch_size=1000)
+    model.fit(*regression(1100), batch_size=1100, verbose=0)
     assert not caplog.text
     model.fit(*regression(100_000), batch_size=50_000, epochs=2, verbose=0)
     (record,) = (record for record in caplog.records if record.name != "tensorflow")
@@ -169,9 +169,7 @@ def test_the_pooled_default_is_told_once(size, options, notices, caplog):
 
 @pytest.mark.untraceable
 def test_a_stock_step_without_a_plan_says_why(caplog):
-    """Where Keras does not know the number of images, this layer would give all the first one."""
-    model = with_accumulation(models.Detector(layers.RandomElasticTransform()))
-    model.compile("sgd", micro_batch_size=2)
-    x, y = (array[:4] for array in model.data())
-    assert "holds its number of rows" in explain(model, x, y).no_plan
+    model = with_accumulation(models.net(4, 2, models.AtMost(2)))
+    model.compile("sgd", "mse", micro_batch_size=2)
+    assert "cannot be traced" in explain(model, *regression()).no_plan
     assert not caplog.text

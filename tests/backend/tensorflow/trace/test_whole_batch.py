@@ -55,7 +55,7 @@ def test_the_notice_about_unmarked_code_names_both_marks(caplog):
 @pytest.mark.parametrize(
     ("kind", "mode", "is_eager", "message"),
     [
-        ("function", "across", False, "mixes rows"),
+        ("function", "streamed", False, "mixes rows"),
         ("function", "across", True, "sees only a micro-batch"),
         ("layer", "split", True, "sees only a micro-batch"),
     ],

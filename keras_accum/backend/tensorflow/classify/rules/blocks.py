@@ -6,6 +6,7 @@ pooled moments. A gradient crosses an edge as its tensor did, but the other way.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,8 +20,16 @@ from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.graph import markers, places
 from keras_accum.backend.tensorflow.graph.totals import Pooled
 from keras_accum.plan import sizes
+from keras_accum.plan.errors import Refused
 from keras_accum.plan.nodes import Port
 from keras_accum.plan.report import Reason
+
+_DEMANDS = {
+    Reason.VOUCHED: "A call at {} is marked `row_wise`, so each of its results must have one entry "
+    "for each row.",
+    Reason.BY_BATCH: "The model runs on each batch of a held window apart (at {}), so each of its "
+    "results must have as many rows as the targets. Or compile with `hold_batches=False`.",
+}
 
 
 @dataclasses.dataclass
@@ -30,11 +39,13 @@ class Block:
     Attributes:
         kind: Why it is trusted.
         first: The first argument with rows. The results have the same rows.
+        others: Further tensors whose rows a result may have, if its shape shows that.
         outside: For each edge that a tensor has crossed, that tensor as it is outside the block.
     """
 
     kind: Reason
     first: Value
+    others: Sequence[Value] = ()
     outside: dict[int, Value] = dataclasses.field(default_factory=dict)
 
 
@@ -64,14 +75,23 @@ def marker(call: Call) -> list[Value] | None:
         return _moments(call) if call.is_local else call.inputs
     if found.kind in markers.BLOCKS:
         first = next((value for value in call.inputs if value.axis is not None), None)
-        if first is not None and (found.kind == Reason.POOLED or first.axis == 0):
-            call.builder.put(
-                call.builder.memory(_Blocks), found.number, Block(Reason(found.kind), first)
-            )
+        if first is not None and _may_open(call, found.kind, first):
+            others = [v for v in call.inputs if v.axis == 0 and found.kind == Reason.BY_BATCH]
+            block = Block(Reason(found.kind), first, others)
+            call.builder.put(call.builder.memory(_Blocks), found.number, block)
     elif found.kind == "update":
         for value in call.inputs:
             call.state.forget(value)
     return call.inputs
+
+
+def _may_open(call: Call, kind: str, first: Value) -> bool:
+    """If not, the ops between the edges go by their own rules."""
+    if kind != Reason.VOUCHED:
+        return kind == Reason.POOLED or first.axis == 0
+    # At fixed rows, an argument may be as long as the rows by chance.
+    alike = [v for v in call.inputs if v.shape and call.counting.are_equal(v.dims[0], first.rows)]
+    return first.axis == 0 and all(map(call.views.has_certain_rows, alike))
 
 
 def _edge(call: Call, marker: markers.Marker, block: Block) -> Value:
@@ -80,6 +100,10 @@ def _edge(call: Call, marker: markers.Marker, block: Block) -> Value:
     is_entering = (marker.kind == "out") == is_transposed
     if value.is_local == is_entering:
         return value
+    if marker.kind == "indices" and value.pointer and value.axis == 0:
+        # They must fit the sparse tensor's shape, which within the block is the micro-batch's.
+        own = replace(value, inside=call.views.local(value), pointer=None, whole=None)
+        return _enter(call, own, own)
     if marker.edge in block.outside:
         like = block.outside[marker.edge]
         return _enter(call, value, like) if is_entering else _leave_as(call, block, value, like)
@@ -97,12 +121,15 @@ def _argument(call: Call, marker: markers.Marker, block: Block, value: Value) ->
     if marker.kind == "weight" or value.shape is None or value.rank <= axis:
         return value
     length = value.dims[axis]
+    if block.kind == Reason.BY_BATCH:
+        if value.axis is None and sizes.grows(length):
+            raise Refused("An argument of the model is made from all rows of the window at once")
+        return value
     if block.kind == Reason.VOUCHED:
         groups = [part.group for dim in (length, first.rows) for part in sizes.parts_of(dim) or ()]
         is_shared_again = value.axis == axis and len(set(groups)) > 1
-        is_own = call.counting.are_equal(length, first.rows) or (
-            is_shared_again and all(group.is_even for group in groups)
-        )
+        is_own = not isinstance(length, int) and call.counting.are_equal(length, first.rows)
+        is_own = is_own or (is_shared_again and all(group.is_even for group in groups))
     else:  # Keras's layers take nothing but rows, or the parts of a ragged tensor.
         is_own = length != 1 and not (RowSplits.of(value) or RowSplits.of(first))
         is_own = is_own and (value.dtype.is_floating or value.dtype.is_bool or length == first.rows)
@@ -121,19 +148,17 @@ def _enter(call: Call, value: Value, like: Value) -> Value:
     # Any other axis that grows with the batch is whole, so it must not pass for the block's rows.
     shape: Any = like.shape and tuple(
         sizes.localized(dim) if i == like.axis else None if sizes.grows(dim) else dim
-        for i, dim in enumerate(like.dims)
+        for i, dim in enumerate(map(sizes.as_growing, like.dims))
     )
     return views.complete(Value(value.dtype, shape, inside=port, is_local=True))
 
 
 def _result(call: Call, block: Block, value: Value) -> Value:
-    first, axis = block.first, block.first.axis or 0
-    port = call.views.local(value)
-    if block.kind == Reason.VOUCHED and value.dims[axis] != sizes.localized(first.rows):
-        message = (
-            f"A call at {places.place_of(call.op)} is marked `row_wise`, so each of its results "
-            "must have one entry for each row."
-        )
+    shown = (own for own in block.others if value.dims[0] == sizes.localized(own.rows))
+    first = next(shown, block.first)
+    axis, port = first.axis or 0, call.views.local(value)
+    if block.kind in _DEMANDS and value.dims[axis] != sizes.localized(first.rows):
+        message = _DEMANDS[block.kind].format(places.place_of(call.op))
         rows = call.counting.of(first.rows, LOCAL)
         verdict = call.builder.row(lambda t, rows: tf.equal(tf.shape(t)[axis], rows), port, rows)
         port = call.builder.demand(message, verdict, port, guards_shapes=False)

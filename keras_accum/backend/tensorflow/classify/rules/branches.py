@@ -184,7 +184,10 @@ class _Merging:
             first = min(cut, key=lambda option: option.whole is not None)
             axis, rows = first.axis or 0, first.rows
             shape = self._shape(options, tensor, axis)
-            if shape is None or shape[axis] != rows:
+            if shape is None or self._shape(cut, tensor, axis)[axis] != rows:
+                raise Unproven
+            # At fixed rows, a branch's zeros have their length as a plain number.
+            if not all(call.counting.are_equal(option.dims[axis], rows) for option in options):
                 raise Unproven
             inside = self._join(Kind.ROW, lambda o: views.as_rows(o, axis, rows), options)
             value = Value(tensor.dtype, (*shape[:axis], rows, *shape[axis + 1 :]), axis, inside)

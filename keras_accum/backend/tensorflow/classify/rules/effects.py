@@ -44,7 +44,9 @@ def look_up(call: Call) -> list[Value]:
     """Gathers from the table as it is now, so that a later loop sees no update in between."""
     handle, indices = call.inputs
     variable = call.state.variables.get(handle)
-    if variable is None or not indices.has_rows or call.attribute("batch_dims"):
+    if variable is None or call.attribute("batch_dims"):
+        raise Unproven
+    if not (indices.has_rows or call.counting.varies(*indices.dims)):
         raise Unproven
     call.inputs = [
         call.state.read(handle, variable.dtype, tuple(variable.shape)),

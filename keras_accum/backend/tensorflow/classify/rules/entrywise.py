@@ -18,6 +18,7 @@ from keras_accum.backend.tensorflow.classify.rules.ragged import RowSplits
 from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.classify.views import MOST_ENTRIES, refined
 from keras_accum.backend.tensorflow.graph import places
+from keras_accum.backend.tensorflow.graph.traced_ops import Own
 from keras_accum.plan import sizes
 from keras_accum.plan.actions import Constant
 from keras_accum.plan.errors import Unproven
@@ -43,8 +44,8 @@ def identity(call: Call) -> list[Value]:
     results = []
     for value, tensor in zip(call.inputs, call.op.outputs, strict=True):
         shape = refined(value.shape, tensor, value.axis)
-        if value.axis is not None and tensor.shape.rank and tensor.shape[value.axis] is not None:
-            call.views.reject_constant(value.rows)
+        if value.axis is not None:
+            call.views.check_static(tensor, value.axis, value.rows)
         if shape != value.shape and value.dtype not in (tf.variant, tf.resource):
             value = call.views.complete(replace(value, shape=shape))
         results.append(value)
@@ -53,9 +54,19 @@ def identity(call: Call) -> list[Value]:
 
 def ensure_shape(call: Call) -> list[Value]:
     value, wanted = call.inputs[0], call.op.outputs[0].shape
-    if value.shape is not None and tf.TensorShape(value.static_shape()).is_subtype_of(wanted):
-        return [value]
+    if value.shape is not None:
+        known = [call.counting.at_fixed_rows(dim) for dim in value.shape]
+        if tf.TensorShape([d if isinstance(d, int) else None for d in known]).is_subtype_of(wanted):
+            return [value]
+    if value.axis is not None and wanted.rank and wanted[value.axis] is not None:
+        shape = [None if i == value.axis else dim for i, dim in enumerate(wanted)]
+        call.views.check_static(call.op.outputs[0], value.axis, value.rows)
+        return [replace(value, inside=call.builder.row(_shaped(shape), call.views.local(value)))]
     return same_entries(call)
+
+
+def _shaped(shape: list[int | None]) -> Own:
+    return Own(lambda tensor: tf.ensure_shape(tensor, shape))
 
 
 def same_entries(call: Call) -> list[Value]:
@@ -184,7 +195,10 @@ def _is_zero_column(value: Value, column: int) -> bool:
 def add(call: Call) -> list[Value]:
     """Also knows that a pointer stays one if a position within its row is added to it."""
     for i, (value, other) in enumerate((call.inputs, call.inputs[::-1])):
-        if not value.pointer or other.pointer:
+        # On a pair, the position within a row may itself be a row's number.
+        if not value.pointer or (
+            other.pointer and not other.pointer.stride == 1 != value.pointer.stride
+        ):
             continue
         is_column = value.pointer.axis == value.rank - 1 >= other.rank - 1
         if is_column and _is_zero_column(other, value.pointer.column):
@@ -239,7 +253,7 @@ def subtract(call: Call) -> list[Value]:
 RULES = table(
     {
         constant: "Const",
-        identity: "Identity IdentityN Snapshot StopGradient PreventGradient",
+        identity: "Identity IdentityN PlaceholderWithDefault Snapshot StopGradient PreventGradient",
         ensure_shape: "EnsureShape",
         cast: "Cast",
         bias_add: "BiasAdd BiasAddV1",

@@ -34,9 +34,14 @@ def pointing(call: Call, indices: Value, rows: Dim, column: int | None = None) -
         is_meant = pointer.axis is None
     else:
         is_meant = (pointer.axis, pointer.column) == (indices.rank - 1, column)
-    if not is_meant:
-        raise Unproven
     port = call.views.local(indices)
+    if not is_meant:
+        width = indices.dims[-1]
+        if pointer.axis is not None or not pointer.is_certain or not isinstance(width, int):
+            raise Unproven
+        # Each column is a row's number, as on a pair's diagonal, but only one axis is cut.
+        is_cut = [i == column for i in range(width)]
+        port = call.builder.row(functools.partial(tf.where, is_cut), port, call.views.true(indices))
     if pointer.target != rows:
         if sizes.quotient(pointer.target, rows) or sizes.quotient(rows, pointer.target):
             raise Unproven

@@ -39,6 +39,8 @@ def _items(call: Call) -> Items:
     is_in_block = call.is_local and not call.builder.is_dry_run
     if is_in_block or not any(v.has_rows or v.counts_rows for v in call.inputs):
         raise Unproven
+    if call.has_constant_rows:
+        raise Unproven
     first = call.inputs[0]
     # What a list holds that was filled whole is not known. A `while` looks at its own first.
     if first.dtype == tf.variant and not (

@@ -1,11 +1,14 @@
 """The rule for `while`, and so for `map_fn`, `scan` and recurrent layers.
 
-A `while` is never rewritten. Its body is classified in a dry run, and if that shows that the traced
+The body of a `while` is classified in a dry run, and if that shows that the traced
 ops would do the right thing on a micro-batch as they are, the `while` is a row op. It either counts
 through the rows, with each round touching its own row alone, or it carries tensors that have rows.
 Either kind may also add up sums over rows, as the gradient of a weight does.
+
+A loop that updates weights is neither. It is written out if it has a few rounds, of a known number.
 """
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +30,8 @@ from keras_accum.plan.nodes import Kind, Node, Port, ancestry
 from keras_accum.plan.sizes import Dim
 
 _MOST_DRY_RUNS = 5
+# The time that planning takes grows with each round that is written out.
+_MOST_ROUNDS = 32
 
 
 def loop(call: Call) -> list[Value]:
@@ -35,18 +40,40 @@ def loop(call: Call) -> list[Value]:
         _source(result) is argument
         for argument, result in zip(body.inputs, body.outputs, strict=True)
     ]
-    is_in_block = call.is_local
-    try:
-        if is_in_block or not any(v.has_rows or v.counts_rows for v in call.inputs):
-            raise Unproven
-        with call.builder.attempt():
-            results = _Proof(call, body, condition, unchanged).results()
-    except (Unproven, Refused):  # A dry run takes a row for a block, which it may well leave.
-        results = call.uncut()
+    ways = [
+        lambda: _Proof(call, body, condition, unchanged).results(),
+        lambda: _unrolled(call, body, condition),
+    ]
+    is_free = not call.is_local and (
+        call.builder.target.has_fixed_rows or any(v.has_rows or v.counts_rows for v in call.inputs)
+    )
+    results = None
+    for way in ways if is_free else ():
+        # A dry run takes a row for a block, which it may well leave.
+        with contextlib.suppress(Unproven, Refused), call.builder.attempt():
+            results = results or way()
     return [
         old if is_unchanged else new
-        for old, new, is_unchanged in zip(call.inputs, results, unchanged, strict=True)
+        for old, new, is_unchanged in zip(
+            call.inputs, results or call.uncut(), unchanged, strict=True
+        )
     ]
+
+
+def _unrolled(call: Call, body: tf.Graph, condition: tf.Graph) -> list[Value]:
+    """Writes out a loop of a few updates, so that each of them gets its own loops over the rows."""
+    written = [call.state.variables.get(v) for v in call.state.writes(call.op, call.inputs)]
+    if call.builder.is_dry_run or not any(v is not None and v.dtype.is_floating for v in written):
+        raise Unproven
+    values, scope = call.inputs, replace(call.scope, is_repeated=True)
+    for _ in range(_MOST_ROUNDS + 1):
+        (test,) = call.visit(condition, values, scope)
+        if test.constant is None:
+            break
+        if not test.constant:
+            return values
+        values = call.visit(body, values, scope)
+    raise Unproven
 
 
 def _source(tensor: tf.Tensor) -> tf.Tensor:
@@ -84,6 +111,8 @@ class _Proof:
 
     def results(self) -> list[Value]:
         call, counting, used = self.call, self.call.counting, self.builder.memory(UsedCounters)
+        if call.has_constant_rows or not any(v.has_rows or v.counts_rows for v in call.inputs):
+            raise Unproven
         postponed, outer_counters = counting.postponed, set(used)
         try:
             with self.builder.dry_run(), call.state.dry_run():

@@ -51,6 +51,7 @@ def diagonal(call: Call) -> list[Value]:
         return by_axes(call, [[*loop, "m", "n"], inputs[1]], [[*loop, "m", "n"]])
     # The op cannot be built on an unknown length, and a plan's graph infers less than the trace.
     copy, shape = call.copy, call.op.inputs[0].shape
+    shape = [None if i == call.inputs[0].axis else dim for i, dim in enumerate(shape)]
     call.copy = Own(lambda entries, *rest: copy(tf.ensure_shape(entries, shape), *rest))
     return by_axes(call, inputs[:1], [[*loop, None, None]])
 

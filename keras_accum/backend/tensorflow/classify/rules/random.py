@@ -40,15 +40,21 @@ def stateful(call: Call) -> list[Value]:
     """Draws the same numbers from a counter of our own, so that a later loop can repeat them."""
     builder, state, dims = call.builder, call.state, call.sizes(0)
     has_rows = call.is_local or any(map(sizes.parts_of, dims))
-    if not has_rows or any(value.has_rows for value in call.inputs[1:]):
+    if not (has_rows or call.scope.is_repeated) or any(value.has_rows for value in call.inputs[1:]):
         return call.uncut([dims])
     if builder.is_dry_run:
-        if call.is_local:
+        if call.is_local or not has_rows:
             return call.uncut([dims])
         axis, ports = _axis(dims), [call.views.local(value) for value in call.inputs]
         return call.rows(ports, [dims], [axis], can_run_whole=False)
-    counter = distribute.afresh(functools.partial(_counter, state.variables.values()))
-    handle = call.state.capture(counter.handle)
+
+    def counter() -> Value:
+        made = distribute.afresh(functools.partial(_counter, state.variables.values()))
+        return state.capture(made.handle)
+
+    handle = (
+        builder.unguarded(("counter", call.op), counter) if call.scope.is_repeated else counter()
+    )
     used = state.read(handle, tf.int64, ()).whole
     assert used
     numbers = 2**32 if call.is_local else sizes.product(dims)
@@ -102,6 +108,9 @@ def _draw(call: Call, kind: str, ports: list[Port], whole: Any) -> list[Value]:
         value = Value(dtype, tuple(dims), inside=port, is_local=True, source=call)
         call.weigh(port.node, [value])
         return [value]
+    if call.scope.is_repeated and not any(map(sizes.grows, dims)):
+        port = builder.once(draw, counting.of(dims, WHOLE), *whole())
+        return [Value(dtype, tuple(dims), whole=port, source=call)]
     try:
         axis = _axis(dims)
     except Unproven:
@@ -144,7 +153,7 @@ def _draw(call: Call, kind: str, ports: list[Port], whole: Any) -> list[Value]:
     port = counting.per_part(dims[axis], part, shape, around, *ports)
     (value,) = call.rows([port], [dims], [axis], tf.identity, can_run_whole=False)
     all_rows = builder.once(draw, counting.of(dims, WHOLE), *whole())
-    return [replace(value, whole=all_rows, wholeness=Wholeness.FROM_SIZES)]
+    return [replace(value, whole=all_rows, wholeness=Wholeness.CHEAP)]
 
 
 def _stretch(

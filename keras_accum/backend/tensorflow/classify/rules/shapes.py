@@ -8,11 +8,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_accum.backend.tensorflow.classify import pairs
 from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, right_aligned, table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import LOCAL, TRUE, WHOLE, View
 from keras_accum.backend.tensorflow.classify.rules import lists, ragged
 from keras_accum.backend.tensorflow.classify.values import (
+    Pair,
     Pointer,
     TracedOp,
     Value,
@@ -31,10 +33,9 @@ from keras_accum.plan.sizes import Dim, Size
 
 def _of_shape(function: Any) -> Any:
     def rule(call: Call) -> list[Value]:
-        pairs = zip(call.inputs, call.op.outputs, strict=True)
         return [
             call.views.of_entries(entries_array(function(value.dims)), tensor.dtype, call)
-            for value, tensor in pairs
+            for value, tensor in zip(call.inputs, call.op.outputs, strict=True)
         ]
 
     return rule
@@ -65,7 +66,9 @@ def was_broadcast(views: Views, call: TracedOp, side: int) -> list[tuple[Dim, bo
 
 def broadcast_gradient_args(call: Call) -> list[Value]:
     views, results = call.views, []
-    inside = call.builder.row(call.copy, *map(views.local, call.inputs), outputs=2, sizes=(0, 0))
+    # One of the tensors may be whole, so that its shape fits only the other's true one.
+    view = views.true if pairs.may_cut(call) else views.local
+    inside = call.builder.row(call.copy, *map(view, call.inputs), outputs=2, sizes=(0, 0))
     whole = (
         None
         if call.is_local
@@ -97,10 +100,18 @@ def concat_offset(call: Call) -> list[Value]:
 
 
 def reshape(call: Call) -> list[Value]:
+    if call.inputs[0].has_rows and not Pair.of(call.inputs[0]) and pairs.may_cut(call):
+        call.inputs = [call.inputs[0], call.views.counted_as_rows(call.inputs[1])]
     value, target = call.inputs[0], call.sizes(1)
+    growing = [i for i, dim in enumerate(target) if sizes.grows(dim)]
+    if Pair.of(value) and pairs.may_cut(call) and len(growing) > 1:
+        cut = growing[-1 if value.axis else 0]
+        target = [dim if i == cut else call.counting.uncut(dim) for i, dim in enumerate(target)]
     shape = resolved(call, value.shape, target)
     if value.axis is None:
         return [value] if tuple(shape) == value.shape else call.uncut([shape])
+    if Pair.of(value) and pairs.may_cut(call) and (results := _with_other_ones(call, shape)):
+        return results
     try:
         with call.builder.attempt():
             axis, rows, part = _rows_after_reshape(call, value, target, shape)
@@ -120,6 +131,24 @@ def reshape(call: Call) -> list[Value]:
     ports = part, call.counting.of(local, TRUE, local_at=[axis])
     (result,) = call.rows(ports, [shape], [axis], _on_int32(call))
     return [result.pointing(pointer if part is value.inside else None)]
+
+
+def _with_other_ones(call: Call, shape: Sequence[Any]) -> list[Value] | None:
+    """Reshapes a pair by axes of length 1 alone, in a way that can be cut along either axis."""
+    value = call.inputs[0]
+    ours, theirs = ([dim for dim in dims if dim != 1] for dims in (value.dims, shape))
+    if len(ours) != len(theirs) or None in theirs:
+        return None
+    if not all(map(call.counting.are_equal, ours, theirs)):
+        return None
+
+    def reshaped(tensor: tf.Tensor) -> tf.Tensor:
+        if ones := [i for i, dim in enumerate(value.dims) if dim == 1]:
+            tensor = tf.squeeze(tensor, ones)
+        new = (i for i, dim in enumerate(shape) if dim == 1)
+        return functools.reduce(tf.expand_dims, new, tensor)
+
+    return pairs.rewritten(call, reshaped, [value])
 
 
 def _on_int32(call: Call) -> Any:
@@ -237,6 +266,13 @@ def squeeze(call: Call) -> list[Value]:
 
 
 def transpose(call: Call) -> list[Value]:
+    # `tape.jacobian` chooses its order at run time, to save the work if an axis has length 1.
+    choice = call.inputs[1].made_by("Select", "SelectV2")
+    if choice and call.inputs[1].constant is None and choice.inputs[0].entries is not None:
+        claim = "a transposition has the usual order of its axes"
+        for condition in choice.inputs[0].entries.flat:
+            call.counting.assume(claim, lambda is_met: tf.equal(is_met, 0), [condition], WHOLE)
+        call.inputs = [call.inputs[0], choice.inputs[2]]
     order = call.axes(1, call.inputs[0].rank)
     if order == sorted(order) and call.type == "Transpose":
         return call.inputs[:1]
@@ -255,6 +291,11 @@ def tile(call: Call) -> list[Value]:
     growing = [i for i, times in enumerate(multiples) if sizes.grows(times)]
     if all(times == 1 for times in multiples):
         return [value]
+    is_broadcast = all(1 in pair for pair in zip(value.dims, multiples, strict=True))
+    has_uncut = pairs.may_cut(call) and any(map(sizes.is_uncut, shape))
+    if is_broadcast and (call.makes_pairs or has_uncut or pairs.is_large(call, shape)):
+        target = call.views.of_entries(entries_array(shape), tf.int32)
+        return pairs.rewritten(call, tf.broadcast_to, [value, target])
     if value.axis is not None and not growing:
         axis = value.axis
         shape[axis] = _repeated(value.rows, multiples[axis])
@@ -336,6 +377,10 @@ def filled(call: Call, like: Value, fill: Callable[..., tf.Tensor]) -> Value:
     if ragged.RowSplits.of(like) and like.axis is None:
         raise Unproven
 
+    if Pair.of(like) and pairs.may_cut(call):
+        shape = call.views.of_entries(entries_array(like.dims), tf.int32)
+        return pairs.rewritten(call, lambda dims: tf.fill(dims, fill((), like.dtype)), [shape])[0]
+
     def make(view: View) -> Port:
         shape = call.counting.of(list(like.dims), view)
         action = functools.partial(fill, dtype=like.dtype)
@@ -346,13 +391,15 @@ def filled(call: Call, like: Value, fill: Callable[..., tf.Tensor]) -> Value:
         value = replace(value, inside=make(LOCAL if like.has_rows else TRUE))
     if like.is_local:
         return value
-    wholeness = Wholeness.NEEDS_LOOP if like.axis is None else Wholeness.FROM_SIZES
+    wholeness = Wholeness.NEEDS_LOOP if like.axis is None else Wholeness.CHEAP
     return replace(value, whole=make(WHOLE), wholeness=wholeness)
 
 
 def range_(call: Call) -> list[Value]:
     if call.op.outputs[0].dtype not in (tf.int32, tf.int64):
         raise Unproven
+    if pairs.may_cut(call):
+        call.inputs = [call.inputs[0], call.views.counted_as_rows(call.inputs[1]), call.inputs[2]]
     (start,), (limit,), (step,) = (call.sizes(i) for i in range(3))
     if start != 0 and step == 1 and sizes.parts_of(limit - start):
         dtype, counting = call.op.outputs[0].dtype, call.counting

@@ -269,7 +269,7 @@ def _stretch(call: Call, cut: Cut, rows: Dim) -> tuple[Dim, list[Port]]:
     return found, ports
 
 
-def _sliced(call: Call, dims: Sequence[Dim], axis: int | None) -> tuple[list[Cut], list[Any], Any]:
+def sliced(call: Call, dims: Sequence[Dim]) -> tuple[list[Cut], list[Any], Any]:
     """Returns the cut of each axis, the slice's shape, and where each axis goes."""
     cuts, shape, places = [], [], {}  # type: ignore[var-annotated]
     for cut in cuts_of(call, len(dims)):
@@ -284,7 +284,7 @@ def _sliced(call: Call, dims: Sequence[Dim], axis: int | None) -> tuple[list[Cut
 
 def slice_(call: Call) -> list[Value]:
     value, axis = call.inputs[0], call.inputs[0].axis
-    cuts, shape, places = _sliced(call, value.dims, axis)
+    cuts, shape, places = sliced(call, value.dims)
     if (splits := ragged.RowSplits.of(value)) and axis is None and len(shape) <= 1:
         return ragged.slice_splits(call, splits, cuts[0].kind, *cuts[0][2:])
     if len(shape) == len(cuts) and all(map(Cut.is_all, cuts, value.dims)):
@@ -328,7 +328,7 @@ def unslice(call: Call) -> list[Value]:
     """Puts the last input into its slice of a tensor, or of zeros of a given shape."""
     is_gradient, first, piece = call.type == "StridedSliceGrad", call.inputs[0], call.inputs[4]
     dims = call.sizes(0) if is_gradient else list(first.dims)
-    cuts, shape, places = _sliced(call, dims, None)
+    cuts, shape, places = sliced(call, dims)
     growing = [i for i, dim in enumerate(dims) if sizes.grows(dim)]
     if len(growing) != 1 or not sizes.parts_of(rows := dims[axis := growing[0]]):
         return call.uncut([dims])

@@ -15,7 +15,7 @@ from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import LOCAL
 from keras_accum.backend.tensorflow.classify.rules import entrywise
-from keras_accum.backend.tensorflow.classify.values import Value
+from keras_accum.backend.tensorflow.classify.values import Pair, Value
 from keras_accum.backend.tensorflow.classify.views import refined, static_shape
 from keras_accum.backend.tensorflow.runtime import tf_internals
 from keras_accum.plan import sizes
@@ -56,13 +56,17 @@ def _with_rows(call: Call) -> list[Any]:
     # A count of rows could mean the micro-batch's or the batch's.
     if not cut or call.follows_whole or any(value.counts_rows for value in call.inputs):
         raise Unproven
+    if any(Pair.of(value) or value.has_uncut_rows for value in call.inputs):
+        raise Unproven  # Code that is given all against all may well look along both axes.
+    if not all(map(call.views.has_certain_rows, cut)):
+        raise Unproven
     rows = cut[0].rows
     if any(value.axis != 0 or not sizes.same_layout(value.rows, rows) for value in cut):
         raise Unproven
     shapes = []
     for tensor in call.outputs:
         declared = _declared_shape(tensor) if _is_used(tensor) else [None]
-        if not declared or declared[0] is not None:
+        if not declared or not (declared[0] is None or call.counting.are_equal(declared[0], rows)):
             raise Unproven
         shapes.append((rows, *declared[1:]))
     return shapes

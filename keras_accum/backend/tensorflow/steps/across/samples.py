@@ -48,11 +48,13 @@ class SampleCounter:
         """Returns a function that counts this batch and says whether the budget is reached."""
         if self._budget is None:
             return None
-        self._rely_on(data)
-        count = self.samples(data)
-        count = tf.round(count) if count.dtype.is_floating else count
-        total = collectives.total(tf.cast(count, "int64"))
+        total = collectives.total(self.budgeted(data))
         return lambda: window.rows.assign_add(total) >= self._budget
+
+    def budgeted(self, data: Any) -> tf.Tensor:
+        """Returns what one replica's share takes of the budget."""
+        count = self.weight(data)
+        return tf.cast(tf.round(count) if count.dtype.is_floating else count, "int64")
 
     def _rely_on(self, data: Any) -> None:
         if not self.is_users:

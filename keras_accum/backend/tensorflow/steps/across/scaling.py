@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.call import SumOverRows
 from keras_accum.backend.tensorflow.classify.classifier import Classified
-from keras_accum.backend.tensorflow.classify.values import TracedOp, Value
+from keras_accum.backend.tensorflow.classify.values import Pair, TracedOp, Value
 from keras_accum.backend.tensorflow.graph import markers, op_table, places
 from keras_accum.plan import sizes
 from keras_accum.plan.report import Reason
@@ -68,7 +68,8 @@ class Scaling:
     """
 
     def __init__(self, classified: Classified, row_counts: Collection[int] = ()) -> None:
-        self._row_counts = row_counts
+        self._row_counts, self._target = row_counts, classified.target
+        self._rows = frozenset([Summand(None, frozenset([(classified.batch, 1)]))])
         self._whole = {note.op for note in classified.notes if note.kind == Reason.WHOLE}
         self._forms: dict[Value, Form] = {}
         # For each value, the comparisons of a total with zero that it depends on.
@@ -79,6 +80,9 @@ class Scaling:
     def of(self, value: Value) -> Form:
         if value.entries is not None and value.entries.size == 1 and value.counts_rows:
             return frozenset([Summand(None, _size_factor(value.entries.item()))])
+        count = number(value) if self._target.has_fixed_rows else None
+        if count and not count % self._target.rows:
+            return self._rows
         return self._forms.get(value, PLAIN)
 
     def of_result(self, value: Value, selectors: Sequence[Value] = ()) -> Form:
@@ -150,7 +154,7 @@ class Scaling:
             return forms[0]
         if call.type == "Mean" and _longest(call.inputs[0]) - _longest(result):
             return Fault(Flaw.PADDED, call.op)
-        if call.op in self._whole and any(value.grows for value in call.inputs):
+        if Pair.of(result) or (call.op in self._whole and any(v.grows for v in call.inputs)):
             return Fault(Flaw.MIXES_ROWS, call.op)
         is_meet = any(value.has_rows for value in inputs) and not result.has_rows
         is_mean = is_meet and call.type == "Mean"
@@ -170,7 +174,7 @@ class Scaling:
         if (
             kind in op_table.QUOTIENTS
             and result.shape == ()
-            and _number(call.inputs[1]) in self._row_counts
+            and number(call.inputs[1]) in self._row_counts
         ):
             forms[1] = frozenset([Summand(None, frozenset([(FIXED_ROWS, 1)]))])
         pairs = list(zip(inputs, forms, strict=True))
@@ -235,7 +239,8 @@ def _is_shape(call: TracedOp, value: Value) -> bool:
     return value.entries is not None and not is_number
 
 
-def _number(value: Value) -> float | None:
+def number(value: Value) -> float | None:
+    """Returns the value as a Python number, if it is a constant scalar."""
     root = value.before("Cast")
     if root.constant is not None:
         return float(root.constant) if root.shape == () else None
@@ -245,7 +250,7 @@ def _number(value: Value) -> float | None:
 
 def _only_guards(call: TracedOp, count: Value) -> bool:
     """Whether the op only keeps a division from zero, as `count + 1e-7` and `count > 0` do."""
-    numbers = [_number(value) for value in call.inputs if value is not count]
+    numbers = [number(value) for value in call.inputs if value is not count]
     if len(numbers) != 1 or numbers[0] is None or count.has_rows:
         return False
     is_count = _is_count(count)

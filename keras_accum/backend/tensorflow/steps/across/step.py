@@ -13,22 +13,19 @@ from keras_accum.backend.tensorflow.runtime import batching, distribute
 from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
 from keras_accum.backend.tensorflow.steps import runner
 from keras_accum.backend.tensorflow.steps.across import own_step
-from keras_accum.backend.tensorflow.steps.across.diagnosis import (
-    SAMPLES,
-    Diagnosis,
-    diagnose,
-    mixed_terms,
-)
+from keras_accum.backend.tensorflow.steps.across.analysis import SAMPLES, mixed_terms
+from keras_accum.backend.tensorflow.steps.across.diagnosis import Diagnosis, diagnose
+from keras_accum.backend.tensorflow.steps.across.held import Holder
 from keras_accum.backend.tensorflow.steps.across.samples import SampleCounter
+from keras_accum.backend.tensorflow.steps.split.shares import Layout
 from keras_accum.backend.tensorflow.steps.split.step import Split
 from keras_accum.backend.tensorflow.steps.weighing import weighting
-from keras_accum.backend.tensorflow.steps.weighing.logs import LossLog
 from keras_accum.backend.tensorflow.steps.weighing.stock_step import StockStep
 from keras_accum.backend.tensorflow.steps.weighing.terms import ROWS, SUM, Loss
 from keras_accum.backend.tensorflow.window import write_order
 from keras_accum.backend.tensorflow.window.runtime import Runtime
-from keras_accum.models.step import Step, has_own_step, is_keras, running
-from keras_accum.statistics.norm_layers import batch_norms
+from keras_accum.models.step import OpenLog, Step, has_own_step, is_keras, running
+from keras_accum.statistics.norm_layers import batch_norms, check_poolable
 from keras_accum.window.pending_moments import PendingMoments
 
 
@@ -40,6 +37,9 @@ class AcrossSteps(Step):
         self.stock = StockStep(model, self.messages) if self.accumulator else None
         self.counter = SampleCounter(model, settings)
         self._diagnoses: dict[Any, Diagnosis] = {}
+        self.held: Holder = Holder(self, self.counter)
+        # Whether a call of the step comes from our own function, and not from the user's hand.
+        self._is_streaming = False
         # Replicas' shares of a batch need combining just as micro-batches do.
         is_shared = model.distribute_strategy.num_replicas_in_sync > 1
         self._evaluator = Split(model, Settings(batch_norm="pooled")) if is_shared else None
@@ -51,9 +51,9 @@ class AcrossSteps(Step):
         moments.layers = functools.partial(batch_norms, self.model)
         return moments
 
-    def logs(self) -> list[LossLog]:
+    def logs(self) -> list[OpenLog]:
         own_step = [self.stock.log] if self.stock else []
-        return own_step + (self._evaluator.logs() if self._evaluator else [])
+        return [*own_step, *(self._evaluator.logs() if self._evaluator else []), self.held]
 
     def function(self, phase: str) -> Run | None:
         model = self.model
@@ -68,13 +68,32 @@ class AcrossSteps(Step):
             then=write_order.hold_writes,
         )
 
-        def run(data: Any) -> Any:
+        def stream(data: Any) -> Any:
             if self.counter.is_watching and tf.executing_eagerly():
                 self.counter.check(model.distribute_strategy.experimental_local_results(data))
-            return traced(data)
+            self._is_streaming = True
+            try:
+                return traced(data)
+            finally:
+                self._is_streaming = False
 
-        in_graph = lambda: not (model.run_eagerly or self.counter.is_watching)  # noqa: E731
-        return runner.on_iterator(run, model.steps_per_execution, in_graph)
+        holder = self.held
+        holder.start_anew()
+        holder.stream = stream
+
+        def in_graph() -> bool:
+            return not (model.run_eagerly or self.counter.is_watching or holder.reason)
+
+        def run(data: Any) -> Any:
+            is_held = (holder.reason or holder.batches) and holder.wants()
+            return holder.take(data) if is_held else stream(data)
+
+        def at_start(iterator: Any, data: Any) -> None:
+            if self.settings.hold_batches is not False:
+                holder.look_at(data, getattr(iterator, "element_spec", None))
+            holder.attach()
+
+        return runner.on_iterator(run, model.steps_per_execution, in_graph, at_start)
 
     def run(self, phase: str, method: Run, data: Any) -> Any:
         model = self.model
@@ -83,6 +102,11 @@ class AcrossSteps(Step):
         if phase != "train":
             with running(model):
                 return method(data)
+        if self.settings.hold_batches is True and not self._is_streaming:
+            raise ValueError(
+                "`hold_batches=True` needs `fit` or `train_on_batch`, and `train_step` was called "
+                "by hand. Leave the option out, or pass the large batch with `micro_batch_size`."
+            )
         if not tf.executing_eagerly():
             return self._train(method, data)
         snapshot = distribute.once(lambda: Snapshot(model.non_trainable_variables, model))
@@ -93,9 +117,13 @@ class AcrossSteps(Step):
         key, tensors = getattr(method, "__func__", method), batching.as_tensors(data)
 
         def look(shares: Any) -> None:
-            self._diagnoses[key] = diagnose(
-                self, method, distribute.local(shares), self.counter.is_users
-            )
+            found = self.held.diagnosis if self._is_streaming else None
+            if found is None:
+                layout = Layout.of(distribute.local(shares))
+                found = diagnose(self, method, layout, self.counter.is_users)
+            check_poolable(batch_norms(self.model))
+            found.tell(self)
+            self._diagnoses[key] = found
 
         if key not in self._diagnoses:
             distribute.once(look, tensors)
@@ -154,3 +182,11 @@ class AcrossSteps(Step):
             loss.rebase(ROWS, loss.rows)
         elif basis == SAMPLES or (basis is None and is_own and main.basis != SUM):
             loss.rebase(SAMPLES, self.counter.weight(data))
+
+
+def why_held(model: keras.Model, settings: Settings, data: Any) -> str | None:
+    """Returns why windows of such batches would be held, if they would. It tells nobody."""
+    step = AcrossSteps(model, settings)
+    step.messages.is_silent = True
+    step.held.look_at(data)
+    return step.held.reason

@@ -6,7 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.runtime import batching, collectives, distribute
-from keras_accum.backend.tensorflow.trace.signature import Signature, components, tensors_of
+from keras_accum.backend.tensorflow.trace.signature import Signature, tensors_of
+from keras_accum.plan.errors import Refused
 
 _HOST = "/device:CPU:0"
 
@@ -63,7 +64,13 @@ class MicroBatches:
     def __init__(self, data: Any, size: int | None, jit_compile: bool) -> None:
         self.data = batching.as_tensors(data)
         if size is not None:
-            components(Signature.of([self.data]), tensors_of(self.data))  # It checks the rows.
+            signature = Signature.of([self.data])
+            if len(counts := signature.checked_counts(tensors_of(self.data))) > 1:
+                raise Refused(
+                    "A step without a plan needs the same number of rows in all its inputs, "
+                    f"targets and weights. Received: {counts[-1]} rows and {counts[0]} rows. Make "
+                    "the step traceable, or compile with `accumulation_steps`."
+                )
         self._jit_compile = jit_compile
         # Ready when the latest loop has run to its end.
         self.last_loop: list[tf.Tensor] = []

@@ -26,8 +26,7 @@ from keras_accum.backend.tensorflow.steps.split.probe import Probe
 from keras_accum.backend.tensorflow.steps.weighing.logs import LossLog
 from keras_accum.models.step import Step, has_own_step, is_keras, running
 from keras_accum.plan import assumptions
-from keras_accum.plan.errors import Refused
-from keras_accum.window.variables import as_int
+from keras_accum.plan.errors import NoPlan, Refused, ViewsFirst
 
 
 class Split(Step):
@@ -43,7 +42,7 @@ class Split(Step):
             )
         self.auto = AutoSize() if is_auto else None
         self._plain: PlainLoop | None = None
-        self._by_hand: dict[Hashable, tuple[Any, _Batches]] = {}
+        self._by_hand: dict[Hashable, tuple[Any, Batches]] = {}
         # For each phase, the numbers of its plans.
         self.numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
         self.probe = Probe(self)
@@ -64,33 +63,25 @@ class Split(Step):
         return [self._plain.log] if self._plain else []
 
     def function(self, phase: str) -> Run:
-        batches = _Batches(self, phase, getattr(self.model, f"{phase}_step"))
+        batches = Batches(self, phase, getattr(self.model, f"{phase}_step"))
         if phase == "predict":
             return lambda data: runner.joined([batches.run(batch) for batch in data])
-        run = runner.on_iterator(batches.run, self.model.steps_per_execution)
-        started: weakref.WeakSet[Any] = weakref.WeakSet()
-
-        def from_iterator(iterator: Any) -> Any:
-            if iterator not in started:
-                started.add(iterator)
-                self._apply_open_window(phase)
-            return run(iterator)
-
-        return from_iterator
+        at_start = lambda *_: self._apply_open_window(phase)  # noqa: E731
+        return runner.on_iterator(batches.run, self.model.steps_per_execution, at_start=at_start)
 
     def run(self, phase: str, method: Run, data: Any) -> Any:
         """Runs a step that the user has called by hand."""
         data = batching.as_tensors(data)
         distribute.once(self._apply_open_window, phase)
         if not tf.executing_eagerly():
-            return _Batches(self, phase, method, is_by_hand=True).on_replica(data)
+            return Batches(self, phase, method, is_by_hand=True).on_replica(data)
         # Eager code expects what it has changed since the last call to count. An own step is
         # traced for each call, and Keras's whenever a layer's settings have changed.
         key = phase, getattr(method, "__func__", method)
         is_own = has_own_step(self.model, phase)
         state, batches = self._by_hand.get(key, (None, None))
         if batches is None or not (is_own or state == _settings_of_layers(self.model)):
-            batches = _Batches(self, phase, method, is_by_hand=True)
+            batches = Batches(self, phase, method, is_by_hand=True)
         result = batches.on_replica(data) if distribute.active() else batches.run(data)
         self._by_hand[key] = _settings_of_layers(self.model), batches
         return result
@@ -104,7 +95,7 @@ class Split(Step):
                 tf.cond(
                     accumulator.window.pending > 0, self.optimizer.flush, accumulator.window.clear
                 )
-        elif as_int(accumulator.window.pending):
+        elif int(self.optimizer.pending_steps):
             self.optimizer.flush()
 
     def abandon(self, phase: str) -> None:
@@ -146,7 +137,7 @@ def _settings_of_layers(model: keras.Model) -> list[Any]:
     return [*own, *(variable.trainable for variable in model.weights)]
 
 
-class _Batches:
+class Batches:
     """Runs one method on batch after batch, with as few plans as their shapes allow."""
 
     def __init__(self, step: Split, phase: str, method: Run, is_by_hand: bool = False) -> None:
@@ -163,8 +154,8 @@ class _Batches:
 
     def run(self, data: Any) -> Any:
         """Runs one batch. It is called eagerly, across replicas."""
-        batch = self._reader.read(data)
-        if plan := self._plans.first(batch.layout):
+        batch, plan = self._read(data)
+        if plan:
             return self._on_plans(plan, batch)
         take_snapshot = lambda: Snapshot(self.model.non_trainable_variables, self.model)  # noqa: E731
         result = self._attempt(
@@ -172,6 +163,26 @@ class _Batches:
         )
         self._tell_why(batch)
         return result
+
+    def _read(self, data: Any, from_replicas: bool = False) -> tuple[shares.Batch, Plan | None]:
+        batch = self._reader.read(data, from_replicas)
+        try:
+            return batch, self._plans.first(batch.layout)
+        except ViewsFirst as found:
+            (self._reader.swapped,) = found.args
+        return self._read(data, from_replicas)
+
+    def first_plan(self, layout: shares.Layout) -> Plan:
+        """Returns the plan to try first on such a batch, or raises `NoPlan`."""
+        if plan := self._plans.first(layout):
+            return plan
+        raise NoPlan(str(self._plans.obstacle))
+
+    def run_plan(self, plan: Plan, batch: shares.Batch) -> Any:
+        """Runs a batch that has been read already, or writes its run into the caller's graph."""
+        if tf.executing_eagerly():
+            return self._on_plans(plan, batch)
+        return self._emit(plan.program, batch.tensors, self.step.size)
 
     def _attempt(self, run: Callable[[], Any], take_snapshot: Callable[[], Any], rows: int) -> Any:
         def guarded() -> Any:
@@ -216,13 +227,13 @@ class _Batches:
 
         with distribute.scope(self.model.distribute_strategy):
             arguments = [
-                *program.signature.specs * len(distribute.devices()),
+                *program.signature.arguments() * len(distribute.devices()),
                 *[tf.TensorSpec((), "int32")] * bool(self.step.auto),
             ]
             return tf.function(step, autograph=False).get_concrete_function(*arguments)
 
     def _emit(self, program: Program, tensors: Sequence[Any], size: Any) -> Any:
-        width = len(program.signature.specs)
+        width = len(program.signature.arguments())
         own = [tensors[i * width :][:width] for i in range(len(distribute.devices()))]
         with messages.blaming_us(Refused):
             return program.pack(emit(program, own, size, self.step.after_loops))
@@ -248,6 +259,7 @@ class _Batches:
                 body,
                 is_eager=is_eager or self.is_by_hand,
                 joins=self.phase == "predict",
+                needs_shapes=self._plans.needs_rows,
             )
             self._plain = step.size, function
         return self._plain[1](data)
@@ -262,14 +274,12 @@ class _Batches:
         """Runs one batch within the caller's own `tf.function` or `strategy.run`."""
 
         def across_replicas(data: Any) -> Any:
-            batch = self._reader.read(data, from_replicas=True)
-            if (plan := self._plans.first(batch.layout)) is None:
+            batch, plan = self._read(data, from_replicas=True)
+            if plan is None:
                 return lambda: self._tell_why(batch)
-            if tf.executing_eagerly():
-                return (self._on_plans(plan, batch),)
             if tf_internals.in_xla() and plan.program.has_lists and len(distribute.devices()) == 1:
                 return (self._unsplit(plan.program, batch),)
-            return (self._emit(plan.program, batch.tensors, self.step.size),)
+            return (self.run_plan(plan, batch),)
 
         found = distribute.once(across_replicas, data)
         if isinstance(found, tuple):

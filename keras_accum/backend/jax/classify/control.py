@@ -1,0 +1,174 @@
+"""Rules for `cond`, `scan` and `while`, which can be cut if no rows meet within them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jax import lax
+
+from keras_accum._support.aliases import Tensor
+from keras_accum.backend.jax.classify import spreading, sums
+from keras_accum.backend.jax.classify.lowering import Lowered, run_nodes
+from keras_accum.backend.jax.classify.table import rule
+from keras_accum.backend.jax.graph.forms import Along, Combined, Cut, Cutting, Form, Part
+from keras_accum.backend.jax.graph.ops import Graph, Op, Value
+from keras_accum.plan.nodes import Kind, Port
+
+
+@dataclasses.dataclass
+class _Tie:
+    """Values that must have one form: some of the op's, by position, and some within its bodies.
+
+    If it `is_stacked`, the op's own have one more axis in front, along which a scan goes.
+    """
+
+    outer: Sequence[int]
+    ins: Sequence[Value]
+    outs: Sequence[Value] = ()
+    is_stacked: bool = False
+    form: Form = None
+
+    def outer_form(self) -> Form:
+        form = self.form
+        return form._replace(axis=form.axis + self.is_stacked) if isinstance(form, Along) else form
+
+
+def open_up(op: Op) -> tuple[list[Graph], list[_Tie]]:
+    """Returns the op's bodies, if it has any, with the rows that its own values bring into them."""
+    params, count = op.params, len(op.ins)
+    if op.name == "cond":
+        bodies = [Graph(branch, op.sources) for branch in params["branches"]]
+        ties = [_Tie([i + 1], [body.ins[i] for body in bodies]) for i in range(count - 1)]
+        ties += [_Tie([count + i], [], [b.outs[i] for b in bodies]) for i in range(len(op.outs))]
+    elif op.name == "scan":
+        bodies, first = [body := Graph(params["jaxpr"], op.sources)], params["num_consts"]
+        ties = [_Tie([i], [value], is_stacked=i >= first) for i, value in enumerate(body.ins)]
+        for i, value in enumerate(body.outs):
+            if i < params["num_carry"]:
+                ties[first + i] = _Tie([first + i, count + i], [body.ins[first + i]], [value])
+            else:
+                ties.append(_Tie([count + i], [], [value], is_stacked=True))
+    elif op.name == "while" and not params["cond_jaxpr"].out_avals[0].shape:
+        bodies = test, body = [Graph(params[k], op.sources) for k in ("cond_jaxpr", "body_jaxpr")]
+        fixed = [*test.ins[: params["cond_nconsts"]], *body.ins[: params["body_nconsts"]]]
+        ties = [_Tie([i], [value]) for i, value in enumerate(fixed)]
+        for i in range(-len(op.outs), 0):
+            ties.append(_Tie([count + i, i], [test.ins[i], body.ins[i]], [body.outs[i]]))
+    else:
+        return [], []
+    for tie in ties:
+        for rows in filter(None, (op.values[i].rows for i in tie.outer)):
+            if rows.axis >= tie.is_stacked:
+                tie.form = tie.form or rows._replace(axis=rows.axis - tie.is_stacked)
+    _share(ties)
+    return list(bodies), ties
+
+
+def _share(ties: Sequence[_Tie]) -> bool:
+    """Gives tied values the rows that one of them has. Returns whether any were new."""
+    has_changed = False
+    for tie in ties:
+        values = [*tie.ins, *tie.outs]
+        tie.form = tie.form or next((value.rows for value in values if value.rows), None)
+        for value in values:
+            if isinstance(tie.form, Along) and not value.rows:
+                value.rows, has_changed = tie.form, True
+    return has_changed
+
+
+def rebuilt(op: Op, bodies: Sequence[Callable[..., Sequence[Tensor]]], *args: Tensor) -> Any:
+    """Runs the op with these functions in place of its bodies."""
+    params = op.params
+    if op.name == "cond":
+        return lax.switch(args[0], bodies, *args[1:])
+    if op.name == "while":
+        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        return lax.while_loop(
+            lambda carry: bodies[0](*args[:first], *carry)[0],
+            lambda carry: bodies[1](*args[first:second], *carry),
+            list(args[second:]),
+        )
+    first, carried = params["num_consts"], params["num_carry"]
+
+    def step(carry: Sequence[Tensor], own: Sequence[Tensor]) -> Any:
+        results = bodies[0](*args[:first], *carry, *own)
+        return results[:carried], results[carried:]
+
+    options = {name: params[name] for name in ("length", "reverse", "unroll")}
+    start, stacked = list(args[first : first + carried]), args[first + carried :]
+    return [result for group in lax.scan(step, start, stacked, **options) for result in group]
+
+
+def cuts_within(cutting: Cutting, op: Op) -> Iterator[Cut]:
+    """Yields the cut that runs the op on each micro-batch, if its bodies need no meet for that."""
+    bodies, ties = ([], []) if op.has_effects else open_up(op)
+    while bodies:
+        for body in bodies:
+            spreading.spread(body, cutting, functools.partial(cuts_within, cutting))
+        if not _share(ties):
+            break
+    if not any(tie.form for tie in ties):
+        return
+    # A weight's gradient is a sum, which a loop may carry and a `cond` may return.
+    has_changed = True
+    while has_changed:
+        given = {value for tie in ties if tie.form is Combined.SUM for value in tie.ins}
+        found = set[Value]().union(*(sums.pass_all(body, given) for body in bodies))
+        has_changed = False
+        for tie in ties:
+            if tie.form is not Combined.SUM and found.intersection(tie.outs):
+                tie.form, has_changed = Combined.SUM, True
+
+    given_forms = {value: tie.form for tie in ties for value in tie.ins}
+    wanted = [tie for tie in ties if tie.outs]
+    lowered = []
+    for i, body in enumerate(bodies):
+        spreading.join_barriers(body)
+        is_test = op.name == "while" and i == 0
+        outs = [None] if is_test else [tie.form for tie in wanted]
+        lowered.append(Lowered(body, cutting, [given_forms[value] for value in body.ins], outs))
+    if any(node.kind is Kind.MEET for each in lowered for node in each.nodes):
+        return
+    forms: list[Form] = [None] * len(op.values)
+    for tie in ties:
+        for position in tie.outer:
+            forms[position] = tie.outer_form()
+
+    def run_body(body: Lowered, part: Part, *args: Tensor) -> list[Tensor]:
+        known: dict[Port, Tensor] = {}
+        run_nodes(body.nodes, known, args, part)
+        return [known[port] for port in body.results]
+
+    def run(part: Part, *args: Tensor) -> Any:
+        return rebuilt(op, [functools.partial(run_body, body, part) for body in lowered], *args)
+
+    op.bodies = bodies
+    yield Cut(tuple(forms), run)
+
+
+@rule("scan")
+def over_rows(op: Op, position: int, form: Along) -> Iterator[Cut]:
+    """A scan may go along the rows themselves, as `lax.map` does, if it only adds to its carry."""
+    first, carried, count = op.params["num_consts"], op.params["num_carry"], len(op.ins)
+    is_stacked = first + carried <= position < count or position >= count + carried
+    if not is_stacked or form.axis:
+        return
+    body = Graph(op.params["jaxpr"])
+    pairs = list(zip(body.ins[first:], body.outs[:carried], strict=False))
+    if all(old is new or _is_only_added_to(body, old, new) for old, new in pairs):
+        totals = [None if old is new else Combined.SUM for old, new in pairs]
+        forms = [*[None] * first, *totals, *[form] * (count - first - carried), *totals]
+
+        def run(part: Part, *args: Tensor) -> Any:
+            return op.bind(*args, length=part.length(op.params["length"]))
+
+        yield Cut((*forms, *[form] * (len(op.outs) - carried)), run)
+
+
+def _is_only_added_to(body: Graph, value: Value, result: Value) -> bool:
+    while len(readers := body.readers[value]) == 1:
+        if readers[0] is None or readers[0].name not in ("add", "add_any"):
+            return readers[0] is None and value is result
+        value = readers[0].outs[0]
+    return False

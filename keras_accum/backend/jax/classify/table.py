@@ -1,0 +1,68 @@
+"""The table of rules. A rule speaks of one op alone, so a test can check each cut by itself."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from keras_accum.backend.jax.graph.forms import Along, Combined, Cut, Cutting, Form
+from keras_accum.backend.jax.graph.ops import Op, Value
+
+# Gets an op, a position among its values and a form. Gives the cuts in which that value has it.
+Rule = Callable[[Op, int, Along], Iterable[Cut]]
+RULES: dict[str, list[Rule]] = {}
+
+
+class Link(NamedTuple):
+    """Axes that are cut at the same places: one for each of an op's values, or another form.
+
+    `run(forms, part, *inputs)` computes the results, where the op as it was traced will not do.
+    """
+
+    axes: Sequence[int | Combined | None]
+    run: Callable[..., Any] | None = None
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        for name in names.split():
+            RULES.setdefault(name, []).append(function)
+        return function
+
+    return register
+
+
+def linked(names: str) -> Callable[[Callable[[Op], Iterable[Link]]], Any]:
+    """Makes a rule of a function that lists an op's links."""
+
+    def register(links: Callable[[Op], Iterable[Link]]) -> Any:
+        @rule(names)
+        def cuts(op: Op, position: int, form: Along) -> Iterator[Cut]:
+            for axes, run in links(op):
+                if axes[position] == form.axis:
+                    forms: tuple[Form, ...] = tuple(
+                        a if a is None or isinstance(a, Combined) else Along(int(a), form.segments)
+                        for a in axes
+                    )
+                    yield Cut(forms, run and (lambda *args, f=forms, run=run: run(f, *args)))
+
+        return links
+
+    return register
+
+
+def cuts_of(op: Op, position: int, form: Along, cutting: Cutting) -> list[Cut]:
+    """Returns the right cuts of an op in which the value at this position has this form."""
+    if op.has_effects or op.params.get("cutting", cutting) != cutting:
+        return []
+    found = (cut for each in RULES.get(op.name, ()) for cut in each(op, position, form))
+    return [cut for cut in found if all(map(cutting.fits, cut.forms))]
+
+
+def axes_of(value: Value, but: Sequence[int] = ()) -> list[int]:
+    return [axis for axis in range(len(value.shape)) if axis not in but]
+
+
+def resizing(op: Op, name: str, position: int = -1) -> Callable[..., Any]:
+    """Runs an op whose parameter `name` is a shape, with the axes of the value at `position`."""
+    return lambda forms, part, *args: op.bind(
+        *args, **{name: part.shape(op.params[name], forms[position])}
+    )

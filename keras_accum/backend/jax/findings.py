@@ -1,0 +1,121 @@
+"""Makes a plan's report, by leading its ops back to the user's layers and lines."""
+
+import dataclasses
+import os
+import re
+import traceback
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import jax
+import keras
+
+from keras_accum._support import keras_internals
+from keras_accum.backend.jax import internals
+from keras_accum.backend.jax.classify.lowering import Meet
+from keras_accum.backend.jax.graph.forms import Along
+from keras_accum.backend.jax.graph.ops import Op, Value
+from keras_accum.backend.jax.schedule import Scheduled
+from keras_accum.backend.jax.trace import Named
+from keras_accum.plan import memory, report
+from keras_accum.plan.nodes import Kind
+from keras_accum.plan.report import LARGE, Finding, MemoryUse, Place, PlanReport, Reason
+
+LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (keras, jax))
+
+
+def report_on(model: keras.Model, step: Scheduled, named: Mapping[str, Named]) -> PlanReport:
+    layers = {layer.name for layer in keras_internals.all_layers(model)[1:]}
+    # An op's own frames end where its trace began.
+    stack = [tuple(frame)[:3] for frame in traceback.extract_stack()]
+
+    def finding(op: Op, kind: Reason = Reason.WHOLE, size: float = 0) -> Finding:
+        # JAX reuses the trace of a jitted function, so only the outermost frames are this call's.
+        place = Place.innermost([*stack, *internals.frames_of(op.sources[0])], LIBRARIES)
+        scopes = re.findall(r"[^/()]+", "/".join(str(own.name_stack) for own in op.sources))
+        layer = next((scope for scope in reversed(scopes) if scope in layers), None)
+        return Finding(op.name, layer, place.file, place.line, int(size), kind)
+
+    whole: dict[Hashable, Finding] = {}
+    for op, size in (found for each in step.all() for found in run_whole(each)):
+        new = finding(op, size=size)
+        old = whole.setdefault(key := (new.layer, new.file, new.line), new)
+        whole[key] = dataclasses.replace(old, size=max(old.size, new.size))
+    trusted = [
+        dataclasses.replace(finding(op, block.kind), op=block.op)
+        for op in step.graph.all_ops()
+        if op.name == "name" and (block := named.get(op.params["name"])) and block.form
+    ]
+    loops = [loop for each in step.all() for loop in each.program.loops]
+    cutting, at_peak = step.program.cutting, _at_peak(step)
+    share = cutting.size / cutting.units
+    sizes: list[tuple[float, Any]] = [
+        (value.bytes / cutting.devices, value.op) for value in _waiting(step)
+    ]
+    sizes += [(tensor.size * share, tensor.origin) for tensor in at_peak]
+    sizes.sort(key=lambda pair: -pair[0])
+    largest = [finding(op, Reason.LARGE, size) for size, op in sizes[: report.NAMED_AT_PEAK] if op]
+    growing = sum(tensor.size for tensor in at_peak)
+    peak, unsplit = int(sum(size for size, _ in sizes)), int(growing / cutting.devices)
+    return PlanReport(
+        report.why_loops(loops, lambda ops: finding(ops[0], Reason.MEET))
+        or [report.LoopReason("the whole batch at once")],
+        list(whole.values()),
+        list(dict.fromkeys(trusted)),
+        [found.layer or "?" for found in trusted if found.kind == Reason.POOLED],
+        None,
+        MemoryUse(
+            peak,
+            unsplit,
+            round(cutting.rows * share),
+            int(unsplit - growing * share),
+            0,
+            list(dict.fromkeys(largest)),
+        ),
+    )
+
+
+def run_whole(step: Scheduled, large: int = LARGE) -> Iterator[tuple[Op, int]]:
+    """Yields each op that needs a tensor for all rows at once, and that tensor's bytes.
+
+    An op that still runs on micro-batches, or has no rows to wait for, counts only if it is large.
+    """
+    lowered = step.program.lowered
+    for node in lowered.nodes:
+        op = node.origin
+        if not isinstance(op, Op) or node.kind is Kind.MEET:
+            continue
+        is_once = node.kind is Kind.ONCE and op not in step.nested
+        joined = [
+            lowered.meaning[port][0]
+            for port in node.inputs
+            if isinstance(port.node.action, Meet) and isinstance(port.node.action.form, Along)
+        ]
+        # An input is there anyway, so it counts only for an op that runs once.
+        joined += [value for value in op.ins if is_once and value.rows and value in step.graph.ins]
+        made = [value for value in op.outs if is_once and value.rows]
+        size = max((value.bytes for value in joined + made), default=0)
+        if (joined and is_once) or size > large:
+            yield op, size
+
+
+def _waiting(step: Scheduled) -> list[Value]:
+    """Returns the most that is kept between two loops, largest first."""
+    alive: set[Value] = set()
+    most: set[Value] = set()
+    meaning = step.program.lowered.meaning
+    for loop in step.program.loops:
+        alive |= {meaning[port][0] for port in loop.keeps}
+        most = max(most, set(alive), key=lambda values: sum(value.bytes for value in values))
+        alive -= {meaning[port][0] for port in loop.frees}
+    return sorted(most, key=lambda value: -value.bytes)
+
+
+def _at_peak(step: Scheduled) -> list[memory.Allocation]:
+    """Guesses at the tensors with rows that are alive at the peak of the step as it was traced."""
+    return memory.at_peak(
+        [
+            memory.Moment(op.ins, {v: memory.Allocation(v.bytes, op) for v in op.outs if v.rows})
+            for op in step.graph.ops
+        ]
+    )

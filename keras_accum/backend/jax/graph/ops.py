@@ -1,0 +1,172 @@
+"""A jaxpr as a flat list of ops, with the calls in it inlined."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import Literal
+
+from keras_accum._support.aliases import Tensor
+from keras_accum.backend.jax.graph.forms import Along, Cut, Form
+
+# The parameter that holds the jaxpr of each kind of call. Gradients have been taken by now.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "composite": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+}
+BARRIER = "optimization_barrier"
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Value:
+    """One tensor of the trace.
+
+    Attributes:
+        op: What makes it. An input and a constant have none.
+        rows: Where its rows seem to lie. This guess only chooses among right cuts.
+        is_pair: Whether it seems to have a second axis of rows.
+    """
+
+    aval: Any
+    op: "Op | None" = None
+    constant: Any = None
+    rows: Along | None = None
+    is_pair: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return getattr(self.aval, "shape", ())
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.aval.dtype.itemsize if hasattr(self.aval, "dtype") else 0
+
+    @property
+    def form(self) -> Form:
+        """The form in which its op gives it."""
+        op = self.op
+        return op.cut.forms[op.values.index(self, len(op.ins))] if op and op.cut else None
+
+
+class Op:
+    """One primitive of the trace.
+
+    Attributes:
+        sources: Where the calls around it were made, outermost first, and then the op itself.
+        cut: How it runs on each micro-batch, if it does.
+        bodies: The graphs within a `cond` or a loop, once rows have been followed into them.
+    """
+
+    device = ""
+
+    def __init__(
+        self, equation: Any, ins: Sequence[Value], sources: tuple[Any, ...], name: str = ""
+    ) -> None:
+        self.equation, self.params, self.sources = equation, equation.params, sources
+        self.name: str = name or equation.primitive.name
+        self.has_effects = bool(equation.effects) and not name
+        made = ins if name == BARRIER else equation.outvars
+        self.ins, self.outs = list(ins), [Value(each.aval, self) for each in made]
+        self.cut: Cut | None = None
+        self.bodies: Sequence[Graph] = ()
+
+    @property
+    def values(self) -> list[Value]:
+        """Its inputs and then its results, as a `Cut` lists their forms."""
+        return self.ins + self.outs
+
+    def bind(self, *args: Tensor, **changes: Any) -> Sequence[Tensor]:
+        """Runs the primitive, with these changes to its parameters."""
+        if self.name == BARRIER:
+            return lax.optimization_barrier(args)
+        primitive, source = self.equation.primitive, self.sources[-1]
+        # These name the mesh as it is outside the loops. On Keras's meshes they say nothing.
+        if self.name != "sharding_constraint":
+            changes |= dict.fromkeys(self.params.keys() & {"sharding", "out_sharding"})
+        with source_info_util.user_context(source.traceback, name_stack=source.name_stack):
+            results = primitive.bind(*args, **primitive.get_bind_params(self.params | changes))
+        return results if primitive.multiple_results else [results]
+
+
+class Graph:
+    """The ops that a closed jaxpr's results and effects need, in order."""
+
+    def __init__(self, closed: Any, sources: tuple[Any, ...] = ()) -> None:
+        self.ops: list[Op] = []
+        self.ins = [Value(variable.aval) for variable in closed.jaxpr.invars]
+        self.outs = self._inline(closed, self.ins, sources)
+        live, needed = set(self.outs), []
+        for op in reversed(self.ops):
+            if op.has_effects or live.intersection(op.outs):
+                live.update(op.ins)
+                needed.append(op)
+        self.ops = needed[::-1]
+
+    @functools.cached_property
+    def readers(self) -> dict[Value, list[Op | None]]:
+        """The ops that read each value, once for each use. None stands for the graph's caller."""
+        readers = collections.defaultdict(list)
+        for op, values in (*((op, op.ins) for op in self.ops), (None, self.outs)):
+            for value in values:
+                readers[value].append(op)
+        return readers
+
+    def all_ops(self) -> Iterable[Op]:
+        for op in self.ops:
+            yield op
+            for body in op.bodies:
+                yield from body.all_ops()
+
+    def _inline(self, closed: Any, ins: Sequence[Value], outer: tuple[Any, ...]) -> list[Value]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        known = dict(zip(jaxpr.invars, ins, strict=True))
+        for variable, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+            known[variable] = Value(variable.aval, constant=constant)
+
+        def read(atom: Any) -> Value:
+            return Value(atom.aval, constant=atom.val) if isinstance(atom, Literal) else known[atom]
+
+        for equation in jaxpr.eqns:
+            args, sources = list(map(read, equation.invars)), (*outer, equation.source_info)
+            known.update(zip(equation.outvars, self._add(equation, args, sources), strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _add(self, equation: Any, args: list[Value], sources: tuple[Any, ...]) -> list[Value]:
+        name, params = equation.primitive.name, equation.params
+        if name == BARRIER or (params.get("differentiated") and params.get("prevent_cse")):
+            # One for each input, since only some have rows. Those are joined again later.
+            barriers = [Op(equation, [arg], sources, BARRIER) for arg in args]
+            self.ops += barriers
+            args = [barrier.outs[0] for barrier in barriers]
+        if name in (BARRIER, "reshard"):
+            return args
+        if name in _CALLS:
+            return self._inline(params[_CALLS[name]], args, sources)
+        if name == "custom_linear_solve":
+            lengths = params["const_lengths"]
+            first = lengths.matvec + lengths.vecmat
+            own = args[first : first + lengths.solve] + args[sum(lengths) :]
+            return self._inline(params["jaxprs"].solve, own, sources)
+        if platforms := params.get("branches_platforms"):
+            # The last branch is the default. JAX's names for kinds of GPU are not the backend's.
+            present = {jax.default_backend(), jax.devices()[0].client.platform_version.split()[0]}
+            present |= {"cuda"} if "gpu" in present and "rocm" not in present else set()
+            fitting = (i for i, names in enumerate(platforms) if present.intersection(names or ()))
+            return self._inline(params["branches"][next(fitting, -1)], args[1:], sources)
+        self.ops.append(op := Op(equation, args, sources))
+        return op.outs

@@ -1,0 +1,1 @@
+"""The runs behind `verify` and `recalibrate_statistics`."""

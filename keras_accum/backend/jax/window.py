@@ -1,0 +1,148 @@
+"""The window on JAX, where a compiled step takes the variables' values and returns new ones."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+from jax import lax
+from jax.extend.core import jaxpr_as_fun
+
+from keras_accum._support.aliases import Tensor, Variable
+from keras_accum.backend.jax import internals
+from keras_accum.backend.jax.scopes import InnerScope, is_stateless
+from keras_accum.window import accumulator, loss_scale, pending_moments, runtime, sums
+
+
+class Runtime(runtime.Runtime):
+    """JAX shows all devices as one, so there are no replicas to tell apart."""
+
+    def is_tracing(self) -> bool:
+        return is_stateless()
+
+    def has_values(self, variables: Sequence[Variable]) -> bool:
+        return not is_stateless()
+
+    def read(self, variable: Variable) -> Tensor:
+        # The next step may reuse the variable's own buffer.
+        return variable.value if is_stateless() else jnp.array(variable.value)
+
+    def when(
+        self,
+        condition: Tensor,
+        action: Callable[[], None],
+        otherwise: Callable[[], None] = lambda: None,
+    ) -> None:
+        if not isinstance(condition, jax.core.Tracer):
+            super().when(condition, action, otherwise)
+            return
+        branches = [_traced(action), _traced(otherwise)]
+        variables = {id(variable): variable for _, written in branches for variable in written}
+        before = {key: variable.value for key, variable in variables.items()}
+
+        def branch(run: Callable[[], Any], written: Sequence[Variable]) -> Callable[[], Any]:
+            return lambda: before | dict(zip(map(id, written), run(), strict=True))
+
+        for key, value in lax.cond(condition, *(branch(*own) for own in branches)).items():
+            variables[key].assign(value)
+
+
+def _traced(action: Callable[[], None]) -> tuple[Callable[[], Any], list[Variable]]:
+    """Returns a function that gives what the action assigns, and the variables that this is for."""
+    scope = InnerScope()
+
+    def run() -> list[Tensor]:
+        with scope:
+            action()
+        return list(map(scope.get_current_value, scope.written))
+
+    return jaxpr_as_fun(jax.make_jaxpr(run)()), scope.written
+
+
+class LossScale(loss_scale.LossScale):
+    """In a stateless step, Keras drops the count of `scale_loss`'s calls.
+
+    So there all gradients count as scaled, once it has been called.
+    """
+
+    _is_used = False
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        if not is_stateless() and not isinstance(loss, jax.core.Tracer):
+            return super().scale_loss(loss)
+        self.follow_global_policy()
+        self._is_used = self.enabled
+        return loss * self.value() if self.enabled else loss
+
+    def _shows_scaling(self, gradients: Sequence[Tensor]) -> bool:
+        return self._is_used
+
+
+class _NoMoments(pending_moments.PendingMoments):
+    """A plan pools moments within one step, so none wait between steps."""
+
+    def from_array(self, array: Any) -> None:
+        if array is not None and np.size(array):
+            warnings.warn(
+                "The loaded window holds BatchNormalization moments, which only the TensorFlow "
+                "backend can apply. Its gradients were loaded, and the moving statistics will "
+                "lack those batches. Save after an update to avoid this.",
+                stacklevel=2,
+            )
+
+
+class Accumulator(accumulator.Accumulator):
+    """`scale_settings` is a `LossScaleOptimizer` to take the loss scale's settings from."""
+
+    def __init__(
+        self,
+        inner: keras.Optimizer,
+        steps: int,
+        options: accumulator.Options,
+        scale_settings: keras.Optimizer | None = None,
+    ) -> None:
+        own = Runtime()
+        scale = LossScale(own, scale_settings, inner.loss_scale_factor)
+        super().__init__(inner, steps, options, sums.Window(own, _NoMoments(own)), scale)
+
+    def variables(self) -> list[keras.Variable]:
+        # A step can change only what is among its state.
+        return [*super().variables(), self.updated, *([] if self.norm is None else [self.norm])]
+
+    def has_lost_state(self) -> bool:
+        return internals.is_emptied(self.window.pending)
+
+    def stateless(self, apply: Callable[[], None], state: Sequence[Any], weights: Any) -> Any:
+        if not self.built:
+            raise ValueError(
+                "`stateless_apply` needs an optimizer that is built. Call "
+                "`optimizer.build(model.trainable_variables)` first."
+            )
+        own = self.variables()
+        if (len(state), len(weights)) != (len(own), len(self.targets)):
+            raise ValueError(
+                f"`stateless_apply` takes the values of all {len(own)} `optimizer.variables`, and "
+                f"of the {len(self.targets)} variables that it was built for. Received "
+                f"{len(state)} and {len(weights)} values."
+            )
+        given = zip([*own, *self.targets], [*state, *weights], strict=True)
+        with keras.StatelessScope(list(given)) as scope:
+            apply()
+        return tuple([*map(scope.get_current_value, group)] for group in (self.targets, own))
+
+    def _watch_streak(self, streak: Tensor) -> None:
+        if not isinstance(streak, jax.core.Tracer):
+            self.warn_if_stuck(streak)
+            return
+        is_long = streak >= accumulator.MANY_SKIPS
+        lax.cond(is_long, lambda: jax.debug.callback(self._warn_from_step, streak), lambda: None)
+
+    def _warn_from_step(self, streak: Any) -> None:
+        try:
+            self.warn_if_stuck(streak)
+        except Warning:
+            # An error here would destroy the step's state, so the next `flush` raises it.
+            self._warned = False

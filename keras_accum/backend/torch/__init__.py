@@ -1,0 +1,1 @@
+"""The wrapper on PyTorch, where each op runs at once and no trace shows a whole step."""
