@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.emit.replica import Replica
 from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced
+from keras_accum.backend.tensorflow.graph.traced_ops import checked
 from keras_accum.backend.tensorflow.runtime import collectives, distribute, tf_internals
 from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.plan.actions import Given, Total
@@ -52,8 +53,7 @@ def begin(program: Program, replicas: Sequence[Replica]) -> None:
         number = distribute.replica_number(replica.index)
         with replica.placed():
             agree = tf.reduce_all(tf.equal(digests, digests[0]))
-            with tf.control_dependencies([tf.raw_ops.Assert(condition=agree, data=[_NOT_SHARED])]):
-                totals = tf.unstack(tf.reduce_sum(counts, 0))
+            totals = tf.unstack(checked(tf.reduce_sum(counts, 0), agree, _NOT_SHARED))
             replica.givens |= {
                 Given("total", group): rows for group, rows in enumerate(totals[:-1])
             }
