@@ -18,10 +18,12 @@ WITHOUT_MERGE_CALL = bool(os.environ.get("KERAS_ACCUM_TEST_NO_MERGE_CALL"))
 # What is not for this backend. The plan knows none, so one run of its tests is enough.
 collect_ignore = [f"backend/{name}" for name in {"tensorflow", "jax", "torch"} - {BACKEND}]
 if BACKEND != "tensorflow":
-    collect_ignore += ["plan", "released"]
+    collect_ignore += ["plan", "released/test_first_release.py", "released/test_second_release.py"]
     collect_ignore += [
         f"end_to_end/test_{name}.py" for name in ("examples", "interruptions", "workers")
     ]
+if BACKEND == "torch":
+    collect_ignore += ["released"]
 
 
 def _tensorflow_devices():
