@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # Options for the accuracy benchmark, such as DATA="--files /usr/share/datasets/fashion-mnist".
 DATA ?=
-BACKENDS ?= tensorflow jax torch
+# Add torch to test that too. On Linux, pip then downloads several gigabytes of CUDA.
+BACKENDS ?= tensorflow jax
 KERAS_BACKEND ?= tensorflow
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
@@ -17,10 +18,12 @@ demo: $(VENV)/extra-demo
 # Three processes on two cores, because some tests wait for an allocation to fail.
 PYTEST = $(VENV)/bin/python -m pytest -n 3 --dist worksteal
 
-test: $(VENV)/extra-test $(VENV)/extra-backends
+FOR_TESTS = $(addprefix $(VENV)/extra-,test $(addprefix test-,$(filter-out tensorflow,$(BACKENDS))))
+
+test: $(FOR_TESTS)
 	set -e; for name in $(BACKENDS); do KERAS_BACKEND=$$name $(PYTEST); done
 
-test-slow: $(addprefix $(VENV)/extra-,test backends examples benchmark)
+test-slow: $(FOR_TESTS) $(VENV)/extra-examples $(VENV)/extra-benchmark
 	set -e; for name in $(BACKENDS); do KERAS_BACKEND=$$name $(PYTEST) -m slow; done
 
 # The comparisons with plain Keras, on this machine's GPUs.

@@ -12,6 +12,8 @@ from keras_accum.models.marks import row_wise, whole_batch
 from keras_accum.optimizer import AccumulatingOptimizer
 from keras_accum.recalibration import recalibrate_statistics
 
+__version__ = "0.4.0"
+
 __all__ = [
     "AccumulatingOptimizer",
     "AccumulationMixin",

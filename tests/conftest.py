@@ -82,15 +82,10 @@ def pytest_sessionstart(session):
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--all-combinations",
-        action="store_true",
-        help="run the whole product of each test's parameters, and not only all pairs",
-    )
-    parser.addoption(
         "--share",
         default="0/1",
         metavar="TURN/PARTS",
-        help="divide each test's cases into so many parts, and run the one whose turn it is",
+        help="divide the cases into so many parts, and run the one whose turn it is",
     )
 
 
@@ -115,12 +110,12 @@ def pytest_runtest_call():
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     items[:] = filter(_is_for_this_backend, items)
-    _mark_and_cover(config, items)
+    _mark(items)
     yield  # Here pytest selects by the marks.
     items[:] = covering.share(items, *map(int, config.getoption("--share").split("/")))
 
 
-def _mark_and_cover(config, items):
+def _mark(items):
     by_test = collections.defaultdict(list)
     for item in items:
         is_on_two = hasattr(item, "callspec") and item.callspec.params.get("strategy") == "two"
@@ -130,15 +125,10 @@ def _mark_and_cover(config, items):
             item.add_marker("slow")
         if hasattr(item, "callspec"):
             by_test[item.function].append(item)
-    if config.getoption("--all-combinations"):
-        return
-    left_out = set()
     for own in by_test.values():
         quick = covering.sample([item for item in own if not item.get_closest_marker("slow")])
-        left_out |= set(own) - set(covering.cover(own, 2, quick))
         for item in set(own) - set(quick):
             item.add_marker("slow")
-    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session")

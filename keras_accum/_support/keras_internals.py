@@ -283,3 +283,15 @@ def set_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
     model.optimizer = optimizer
     model._compile_config = copy.copy(model._compile_config)
     model._compile_config.config = {**model._compile_config.config, "optimizer": optimizer}
+
+
+# Callbacks
+
+
+def number_checkpoints_onwards(callback: keras.callbacks.Callback) -> None:
+    """Makes an `OrbaxCheckpoint` number its files from the last one that its folder has.
+
+    It numbers them by batches, but resumes that count from the updates, of which there are fewer.
+    """
+    if hasattr(callback, "_total_batches_seen") and (latest := callback.checkpointer.latest):
+        callback._total_batches_seen = max(callback._total_batches_seen, latest.step)

@@ -75,8 +75,9 @@ class Epochs(keras.callbacks.Callback):
 class _EpochsOfStep(Epochs):
     """The callback that the mixin adds to `fit`. It also corrects the epoch's logs."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, others: Sequence[keras.callbacks.Callback]) -> None:
         super().__init__()
+        self._others = others
         self._step, self._flushes = step, step.settings.partial_window == "flush"
         self._losses: dict[str, Any] | None = None
         self._steps_left: int | None = None
@@ -87,6 +88,8 @@ class _EpochsOfStep(Epochs):
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
         self._wrappers = wrappers(self._step.model)
+        for callback in self._others:
+            keras_internals.number_checkpoints_onwards(callback)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_begin(epoch, logs)
@@ -142,13 +145,15 @@ def train_function(step: Step, function: Run) -> Run:
 @contextlib.contextmanager
 def with_epochs(step: Step, callbacks: Any) -> Iterator[Any]:
     """Yields the user's callbacks with ours in front."""
-    outer, step.epochs = step.epochs, _EpochsOfStep(step)
+    is_list = isinstance(callbacks, keras.callbacks.CallbackList)
+    others = list(callbacks.callbacks) if is_list else keras.tree.flatten(callbacks or [])
+    outer, step.epochs = step.epochs, _EpochsOfStep(step, others)
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, step, "epochs", outer)
-        if isinstance(callbacks, keras.callbacks.CallbackList):
+        if is_list:
             step.epochs.set_model(step.model)
             callbacks.callbacks.insert(0, step.epochs)
             stack.callback(callbacks.callbacks.remove, step.epochs)
             yield callbacks
         else:
-            yield [step.epochs, *(keras.tree.flatten(callbacks) if callbacks else [])]
+            yield [step.epochs, *others]

@@ -89,12 +89,12 @@ class Window:
         """Returns the window's gradient over all replicas, in the types of the variables."""
         runtime = self.runtime
         weight = runtime.total(runtime.read(self.weight))
-        inverse = ops.divide_no_nan(1.0, weight)
         values = [self._read_sum(index) for index in range(len(self.sums))]
         summed = [i for i, variable in enumerate(variables) if not is_overwritten(variable)]
         for dtype in ("float32", "float64"):
             if group := [i for i in summed if self.sums[i].dtype == dtype]:
-                factor = ops.cast(inverse, dtype)
+                divisor = ops.cast(weight, ops.dtype(weight) if dtype == "float32" else dtype)
+                factor = ops.cast(ops.divide_no_nan(1.0, divisor), dtype)
                 totals = runtime.exchange([values[i] for i in group])
                 for i, total in zip(group, totals, strict=True):
                     with runtime.beside(self.sums[i]):

@@ -76,4 +76,13 @@ def test_the_api_page_names_everything():
         for name in inspect.signature(function).parameters
     ]
     names = {*keras_accum.__all__, *keras_accum.callbacks.__all__, *options}
-    assert {name for name in names if name not in text} <= {"self", "args", "kwargs"}
+    # A name has an entry if it begins a cell of code in a table's first column, or a heading.
+    cells = " ".join(re.findall(r"^\| (`.*?) \|", text, re.M))
+    entries = {*re.findall(r"`(?:callbacks\.)?(\w+)", cells), *re.findall(r"^## (\w+)", text, re.M)}
+    assert names - entries == {"self", "args", "kwargs"}
+
+
+def test_the_changelog_begins_with_this_version_and_versions_rise():
+    titles = re.findall(r"^## ([\d.]+)", (TESTS.parent / "CHANGELOG.md").read_text(), re.M)
+    versions = [tuple(map(int, title.split("."))) for title in titles]
+    assert titles[0] == keras_accum.__version__ and versions == sorted(set(versions), reverse=True)

@@ -77,7 +77,8 @@ def test_any_micro_batch_size(size, batch_norm):
     for _ in range(2):
         model.train_on_batch(*data())
     assert_is_reference(model)
-    assert explain(model, *data()).loops
+    plan = explain(model, *data())
+    assert plan.no_plan is None and plan.peak > 0 and not plan.whole
 
 
 @seeded(max_examples=8)

@@ -1,11 +1,9 @@
 """Chooses among the combinations of a test's parameters, since their product is too slow to run.
 
 `make test` runs one case of each test, or each value of each parameter if the test is marked
-`each_value`. With `make test-slow`, each pair of values has run.
+`each_value`. `make test-slow` runs all the others, and CI a share of them.
 """
 
-import collections
-import itertools
 import zlib
 
 import pytest
@@ -22,37 +20,35 @@ def _values(item):
     return keys + [(name, id(value)) for name, value in params.items()]
 
 
-def cover(items, together, chosen=()):
-    """Returns `chosen` and a few more items, which have all sets of so many values among them."""
-    sets = {}
-    for item in items:
-        values = _values(item)
-        sets[item] = set(itertools.combinations(values, min(together, len(values))))
-    chosen, uses = list(chosen), []
-    missing = set().union(*sets.values()).difference(*(sets[item] for item in chosen))
+def _with_each_value(items):
+    """Returns a few items that have all values among them."""
+    values = {item: set(_values(item)) for item in items}
+    chosen, uses, missing = [], [], set().union(*values.values())
     while missing:
         # Among equals, values take turns, so that no value of a short list is favoured.
-        best = max(items, key=lambda i: (len(sets[i] & missing), -sum(map(uses.count, _values(i)))))
+        best = max(
+            items, key=lambda i: (len(values[i] & missing), -sum(map(uses.count, values[i])))
+        )
         chosen.append(best)
-        uses += _values(best)
-        missing -= sets[best]
+        uses += values[best]
+        missing -= values[best]
     return chosen
 
 
 def sample(items):
     """The cases for `make test`. The name picks one, so that the tests differ in their choice."""
     if not items or items[0].get_closest_marker("each_value"):
-        return cover(items, 1)
+        return _with_each_value(items)
     return [items[zlib.crc32(items[0].originalname.encode()) % len(items)]]
 
 
 def share(items, turn, parts):
-    """At least one case of each test. Any `parts` turns in a row run all cases."""
-    by_test = collections.defaultdict(list)
-    for item in items:
-        by_test[item.function].append(item)
-    kept = {item for own in by_test.values() for item in own[turn % min(parts, len(own)) :: parts]}
-    return [item for item in items if item in kept]
+    """Each case is in one of the parts. Those that are marked `always` are in all."""
+    return [
+        item
+        for i, item in enumerate(items)
+        if (i - turn) % parts == 0 or item.get_closest_marker("always")
+    ]
 
 
 def in_groups(items, size, quick=1):

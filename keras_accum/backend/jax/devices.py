@@ -1,12 +1,13 @@
 """The devices that `keras.distribution` has set, and how a batch gets onto them."""
 
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import keras
 import numpy as np
 
-from keras_accum._support.aliases import Data
+from keras_accum._support.aliases import Data, Run
 
 
 def mesh() -> Any:
@@ -14,20 +15,54 @@ def mesh() -> Any:
     return distribution and distribution.device_mesh.backend_mesh
 
 
+def mesh_shape() -> Mapping[str, int]:
+    return mesh().shape if mesh() else {}
+
+
 def batch_axis() -> str | None:
     """Returns the name of the mesh's axis along which the devices share a batch's rows."""
     distribution = keras.distribution.distribution()
     name = distribution and distribution.batch_dim_name
-    return name if name and name in mesh().shape else None
+    return name if name in mesh_shape() else None
 
 
 def replicas() -> int:
     return mesh().shape[batch_axis()] if batch_axis() else 1
 
 
-def memory_limit() -> int | None:
-    """Returns the bytes that one device can hold, if it says so. A CPU does not."""
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+def on_each(function: Run, axes: Collection[str], in_specs: Sequence[Any], out_specs: Any) -> Run:
+    """Returns a function that runs this one on each device along these axes of the mesh."""
+
+    def run(*args: Any) -> Any:
+        # An empty array that enters `shard_map` crashes jaxlib 0.11, so those are made within.
+        leaves, structure = jax.tree.flatten(args)
+        empty = {i: leaf for i, leaf in enumerate(leaves) if not np.size(leaf)}
+
+        def within(*given: Any) -> Any:
+            own = list(structure.flatten_up_to(given))
+            for i, leaf in empty.items():
+                own[i] = jax.numpy.zeros(leaf.shape, leaf.dtype)
+            return function(*structure.unflatten(own))
+
+        is_nested = bool(jax.sharding.get_abstract_mesh().manual_axes)
+        return jax.shard_map(
+            within,
+            mesh=None if is_nested else mesh(),
+            in_specs=tuple(in_specs),
+            out_specs=out_specs,
+            axis_names=set(axes),
+            check_vma=False,
+        )(*structure.unflatten([None if i in empty else leaf for i, leaf in enumerate(leaves)]))
+
+    return run
+
+
+def free_memory() -> int | None:
+    """Returns the bytes that one device has left, if it says so. A CPU does not."""
+    statistics = jax.local_devices()[0].memory_stats() or {}
+    if "bytes_limit" not in statistics:
+        return None
+    return statistics["bytes_limit"] - statistics.get("bytes_in_use", 0)
 
 
 def to_host(data: Data) -> Data:
@@ -50,10 +85,17 @@ def sharding_of(shape: tuple[int, ...]) -> Any:
     return jax.NamedSharding(mesh(), jax.P(batch_axis()) if is_shared else jax.P())
 
 
+def as_array(leaf: Any) -> jax.Array:
+    """Converts an array as `fit` does. Under `explicit_x64`, JAX keeps 64 bits only on request."""
+    keeps_bits = jax.config.jax_explicit_x64_dtypes.name == "ALLOW"
+    return jax.numpy.asarray(leaf, getattr(leaf, "dtype", None) if keeps_bits else None)
+
+
 def to_devices(data: Data) -> Data:
     """Undoes `to_host`."""
-    if not mesh():
-        return jax.device_put(data)
-    return jax.tree.map(
-        lambda leaf: jax.make_array_from_process_local_data(sharding_of(leaf.shape), leaf), data
-    )
+
+    def spread(leaf: np.ndarray) -> jax.Array:
+        own = as_array(leaf) if leaf.itemsize >= 8 else leaf
+        return jax.make_array_from_process_local_data(sharding_of(leaf.shape), own)
+
+    return jax.tree.map(spread if mesh() else as_array, data)

@@ -109,14 +109,9 @@ class _Pass:
         own = [self._by_device(*pair) for pair in zip(wholes, forms, strict=True)]
         on_device, outs = self._on_device, [form for _, form in self.results.values()]
         if self.mesh_axis:
-            on_device = jax.shard_map(
-                on_device,
-                mesh=devices.mesh(),
-                in_specs=(list(map(self._spec, forms)), jax.P(), jax.P()),
-                out_specs=(list(map(self._spec, outs)), jax.P()),
-                axis_names={self.mesh_axis},
-                check_vma=False,
-            )
+            specs = [[*map(self._spec, forms)], jax.P(), jax.P()]
+            results = [*map(self._spec, outs)], jax.P()
+            on_device = devices.on_each(on_device, [self.mesh_axis], specs, results)
         totals, done = on_device(own, [known[port] for port in self.shared], done)
         for port, form, total in zip(self.results, outs, totals, strict=True):
             if isinstance(form, Combined):

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_accum._support.aliases import Data, Tensor
+from keras_accum.backend.jax import devices
 from keras_accum.backend.jax.inspection.measuring import measure_moments
 from keras_accum.backend.jax.inspection.trials import (
     Snapshot,
@@ -37,14 +38,14 @@ def python_function(method: Any) -> Any:
 
 
 def as_tensors(data: Data) -> Data:
-    return jax.tree.map(keras.ops.convert_to_tensor, data)
+    return jax.tree.map(devices.as_array, data)
 
 
 def batches(model: keras.Model, x: Any, y: Any, weights: Any, most: int = 1) -> list[Data]:
     def convert(leaf: Any) -> Any:
         array = np.asarray(leaf)
         # JAX has no strings. A keras-hub task takes a list of them, and gives numbers.
-        return array.tolist() if array.dtype.kind in "OSU" else keras.ops.convert_to_tensor(array)
+        return array.tolist() if array.dtype.kind in "OSU" else devices.as_array(array)
 
     return feeding.batches(model, (x, y, weights), most, functools.partial(jax.tree.map, convert))
 

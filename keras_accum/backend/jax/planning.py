@@ -90,7 +90,7 @@ def _has_views(graph: Graph, value: Value) -> bool:
 
     def takes_one(op: Any) -> bool:
         if op.name == "unstack":
-            return op.params["axis"] == 0
+            return op.params.get("axis") == 0
         is_slice = op.name in ("slice", "dynamic_slice", "split")
         return is_slice and all(own.shape == (1, *value.shape[1:]) for own in op.outs)
 

@@ -109,6 +109,9 @@ class Accumulator(accumulator.Accumulator):
         super().__init__(inner, steps, options, sums.Window(own, _NoMoments(own)), scale)
 
     def variables(self) -> list[keras.Variable]:
+        # `fit` asks for these as each epoch begins, and runs no other code of the wrapper's.
+        if self.guarded() and not (is_stateless() or self.has_lost_state()):
+            self.warn_if_stuck()
         # A step can change only what is among its state.
         return [*super().variables(), self.updated, *([] if self.norm is None else [self.norm])]
 
@@ -134,15 +137,6 @@ class Accumulator(accumulator.Accumulator):
         return tuple([*map(scope.get_current_value, group)] for group in (self.targets, own))
 
     def _watch_streak(self, streak: Tensor) -> None:
+        """A callback would keep the step out of JAX's cache, so `variables` looks instead."""
         if not isinstance(streak, jax.core.Tracer):
             self.warn_if_stuck(streak)
-            return
-        is_long = streak >= accumulator.MANY_SKIPS
-        lax.cond(is_long, lambda: jax.debug.callback(self._warn_from_step, streak), lambda: None)
-
-    def _warn_from_step(self, streak: Any) -> None:
-        try:
-            self.warn_if_stuck(streak)
-        except Warning:
-            # An error here would destroy the step's state, so the next `flush` raises it.
-            self._warned = False

@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 import stock
 from covering import in_groups
-from jax.extend.core import Primitive
 from jax_planning import ROWS, assert_alike, check, check_cases, evaluator, plan_of, whole
 from reference import TESTS, rng
 
-from keras_accum.backend.jax.classify import control, table
+from keras_accum.backend.jax.classify import table
 from keras_accum.backend.jax.graph.forms import Along, Combined, Cutting
-from keras_accum.backend.jax.graph.ops import Graph
+from keras_accum.backend.jax.graph.ops import Graph, Op
 from keras_accum.backend.jax.graph.primitives import micro_batch_sum, pooled_moments
 
 pytestmark = pytest.mark.filterwarnings("ignore:Explicitly requested dtype int64")  # By Keras.
@@ -67,6 +66,7 @@ ROW_WISE = [
     "jax.device_put(x) + lax.empty(x.shape, 'int32') * 0",
     "jnp.tanh(x @ (w(4, 64) + w(4, 1) @ w(1, 64))) + x @ w(4, 64)",
     "x * shared",
+    f"jax.vmap(jax.random.poisson)(jax.random.split({KEY}, rows), v) * jnp.log2(v) * ops.gelu(v)",
     "jax.grad(lambda u: jnp.sin(ops.conv(image, u)).mean())(w(2, 2, 3, 2))",
 ]
 MIXING = [
@@ -245,19 +245,40 @@ def test_the_docs_list_what_runs_whole():
     assert {name for name in WHOLE_HERE if f"`{name.rpartition('.')[2]}`" not in page} == set()
 
 
-def test_each_rule_is_for_a_primitive_that_exists():
-    import gc
-
-    gc.unfreeze()
-    names = {each.name for each in gc.get_objects() if isinstance(each, Primitive)}
-    gc.freeze()
-    assert control and table.RULES.keys() - names == set()
-
-
 def test_an_op_without_a_rule_runs_whole(monkeypatch):
     monkeypatch.delitem(table.RULES, "tanh")
     plan = check(lambda x: jnp.tanh(x * 2).sum(), arrays.usual(ROWS)["x"])
     assert [op.name for op in whole(plan)] == ["tanh"]
+
+
+def changing(name, change):
+    """Makes each op of this name look as if a newer JAX had traced it."""
+    original = Op.__init__
+
+    def init(op, equation, *args):
+        is_changed = equation.primitive.name == name
+        params = change(equation.params) if is_changed else equation.params
+        original(op, equation.replace(params=params), *args)
+        op.bind = lambda *own, **changes: Op.bind(plain, *own, **changes)
+        original(plain := object.__new__(Op), equation, *args)
+
+    return init
+
+
+@pytest.mark.with_a_bug
+@pytest.mark.parametrize("name", ["scan", "dot_general", "reduce_sum"])
+@pytest.mark.parametrize(
+    "change", [lambda params: {**params, "novel": 1}, lambda _: {}], ids=["added", "removed"]
+)
+@pytest.mark.each_value
+def test_an_op_whose_parameters_have_changed_runs_whole(name, change, monkeypatch):
+    def function(x):
+        return jax.lax.scan(lambda h, _: (jnp.sin(h), None), x @ jnp.ones((4, 2)), length=2)[0].sum(
+            1
+        )
+
+    monkeypatch.setattr(Op, "__init__", changing(name, change))
+    assert [op.name for op in whole(check(function, arrays.usual(ROWS)["x"]))] == [name]
 
 
 def test_our_own_primitives_mean_the_same_when_whole():

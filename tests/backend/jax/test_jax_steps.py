@@ -159,11 +159,11 @@ def test_lora_adds_up_only_its_factors():
 
 def test_auto_goes_by_the_compilers_account(monkeypatch, capsys):
     data = regression(1024)
-    plan = explain(compiled(wide, micro_batch_size=128), *data)
-    monkeypatch.setattr(devices, "memory_limit", lambda: plan.peak * 1.2)
+    room = step_of(compiled(wide, micro_batch_size=128), data).memory_analysis().temp_size_in_bytes
+    monkeypatch.setattr(devices, "free_memory", lambda: room * 1.2)
     model = check(wide, data, {"micro_batch_size": "auto"}, windows=((1024,),), loss="mse")
     assert model.micro_batch_size == 128 and "micro_batch_size=128" in capsys.readouterr().out
-    monkeypatch.setattr(devices, "memory_limit", lambda: 1000)
+    monkeypatch.setattr(devices, "free_memory", lambda: 1000)
     model = compiled(mlp, micro_batch_size="auto")
     start = model.get_weights()
     with pytest.raises(MemoryError, match="Even one row"):
@@ -172,7 +172,7 @@ def test_auto_goes_by_the_compilers_account(monkeypatch, capsys):
 
 
 def test_options_without_a_meaning_say_so(caplog, monkeypatch):
-    monkeypatch.setattr(devices, "memory_limit", lambda: None)
+    monkeypatch.setattr(devices, "free_memory", lambda: None)
     with pytest.raises(ValueError, match="no meaning on JAX"):
         compiled(mlp, micro_batch_size=2, embedding_gradient="sparse")
     compiled(mlp, micro_batch_size="auto", whole_batch_loss=True).train_on_batch(*regression())

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from reference import FLOAT32, cut, error, finish, mlp, regression, start_python, train_reference
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import keras_accum
 from keras_accum import AccumulatingOptimizer
@@ -88,3 +89,19 @@ def work(rank, folder):
 
 if __name__ == "__main__":
     work(int(sys.argv[1]), pathlib.Path(sys.argv[2]))
+
+
+def test_nothing_needs_float64_which_a_mac_lacks():
+    seen = set()
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            seen.add(getattr(result, "dtype", None))
+            return result
+
+    with Noting():
+        model = mlp()
+        model.compile(AccumulatingOptimizer("adam", 2, skip_nonfinite=True), "mse")
+        model.fit(*regression(12), batch_size=4, verbose=0)
+    assert torch.float32 in seen and torch.float64 not in seen

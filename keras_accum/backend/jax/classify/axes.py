@@ -15,14 +15,16 @@ from keras_accum.backend.jax.graph.ops import Op
 
 
 @linked(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
-    clamp clz complex conj convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv erfc
-    exp exp2 expm1 floor ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to
-    lgamma log log1p logistic lt lt_to max min mul mulhi name ne neg nextafter not
-    optimization_barrier or polygamma population_count pow random_clone random_fold_in
-    random_seed random_wrap real reduce_precision regularized_incomplete_beta rem round rsqrt
-    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stage
-    stop_gradient sub tan tanh threefry2x32 xor zeta"""
+    """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
+    digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
+    igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic
+    lt lt_to max min mul mulhi name ne neg nextafter not one_minus_square optimization_barrier or
+    philox2x32 philox4x32 polygamma polynomial population_count pow random_clone random_fold_in
+    random_gamma_grad random_seed random_wrap real reduce_precision regularized_incomplete_beta rem
+    round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi
+    sqrt square stage stop_gradient sub tan tanh tanpi threefry2x32 threefry4x32 xla_metadata_value
+    xor zeta"""
 )
 def alike(op: Op, but: Sequence[int] = (), run: Any = None) -> Iterator[Link]:
     """Each axis stays where it is. A scalar, or a length of 1 that is broadcast, stays whole."""
@@ -54,7 +56,9 @@ def leading(op: Op, count: int) -> list[Link]:
 linked("bitcast_convert_type random_unwrap")(
     lambda op: leading(op, min(len(value.shape) for value in op.values))
 )
-linked("random_bits random_gamma random_split")(lambda op: leading(op, len(op.ins[0].shape)))
+linked("random_bits random_gamma random_poisson random_split")(
+    lambda op: leading(op, len(op.ins[0].shape))
+)
 linked("fft")(lambda op: leading(op, len(op.ins[0].shape) - len(op.params["fft_lengths"])))
 linked("lu_pivots_to_permutation tridiagonal_solve")(
     lambda op: leading(op, len(op.ins[0].shape) - 1)
@@ -127,7 +131,8 @@ def empty(op: Op) -> list[Link]:
 @linked("squeeze unstack argmax argmin reduce reduce_xor")
 @linked("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or")
 def reduction(op: Op) -> Iterator[Link]:
-    gone = op.params.get("axes", op.params.get("dimensions", [op.params.get("axis")]))
+    gone = op.params.get("axes", op.params.get("dimensions"))
+    gone = [op.params["axis"]] if gone is None else gone
     for new, old in enumerate(axes_of(op.ins[0], gone)):
         yield Link([*(old if value.shape else None for value in op.ins), *[new] * len(op.outs)])
     ways = {"sum": Combined.SUM, "prod": Combined.PRODUCT, "max": Combined.MAX, "min": Combined.MIN}
@@ -178,17 +183,6 @@ def pooling(op: Op) -> Iterator[Link]:
     names = "window_dimensions", "window_strides", "base_dilation", "window_dilation"
     wide = [a for name in names for a, n in enumerate(op.params.get(name, ())) if n != 1]
     return alike(op, wide + [a for a, margins in enumerate(op.params["padding"]) if any(margins)])
-
-
-@linked("dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper")
-def fused_attention(op: Op) -> list[Link]:
-    """cuDNN's kernel. Its dropout goes by position, and a shared bias has a summed gradient."""
-    rows = op.ins[0].shape[:1]
-    is_plain = (
-        all(v.shape[:1] in (rows, (0,), (1,)) for v in op.ins) and not op.params["dropout_rate"]
-    )
-    axes = [0 if value.shape[:1] == rows else None for value in op.values]
-    return [Link(axes)] if is_plain and None not in axes[len(op.ins) :] else []
 
 
 linked("pooled_moments")(lambda _: [Link([0, Combined.POOLED])])

@@ -10,9 +10,10 @@ from jax import lax
 from keras_accum._support.aliases import Tensor
 from keras_accum.backend.jax.classify import spreading, sums
 from keras_accum.backend.jax.classify.lowering import Lowered, run_nodes
-from keras_accum.backend.jax.classify.table import rule
+from keras_accum.backend.jax.classify.table import rule, whole_on_error
 from keras_accum.backend.jax.graph.forms import Along, Combined, Cut, Cutting, Form, Part
 from keras_accum.backend.jax.graph.ops import Graph, Op, Value
+from keras_accum.backend.jax.graph.parameters import scan_counts
 from keras_accum.plan.nodes import Kind, Port
 
 
@@ -36,16 +37,23 @@ class _Tie:
 
 def open_up(op: Op) -> tuple[list[Graph], list[_Tie]]:
     """Returns the op's bodies, if it has any, with the rows that its own values bring into them."""
+    with whole_on_error(op):
+        if op.is_understood:
+            return _bodies_and_ties(op)
+    return [], []
+
+
+def _bodies_and_ties(op: Op) -> tuple[list[Graph], list[_Tie]]:
     params, count = op.params, len(op.ins)
     if op.name == "cond":
         bodies = [Graph(branch, op.sources) for branch in params["branches"]]
         ties = [_Tie([i + 1], [body.ins[i] for body in bodies]) for i in range(count - 1)]
         ties += [_Tie([count + i], [], [b.outs[i] for b in bodies]) for i in range(len(op.outs))]
     elif op.name == "scan":
-        bodies, first = [body := Graph(params["jaxpr"], op.sources)], params["num_consts"]
+        bodies, (first, carried) = [body := Graph(params["jaxpr"], op.sources)], scan_counts(params)
         ties = [_Tie([i], [value], is_stacked=i >= first) for i, value in enumerate(body.ins)]
         for i, value in enumerate(body.outs):
-            if i < params["num_carry"]:
+            if i < carried:
                 ties[first + i] = _Tie([first + i, count + i], [body.ins[first + i]], [value])
             else:
                 ties.append(_Tie([count + i], [], [value], is_stacked=True))
@@ -89,7 +97,7 @@ def rebuilt(op: Op, bodies: Sequence[Callable[..., Sequence[Tensor]]], *args: Te
             lambda carry: bodies[1](*args[first:second], *carry),
             list(args[second:]),
         )
-    first, carried = params["num_consts"], params["num_carry"]
+    first, carried = scan_counts(params)
 
     def step(carry: Sequence[Tensor], own: Sequence[Tensor]) -> Any:
         results = bodies[0](*args[:first], *carry, *own)
@@ -102,7 +110,7 @@ def rebuilt(op: Op, bodies: Sequence[Callable[..., Sequence[Tensor]]], *args: Te
 
 def cuts_within(cutting: Cutting, op: Op) -> Iterator[Cut]:
     """Yields the cut that runs the op on each micro-batch, if its bodies need no meet for that."""
-    bodies, ties = ([], []) if op.has_effects else open_up(op)
+    bodies, ties = open_up(op) if op.may_be_cut else ([], [])
     while bodies:
         for body in bodies:
             spreading.spread(body, cutting, functools.partial(cuts_within, cutting))
@@ -150,7 +158,7 @@ def cuts_within(cutting: Cutting, op: Op) -> Iterator[Cut]:
 @rule("scan")
 def over_rows(op: Op, position: int, form: Along) -> Iterator[Cut]:
     """A scan may go along the rows themselves, as `lax.map` does, if it only adds to its carry."""
-    first, carried, count = op.params["num_consts"], op.params["num_carry"], len(op.ins)
+    (first, carried), count = scan_counts(op.params), len(op.ins)
     is_stacked = first + carried <= position < count or position >= count + carried
     if not is_stacked or form.axis:
         return

@@ -130,7 +130,7 @@ class Lowered:
         """Returns a whole value for a row op. A merged or cast kernel is made anew each time."""
         op = value.op
         if op and value not in self._local and value not in self._of_rows:
-            is_light = len(op.outs) == 1 and not (op.has_effects or op.bodies)
+            is_light = len(op.outs) == 1 and op.may_be_cut and not op.bodies
             if is_light and value.bytes >= _LARGE_WEIGHT:
                 self._on_each(op, Cut((None,) * len(op.values)))
         return self._local.get(value) or self._port(value, None)

@@ -50,6 +50,7 @@ def draw(op: Op) -> list[Link]:
             return [high.astype(result.dtype) << 32 | low.astype(result.dtype)]
         return [(high ^ low).astype(result.dtype)]
 
-    by_position = str(key.dtype) == "key<fry>" and op.equation.ctx.threefry_partitionable
+    with op.equation.ctx.manager:
+        by_position = str(key.dtype) == "key<fry>" and jax.config.jax_threefry_partitionable
     is_proved = by_position and not key.shape and result.size < 2**32
     return [Link([None, axis], run) for axis in range(result.ndim) if is_proved]

@@ -20,7 +20,9 @@ _SMALL = 256
 
 def _linear_cut(op: Op, sums: Collection[Value]) -> Cut | None:
     own = [i for i, value in enumerate(op.ins) if value in sums]
-    if op.cut or not own or not all(jnp.issubdtype(v.aval.dtype, jnp.floating) for v in op.values):
+    if op.cut or not (own and op.may_be_cut):
+        return None
+    if not all(jnp.issubdtype(value.aval.dtype, jnp.floating) for value in op.values):
         return None
     if op.name in _LINEAR:
         return Cut((Combined.SUM,) * len(op.values))

@@ -1,8 +1,10 @@
 """The table of rules. A rule speaks of one op alone, so a test can check each cut by itself."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from keras_accum._support.messages import logger
 from keras_accum.backend.jax.graph.forms import Along, Combined, Cut, Cutting, Form
 from keras_accum.backend.jax.graph.ops import Op, Value
 
@@ -51,10 +53,22 @@ def linked(names: str) -> Callable[[Callable[[Op], Iterable[Link]]], Any]:
 
 def cuts_of(op: Op, position: int, form: Along, cutting: Cutting) -> list[Cut]:
     """Returns the right cuts of an op in which the value at this position has this form."""
-    if op.has_effects or op.params.get("cutting", cutting) != cutting:
+    if not op.may_be_cut or op.params.get("cutting", cutting) != cutting:
         return []
-    found = (cut for each in RULES.get(op.name, ()) for cut in each(op, position, form))
+    found: list[Cut] = []
+    with whole_on_error(op):
+        found = [cut for each in RULES.get(op.name, ()) for cut in each(op, position, form)]
     return [cut for cut in found if all(map(cutting.fits, cut.forms))]
+
+
+@contextlib.contextmanager
+def whole_on_error(op: Op) -> Iterator[None]:
+    """A rule that fails, as it may on a newer JAX, costs memory and does not stop training."""
+    try:
+        yield
+    except Exception:
+        op.may_be_cut = False
+        logger.debug("`%s` runs whole, because its rule failed.", op.name, exc_info=True)
 
 
 def axes_of(value: Value, but: Sequence[int] = ()) -> list[int]:
@@ -63,6 +77,5 @@ def axes_of(value: Value, but: Sequence[int] = ()) -> list[int]:
 
 def resizing(op: Op, name: str, position: int = -1) -> Callable[..., Any]:
     """Runs an op whose parameter `name` is a shape, with the axes of the value at `position`."""
-    return lambda forms, part, *args: op.bind(
-        *args, **{name: part.shape(op.params[name], forms[position])}
-    )
+    shape = op.params[name]
+    return lambda forms, part, *args: op.bind(*args, **{name: part.shape(shape, forms[position])})

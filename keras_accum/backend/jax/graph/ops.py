@@ -13,6 +13,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from keras_accum._support.aliases import Tensor
+from keras_accum.backend.jax.graph import parameters
 from keras_accum.backend.jax.graph.forms import Along, Cut, Form
 
 # The parameter that holds the jaxpr of each kind of call. Gradients have been taken by now.
@@ -24,8 +25,12 @@ _CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
     "custom_vmap_call": "call",
+    "eval_jaxpr": "call_jaxpr",
+    "xla_metadata_call": "jaxpr",
 }
 BARRIER = "optimization_barrier"
+# Where the gradient of cuDNN's LSTM takes the workspace that the forward pass has filled.
+_WORKSPACE = 8
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -68,6 +73,8 @@ class Op:
 
     Attributes:
         sources: Where the calls around it were made, outermost first, and then the op itself.
+        is_understood: Whether the rules know all of its parameters.
+        may_be_cut: Whether it also has no effects, and no rule has failed on it.
         cut: How it runs on each micro-batch, if it does.
         bodies: The graphs within a `cond` or a loop, once rows have been followed into them.
     """
@@ -80,6 +87,8 @@ class Op:
         self.equation, self.params, self.sources = equation, equation.params, sources
         self.name: str = name or equation.primitive.name
         self.has_effects = bool(equation.effects) and not name
+        self.is_understood = bool(name) or parameters.are_known(self.name, self.params)
+        self.may_be_cut = self.is_understood and not self.has_effects
         made = ins if name == BARRIER else equation.outvars
         self.ins, self.outs = list(ins), [Value(each.aval, self) for each in made]
         self.cut: Cut | None = None
@@ -100,7 +109,23 @@ class Op:
             changes |= dict.fromkeys(self.params.keys() & {"sharding", "out_sharding"})
         with source_info_util.user_context(source.traceback, name_stack=source.name_stack):
             results = primitive.bind(*args, **primitive.get_bind_params(self.params | changes))
-        return results if primitive.multiple_results else [results]
+        return results[: len(self.outs)] if primitive.multiple_results else [results]
+
+
+class _LstmGradient(Op):
+    """The gradient of cuDNN's LSTM. It fills its own workspace, because that one cannot be cut.
+
+    XLA merges this forward pass with the first one wherever both lie in the same loop.
+    """
+
+    def __init__(self, equation: Any, ins: Sequence[Value], sources: tuple[Any, ...]) -> None:
+        super().__init__(equation, [*ins[:_WORKSPACE], *ins[_WORKSPACE + 1 :]], sources)
+        assert ins[_WORKSPACE].op
+        self._forward = ins[_WORKSPACE].op.equation
+
+    def bind(self, *args: Tensor, **changes: Any) -> Sequence[Tensor]:
+        *_, workspace = self._forward.primitive.bind(*args[3:7], args[-1], **self._forward.params)
+        return super().bind(*args[:_WORKSPACE], workspace, *args[_WORKSPACE:], **changes)
 
 
 class Graph:
@@ -115,6 +140,8 @@ class Graph:
             if op.has_effects or live.intersection(op.outs):
                 live.update(op.ins)
                 needed.append(op)
+                if op.name == "rnn_fwd" and op.outs[-1] not in live:
+                    op.outs.pop()
         self.ops = needed[::-1]
 
     @functools.cached_property
@@ -155,7 +182,7 @@ class Graph:
             args = [barrier.outs[0] for barrier in barriers]
         if name in (BARRIER, "reshard"):
             return args
-        if name in _CALLS:
+        if _CALLS.get(name) in params:
             return self._inline(params[_CALLS[name]], args, sources)
         if name == "custom_linear_solve":
             lengths = params["const_lengths"]
@@ -164,9 +191,11 @@ class Graph:
             return self._inline(params["jaxprs"].solve, own, sources)
         if platforms := params.get("branches_platforms"):
             # The last branch is the default. JAX's names for kinds of GPU are not the backend's.
-            present = {jax.default_backend(), jax.devices()[0].client.platform_version.split()[0]}
+            present = {jax.default_backend(), *jax.devices()[0].client.platform_version.split()}
             present |= {"cuda"} if "gpu" in present and "rocm" not in present else set()
             fitting = (i for i, names in enumerate(platforms) if present.intersection(names or ()))
             return self._inline(params["branches"][next(fitting, -1)], args[1:], sources)
-        self.ops.append(op := Op(equation, args, sources))
+        source = args[_WORKSPACE].op if name == "rnn_bwd" and not params.get("dropout") else None
+        kind = _LstmGradient if source and source.name == "rnn_fwd" else Op
+        self.ops.append(op := kind(equation, args, sources))
         return op.outs

@@ -83,14 +83,14 @@ class Trials(trials.Trials):
         return any(accumulator_of(own).loss_scale.enabled for own in wrappers(self._model))
 
     @contextlib.contextmanager
-    def _stand_ins(self, steps: int) -> Iterator[list[list[Any]]]:
-        """Gives each wrapper an empty window. Yields a list of gradients for each optimizer."""
-        noted: list[list[Any]] = []
+    def _stand_ins(self, steps: int) -> Iterator[list["_Gradients"]]:
+        """Gives each wrapper an empty window. Yields what each optimizer is handed."""
+        noted: list[_Gradients] = []
         with contextlib.ExitStack() as stack:
             for real in model_state.held(self._model, keras.Optimizer):
                 for leaf in update.leaves(getattr(real, "inner_optimizer", real)):
-                    noted.append([])
-                    apply = functools.partial(_small_step, leaf, noted[-1])
+                    noted.append(_Gradients(leaf, self._model.trainable_variables))
+                    apply = noted[-1].take_small_step
                     stack.enter_context(hooks.replacing(leaf, "apply", apply))
             for real in wrappers(self._model):
                 old, options = (
@@ -125,12 +125,12 @@ class Trials(trials.Trials):
             before = [variable.numpy() for variable in compared]
             run = _runner(model, step, isinstance(batches[0], joining.Unstacked))
             logs = [run(batch) for batch in batches][-1]
-            jax.effects_barrier()
             changes = {id(v): (old, v.numpy()) for v, old in zip(compared, before, strict=True)}
             is_skipped = any(as_int(accumulator_of(own).skipped) for own in wrappers(model))
-        is_finite = all(np.isfinite(gradient).all() for gradient in jax.tree.leaves(noted))
+        gradients = [each.by_update() for each in noted]
+        is_finite = all(np.isfinite(gradient).all() for gradient in jax.tree.leaves(gradients))
         metrics = set(map(id, model.metrics_variables))
-        return Outcome(noted, changes, logs, step, is_skipped or not is_finite, metrics)
+        return Outcome(gradients, changes, logs, step, is_skipped or not is_finite, metrics)
 
 
 def _runner(model: keras.Model, step: Step | None, is_unstacked: bool) -> Run:
@@ -147,26 +147,37 @@ def _runner(model: keras.Model, step: Step | None, is_unstacked: bool) -> Run:
     )
 
 
-def _small_step(
-    optimizer: keras.Optimizer, noted: list[Any], grads: Sequence[Any], variables: Any = None
-) -> None:
-    """Notes the gradient and takes a small step along it, in place of an update.
+class _Gradients:
+    """Adds up what an optimizer is handed. References get it out of a step without a callback."""
 
-    A real optimizer would blow up the rounding errors of gradients near zero.
-    """
-    pairs = zip(grads, variables or keras_internals.optimized_variables(optimizer), strict=True)
-    own = {id(v): (g, v) for g, v in pairs if g is not None and not is_overwritten(v)}
-    scale = optimizer.loss_scale_factor or 1
-    gradients = {
-        key: g.astype(jnp.promote_types(g.dtype, "float32")) / scale for key, (g, _) in own.items()
-    }
-    jax.debug.callback(lambda found: noted.append(jax.tree.map(np.asarray, found)), gradients)
+    def __init__(self, optimizer: keras.Optimizer, variables: Sequence[Variable]) -> None:
+        self._optimizer, self._updates = optimizer, jax.new_ref(jnp.int32(0))
+        self._sums = {
+            id(v): jax.new_ref(jnp.zeros(v.shape, jnp.promote_types(v.dtype, "float32")))
+            for v in variables
+        }
 
-    def norm(tensors: Iterable[Any]) -> Any:
-        return jnp.sqrt(sum(jnp.square(jnp.asarray(t, "float32")).sum() for t in tensors))
+    def by_update(self) -> list[dict[int, np.ndarray]]:
+        """Returns an entry for each update. The first has the gradients of all."""
+        sums = {key: np.asarray(total[...]) for key, total in self._sums.items()}
+        return [{} if i else sums for i in range(int(self._updates[...]))]
 
-    rate = keras.ops.divide_no_nan(
-        trials.SMALL_STEP * norm(v.value for _, v in own.values()), norm(gradients.values())
-    )
-    for key, (_, variable) in own.items():
-        variable.assign_sub((rate * gradients[key]).astype(variable.dtype))
+    def take_small_step(self, grads: Sequence[Any], variables: Any = None) -> None:
+        """Stands in for an update, which would blow up the rounding errors of small gradients."""
+        variables = variables or keras_internals.optimized_variables(self._optimizer)
+        scale = self._optimizer.loss_scale_factor or 1
+        pairs = [
+            (gradient.astype(self._sums[id(variable)].dtype) / scale, variable)
+            for gradient, variable in zip(grads, variables, strict=True)
+            if gradient is not None and not is_overwritten(variable)
+        ]
+
+        def norm(tensors: Iterable[Any]) -> Any:
+            return jnp.sqrt(sum(jnp.square(jnp.asarray(t, "float32")).sum() for t in tensors))
+
+        size = trials.SMALL_STEP * norm(variable.value for _, variable in pairs)
+        rate = keras.ops.divide_no_nan(size, norm(gradient for gradient, _ in pairs))
+        self._updates[...] += 1
+        for gradient, variable in pairs:
+            self._sums[id(variable)][...] += gradient
+            variable.assign_sub((rate * gradient).astype(variable.dtype))

@@ -118,20 +118,20 @@ class Split(Planning):
 
     def _fitting(self, phase: str, step: Run, state: Any, data: Data) -> int:
         """Halves the micro-batch until the step fits the device, by the compiler's account."""
-        size, limit = -(-most_rows(data) // devices.replicas()), devices.memory_limit()
-        if limit is None:
+        size, free = -(-most_rows(data) // devices.replicas()), devices.free_memory()
+        if free is None:
             self.messages.notice(
                 'This device states no limit to its memory, so `micro_batch_size="auto"` takes the '
                 "whole batch. The result is exact. Pass a number to save memory."
             )
         arguments = shapes_of(self.model, phase, state, data)
-        while limit:
+        while free is not None:
             plan = _plan(self.model, step, arguments, size, self.settings)
-            if (needed := peak_of(plan, arguments)) <= _USABLE * limit:
+            if _fits(plan, arguments, free):
                 break
             if size == 1:
                 raise MemoryError(
-                    f"Even one row at a time needs {needed:,} bytes of the device's {limit:,}, so "
+                    f"Even one row at a time needs more than the {free:,} bytes that are free, so "
                     '`micro_batch_size="auto"` cannot go lower. Use smaller inputs, a smaller '
                     "model or mixed precision, and see whether `keras_accum.explain` lists "
                     "anything that runs whole."
@@ -171,11 +171,22 @@ def shapes_of(model: keras.Model, phase: str, state: Any, data: Data) -> tuple[A
     return own, jax.tree.map(lambda leaf: described(leaf, devices.sharding_of(leaf.shape)), data)
 
 
-def peak_of(step: Run, arguments: Any) -> int:
+def _fits(step: Run, arguments: Any, free: int) -> bool:
+    """Whether the step has room. Its arguments are on the device already."""
+    try:
+        return peak_of(step, arguments, with_arguments=False) <= _USABLE * free
+    except jax.errors.JaxRuntimeError as error:
+        # A TPU's compiler refuses such a program. The status's name is all that tells why.
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return False
+
+
+def peak_of(step: Run, arguments: Any, with_arguments: bool = True) -> int:
     """Returns the bytes that a step takes on one device, as the compiler accounts for them."""
     use: Any = jax.jit(step, donate_argnums=0).lower(*arguments).compile().memory_analysis()
     results = use.output_size_in_bytes - use.alias_size_in_bytes
-    return use.argument_size_in_bytes + use.temp_size_in_bytes + results
+    return use.argument_size_in_bytes * with_arguments + use.temp_size_in_bytes + results
 
 
 def report_on_plan(model: keras.Model, settings: Settings, data: Data) -> PlanReport:

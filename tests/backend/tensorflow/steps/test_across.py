@@ -437,8 +437,10 @@ def test_the_gradient_norm_is_unscaled_and_unclipped(option, strategy):
 
 
 def test_the_norm_costs_nothing_when_off():
-    variable, optimizer = keras.Variable([0.0]), AccumulatingOptimizer("sgd", 2)
-    step = tf.function(lambda: optimizer.apply([tf.ones(1)], [variable]))
-    assert "L2Loss" not in str(step.get_concrete_function().graph.as_graph_def())
+    for track_norm in (True, False):
+        variable = keras.Variable([0.0])
+        optimizer = AccumulatingOptimizer("sgd", 2, track_norm=track_norm)
+        step = tf.function(functools.partial(optimizer.apply, [tf.ones(1)], [variable]))
+        assert ('"Sqrt"' in str(step.get_concrete_function().graph.as_graph_def())) == track_norm
     with pytest.raises(AttributeError, match="track_norm=True"):
         _ = optimizer.gradient_norm
