@@ -75,7 +75,7 @@ def test_the_api_page_names_everything():
         for function in (keras_accum.AccumulationMixin.compile, keras_accum.AccumulatingOptimizer)
         for name in inspect.signature(function).parameters
     ]
-    names = {*keras_accum.__all__, *keras_accum.callbacks.__all__, *options}
+    names = {*keras_accum.__all__, *keras_accum.callbacks.__all__, *options} - {"callbacks"}
     # A name has an entry if it begins a cell of code in a table's first column, or a heading.
     cells = " ".join(re.findall(r"^\| (`.*?) \|", text, re.M))
     entries = {*re.findall(r"`(?:callbacks\.)?(\w+)", cells), *re.findall(r"^## (\w+)", text, re.M)}

@@ -10,12 +10,12 @@ from reference import run_python
 from keras_accum.backend.jax.classify import table
 
 WITHOUT_A_RULE = {
-    "It is a call, and the graph has its body in its place.": """closed_call composite
-        custom_jvp_call custom_linear_solve custom_vjp_call custom_vmap_call eval_jaxpr jit
-        platform_index remat2 reshard xla_metadata_call""",
+    "It is a call, and the graph has its body in its place.": """call_hi_primitive closed_call
+        composite custom_jvp_call custom_linear_solve custom_vjp_call custom_vmap_call eval_jaxpr
+        jit platform_index remat2 reshard xla_metadata_call""",
     "It is cut by way of its bodies.": "cond while",
     "It exists only while JAX transforms or lowers a function.": """accum_grad_in_ref call
-        call_hi_primitive call_hi_primitive_linearized create_linear custom_jvp_call_jaxpr
+        call_hi_primitive_linearized create_linear custom_jvp_call_jaxpr
         custom_lin dot_product_attention_bwd dot_product_attention_fwd from_edtype
         iota_2x32_shape raw_bits remat_opt to_edtype unreachable zeros_like""",
     "It stands for a symbolic size, and a planned step has none.": """dim_as_value dimension_size

@@ -163,7 +163,7 @@ def test_auto_goes_by_the_compilers_account(monkeypatch, capsys):
     monkeypatch.setattr(devices, "free_memory", lambda: room * 1.2)
     model = check(wide, data, {"micro_batch_size": "auto"}, windows=((1024,),), loss="mse")
     assert model.micro_batch_size == 128 and "micro_batch_size=128" in capsys.readouterr().out
-    monkeypatch.setattr(devices, "free_memory", lambda: 1000)
+    monkeypatch.setattr(devices, "free_memory", lambda: 10)
     model = compiled(mlp, micro_batch_size="auto")
     start = model.get_weights()
     with pytest.raises(MemoryError, match="Even one row"):

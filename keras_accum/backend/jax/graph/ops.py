@@ -120,8 +120,9 @@ class _LstmGradient(Op):
 
     def __init__(self, equation: Any, ins: Sequence[Value], sources: tuple[Any, ...]) -> None:
         super().__init__(equation, [*ins[:_WORKSPACE], *ins[_WORKSPACE + 1 :]], sources)
-        assert ins[_WORKSPACE].op
-        self._forward = ins[_WORKSPACE].op.equation
+        forward = ins[_WORKSPACE].op
+        assert forward
+        self._forward = forward.equation
 
     def bind(self, *args: Tensor, **changes: Any) -> Sequence[Tensor]:
         *_, workspace = self._forward.primitive.bind(*args[3:7], args[-1], **self._forward.params)
@@ -184,6 +185,9 @@ class Graph:
             return args
         if _CALLS.get(name) in params:
             return self._inline(params[_CALLS[name]], args, sources)
+        if name == "call_hi_primitive":  # It stands for other primitives, as `searchsorted` does.
+            call = jax.jit(lambda *own: equation.primitive.bind(*own, **params))
+            return self._inline(call.trace(*(arg.aval for arg in args)).lojax.jaxpr, args, sources)
         if name == "custom_linear_solve":
             lengths = params["const_lengths"]
             first = lengths.matvec + lengths.vecmat
