@@ -7,8 +7,8 @@ from keras_accum import callbacks
 from keras_accum.convert import accumulate, with_accumulation, without_accumulation
 from keras_accum.inspection.explanation import explain
 from keras_accum.inspection.verification import verify
+from keras_accum.layers.marks import row_wise, whole_batch
 from keras_accum.mixin import AccumulationMixin
-from keras_accum.models.marks import row_wise, whole_batch
 from keras_accum.optimizer import AccumulatingOptimizer
 from keras_accum.recalibration import recalibrate_statistics
 

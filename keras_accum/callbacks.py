@@ -7,9 +7,9 @@ from typing import Any
 import keras
 
 from keras_accum._support import checks
-from keras_accum.models.step import wrappers
 from keras_accum.optimizer import AccumulatingOptimizer
-from keras_accum.steps.epochs import Epochs
+from keras_accum.training.epochs import Epochs
+from keras_accum.training.methods import wrappers
 
 __all__ = ["AccumulationScheduler", "FlushWindow"]
 

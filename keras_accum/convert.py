@@ -1,14 +1,16 @@
 """Gives a model the mixin, in place or as a copy, and takes it off again."""
 
+import dataclasses
 from typing import Any
 
 import keras
 
 from keras_accum._support import checks, messages
 from keras_accum._support.settings import OPTIONS, Settings
-from keras_accum.mixin import add_mixin, copy_with_mixin, plain_with_optimizer
-from keras_accum.models import references
-from keras_accum.steps import compiling
+from keras_accum.layers import references
+from keras_accum.mixin import AccumulationMixin, add_mixin, copy_with_mixin, plain_with_optimizer
+from keras_accum.training import compiling
+from keras_accum.training.methods import main_accumulator
 
 
 def accumulate(model: keras.Model, **options: Any) -> Any:
@@ -18,20 +20,29 @@ def accumulate(model: keras.Model, **options: Any) -> Any:
 
     Call it before or after `compile`. The loss, the metrics, the optimizer and its state stay as
     they are. The options hold through each later `compile` that names none, also after the model
-    has been saved and loaded. A second call replaces them, or clears them if it names none.
+    has been saved and loaded. A second call replaces them if it names a size, adds to them if it
+    does not, and clears them if it names nothing.
 
     Args:
         model: Any Keras model.
         **options: Those that `AccumulationMixin.compile` adds, such as `micro_batch_size`.
     """
-    checks.can_trace("`accumulate`")
+    checks.require_supported_backend()
     checks.is_model(model)
     if unknown := sorted(options.keys() - set(OPTIONS)):
         raise TypeError(
             f"`accumulate` takes the options {', '.join(OPTIONS)}. Received: {', '.join(unknown)}. "
             "Pass anything else to `compile`."
         )
-    settings, cls = Settings(**options), model.__class__
+    cls, settings = model.__class__, Settings(**options)
+    if options and isinstance(model, AccumulationMixin):
+        standing = compiling.settings_of(model)
+        standing = standing if standing.size_option else model._accumulate_options
+        if standing.accumulation_steps and (accumulator := main_accumulator(model)):
+            standing = dataclasses.replace(standing, accumulation_steps=accumulator.next_length())
+        settings = standing.overridden(options)
+    if settings.size_option:
+        checks.require_stream_or_trace(settings.hold_batches)
     add_mixin(model)
     try:
         if model.compiled:
@@ -43,7 +54,7 @@ def accumulate(model: keras.Model, **options: Any) -> Any:
     except BaseException:
         model.__class__ = cls
         raise
-    model._accumulation_standing = settings
+    model._accumulate_options = settings
     return model
 
 

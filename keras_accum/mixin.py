@@ -1,23 +1,31 @@
 """`AccumulationMixin`, where Keras's training calls meet our steps, and classes made with it."""
 
+import contextlib
 import functools
 import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import keras
+import numpy as np
 
-from keras_accum import backend
 from keras_accum._support import checks, keras_internals
-from keras_accum._support.settings import OPTIONS, POOLED, SUMMED, Settings
-from keras_accum.models import feeding, marks
-from keras_accum.models.step import Step, has_own_step, wrappers
+from keras_accum._support.aliases import Context, Run
+from keras_accum._support.settings import OPTIONS, Settings, named_among
+from keras_accum.backend import backend
+from keras_accum.layers import marks
 from keras_accum.optimizer import AccumulatingOptimizer
-from keras_accum.steps import compiling, entering, epochs
+from keras_accum.training import compiling, entering, epochs, feeding
+from keras_accum.training.methods import has_own_step, main_accumulator, wrappers
+from keras_accum.training.training import Training
 from keras_accum.window import pending_moments
 from keras_accum.window.accumulator import accumulator_of
 
+# The entry that a state tree has beside the optimizer's variables, from format 2 on.
+_HELD_BATCHES = "held_batches"
 
-class AccumulationMixin(backend.ModelBase):
+
+class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
     """Makes a model train in micro-batches as it would on the large batch.
 
         class Net(keras_accum.AccumulationMixin, keras.Model): ...
@@ -30,11 +38,11 @@ class AccumulationMixin(backend.ModelBase):
 
     _accumulation_settings = Settings()
     # What `accumulate` has asked for. It holds through each `compile` that names no options.
-    _accumulation_standing = Settings()
-    _accumulation_step: Step | None = None
+    _accumulate_options = Settings()
+    _accumulation_training: Training | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        checks.can_trace()
+        checks.require_supported_backend()
         order = cls.__mro__
         checks.keras_3(cls)
         if keras.Model in order[: order.index(AccumulationMixin)]:
@@ -57,9 +65,9 @@ class AccumulationMixin(backend.ModelBase):
         micro_batch_size: int | str | None = None,
         partial_window: str = "flush",
         whole_batch_loss: bool = False,
-        batch_norm: str = POOLED,
+        batch_norm: str | None = None,
         keep_every: int | str = "auto",
-        embedding_gradient: str = SUMMED,
+        embedding_gradient: str | None = None,
         hold_batches: bool | str = "auto",
         **kwargs: Any,
     ) -> None:
@@ -73,21 +81,23 @@ class AccumulationMixin(backend.ModelBase):
                 update once for each batch. `"auto"` halves the batch until it fits.
             partial_window: Whether an epoch's end applies an unfinished window (`"flush"`) or
                 leaves it to the next epoch (`"carry"`).
-            whole_batch_loss: For a step that has no plan, show the loss all outputs at once.
-            batch_norm: `"pooled"` pools the moving statistics. `"exact"` also normalises by the
-                whole batch.
-            keep_every: With `"exact"`, keep the tensors of every n-th stage and recompute the
-                rest. 1 is the fastest; `"auto"` needs the least memory.
-            embedding_gradient: `"summed"` adds up the gradients of an id's occurrences before the
-                optimizer sees them. `"sparse"` hands it one slice for each occurrence, as stock
-                Keras does.
+            whole_batch_loss: Whether to mark the loss `whole_batch`.
+            batch_norm: By default, and with `"exact"`, BatchNormalization normalises by the whole
+                batch. With `"pooled"` it normalises each micro-batch by itself, which is faster,
+                and only the moving statistics are pooled.
+            keep_every: For exact BatchNormalization, keep the tensors of every n-th stage and
+                recompute the rest. 1 is the fastest; `"auto"` needs the least memory.
+            embedding_gradient: By default, and with `"sparse"`, the optimizer gets an embedding's
+                gradient as stock Keras hands it over. `"summed"` first adds up the gradients of
+                an id's occurrences, which takes less memory.
             hold_batches: Across steps, whether to keep a window's batches in host memory and run
-                them together when it is full. `"auto"` does so where adding up their gradients as
-                they come would not give the large batch's result.
+                them together when it is full. `"auto"` does so unless adding up their gradients
+                as they come is proved to give the large batch's result.
         """
         given = locals()
-        settings = self._accumulation_standing.overridden({name: given[name] for name in OPTIONS})
-        compiling.compile_with(self, super().compile, settings, args, kwargs)  # type: ignore[misc]
+        options = named_among({name: given[name] for name in OPTIONS})
+        settings = self._accumulate_options.overridden(options)
+        compiling.compile_with(self, super().compile, settings, args, kwargs)
 
     def count_samples(self, data: Any) -> Any:
         """Returns how much a batch holds. Override it to count tokens or graphs, not rows.
@@ -101,90 +111,128 @@ class AccumulationMixin(backend.ModelBase):
         inherited = getattr(super(), "count_samples", None)
         return inherited(data) if inherited else backend.count_rows(backend.as_tensors(data))
 
-    def _current_step(self: Any) -> Step | None:
+    def _current_training(self: Any) -> Training | None:
         """Follows an optimizer that was assigned without `compile`."""
-        step, optimizer = self._accumulation_step, getattr(self, "optimizer", None)
-        if step.optimizer is not optimizer if step else wrappers(self, nested=False):
+        training, optimizer = self._accumulation_training, getattr(self, "optimizer", None)
+        if training.optimizer is not optimizer if training else wrappers(self, nested=False):
             compiling.start_accumulating(self, self._accumulation_settings)
-        return self._accumulation_step
+        return self._accumulation_training
 
     def _builds_in_its_step(self: Any) -> bool:
         """Whether `fit` must not call the model to build it. A GAN need not have a `call`."""
-        return self._current_step() is not None and has_own_step(self)
+        return self._current_training() is not None and has_own_step(self)
 
     @property
     def micro_batch_size(self) -> int | None:
         """The rows in a micro-batch. With `"auto"`, the size that is in use, once there is one."""
-        return self._accumulation_step.micro_batch_size if self._accumulation_step else None
+        training = self._accumulation_training
+        return training.micro_batch_size if training else None
 
     def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
-        fit, step = super().fit, self._current_step()  # type: ignore[misc]
-        if step is None:
+        fit, training = super().fit, self._current_training()
+        if training is None:
             return fit(*args, **kwargs)
-        if not step.settings.split:
-            args = (*map(feeding.copying, args[:1]), *args[1:])
-            kwargs = {k: feeding.copying(v) if k == "x" else v for k, v in kwargs.items()}
-        call = inspect.signature(fit).bind(*args, **kwargs)
-        is_positional = "callbacks" in call.arguments and "callbacks" not in kwargs
-        given = call.arguments["callbacks"] if is_positional else kwargs.get("callbacks")
-        with epochs.with_epochs(step, given) as callbacks:
-            if not is_positional:
-                return fit(*args, **{**kwargs, "callbacks": callbacks})
-            call.arguments["callbacks"] = callbacks
-            return fit(*call.args, **call.kwargs)
+        call = _Call(fit, args, kwargs)
+        call["x"] = feeding.copying(call["x"])
+        ours = epochs.Fitting(training, epochs.listed(call["callbacks"]))
+        with (
+            epochs.within(training.phases["train"], ours),
+            epochs.in_front(self, ours, call["callbacks"]) as call["callbacks"],
+        ):
+            return call.run()
+
+    def evaluate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        evaluate, training = super().evaluate, self._current_training()
+        if training is None or training.settings.split:
+            return evaluate(*args, **kwargs)
+        call = _Call(evaluate, args, kwargs)
+        call["x"], wants_dict, call["return_dict"] = (
+            feeding.copying(call["x"]),
+            call["return_dict"],
+            True,
+        )
+        ours = epochs.Evaluating(training, call["steps"])
+        with (
+            epochs.within(training.phases["test"], ours),
+            epochs.in_front(self, ours, call["callbacks"]) as call["callbacks"],
+        ):
+            logs = call.run() | ours.last_logs
+        return logs if wants_dict else keras_internals.logs_as_list(self, logs)
+
+    def train_on_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._outside_epoch("train"):
+            return super().train_on_batch(*args, **kwargs)
+
+    def test_on_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._outside_epoch("test"):
+            return super().test_on_batch(*args, **kwargs)
+
+    def _outside_epoch(self: Any, phase: str) -> Context:
+        """A batch that a callback feeds is not one of the epoch's."""
+        training = self._current_training()
+        return epochs.within(training.phases[phase], None) if training else contextlib.nullcontext()
 
     @entering.mixin_step("train")
     def train_step(self) -> Any:
-        return super().train_step  # type: ignore[misc]
+        return super().train_step
 
     @entering.mixin_step("test")
     def test_step(self) -> Any:
-        return super().test_step  # type: ignore[misc]
+        return super().test_step
 
     @entering.mixin_step("predict")
     def predict_step(self) -> Any:
-        return super().predict_step  # type: ignore[misc]
+        return super().predict_step
 
     def make_train_function(self, force: bool = False) -> Any:
-        return compiling.step_function(self, "train", super().make_train_function, force)  # type: ignore[misc]
+        return compiling.step_function(self, "train", super().make_train_function, force)
 
     def make_test_function(self, force: bool = False) -> Any:
-        return compiling.step_function(self, "test", super().make_test_function, force)  # type: ignore[misc]
+        return compiling.step_function(self, "test", super().make_test_function, force)
 
     def make_predict_function(self, force: bool = False) -> Any:
-        return compiling.step_function(self, "predict", super().make_predict_function, force)  # type: ignore[misc]
+        return compiling.step_function(self, "predict", super().make_predict_function, force)
 
     def reset_metrics(self) -> None:
-        super().reset_metrics()  # type: ignore[misc]
-        for log in self._accumulation_step.logs() if self._accumulation_step else ():
-            log.reset()
+        super().reset_metrics()
+        if self._accumulation_training:
+            self._accumulation_training.reset_logs()
+
+    def get_state_tree(self: Any, *args: Any, **kwargs: Any) -> Any:
+        tree = super().get_state_tree(*args, **kwargs)
+        if self._accumulation_training and (accumulator := main_accumulator(self)):
+            window, saved = accumulator.window, tree["optimizer_variables"]
+            if len(moments := window.moments.to_array()):
+                saved[pending_moments.NAME] = moments
+            if not window.is_weighed_by_samples:  # Which is how a tree without it is read.
+                saved[_HELD_BATCHES] = np.array(len(window.held.batches))
+        return tree
 
     def set_state_tree(self: Any, state_tree: Any) -> None:
         """Makes the variables of an open window first, since Keras sets only those that exist."""
-        saved, step = state_tree.get("optimizer_variables"), self._current_step()
-        is_wrapped = saved and step and isinstance(self.optimizer, AccumulatingOptimizer)
-        if is_wrapped and "seen" in saved and not has_own_step(self):
-            with backend.scope(self):
-                self.optimizer.build(self.trainable_variables)
+        saved = state_tree.get("optimizer_variables")
+        accumulator = main_accumulator(self) if saved and self._current_training() else None
         with backend.scope(self):
-            super().set_state_tree(state_tree)  # type: ignore[misc]
-        if is_wrapped:
-            window = accumulator_of(self.optimizer).window
+            if accumulator and "seen" in saved and not has_own_step(self):
+                self.optimizer.build(self.trainable_variables)
+            super().set_state_tree(state_tree)
+        if accumulator:
+            window, pending = accumulator.window, saved.get(accumulator.window.pending.name)
             window.moments.from_array(saved.get(pending_moments.NAME))
-            window.held.drop()
-
-    def get_state_tree(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._accumulation_step:
-            self._accumulation_step.held.warn_of_saving()
-        return super().get_state_tree(*args, **kwargs)  # type: ignore[misc]
+            window.held.on_load(int(saved.get(_HELD_BATCHES, 0)))
+            was_on_jax = pending is not None and np.asarray(pending).dtype == "int32"
+            window.is_weighed_by_samples = bool(
+                was_on_jax and _HELD_BATCHES not in saved and pending
+            )
 
     def get_compile_config(self: Any) -> dict[str, Any] | None:
-        config = super().get_compile_config()  # type: ignore[misc]
-        if config and self._accumulation_step is not None:
-            saved = self._accumulation_settings.get_config()
-            if standing := self._accumulation_standing.named():
-                saved["standing"] = standing
-            accumulator = self._accumulation_step.accumulator
+        config = super().get_compile_config()
+        if config and self._accumulation_training is not None:
+            saved = {"format_version": checks.FORMAT_VERSION}
+            saved |= self._accumulation_settings.get_config()
+            if self._accumulate_options.named():
+                saved["standing"] = self._accumulate_options.get_config()
+            accumulator = main_accumulator(self)
             if accumulator and accumulator.is_for_option and has_own_step(self):
                 saved["wrapped_for_option"] = True
             config = {**config, "accumulation": {**saved, **marks.of_layers(self)}}
@@ -197,21 +245,25 @@ class AccumulationMixin(backend.ModelBase):
     def compile_from_config(self: Any, config: dict[str, Any]) -> None:
         config = dict(config)
         saved = dict(config.pop("accumulation", None) or {})
-        marks.restore(self, {name: saved.pop(name, ()) for name in marks.MARKS})
-        if standing := saved.pop("standing", None):
-            self._accumulation_standing = Settings(**standing)
-        is_for_option = saved.pop("wrapped_for_option", False)
-        settings = Settings.from_config(saved) if saved else Settings()
         # The saved optimizer has its window already, whose length may have changed since.
         with compiling.without_standing(self):
             self._compile_as_saved(config)
-        if saved:
-            compiling.start_accumulating(self, settings)
+        if not saved:
+            return
+        checks.readable_format(saved.pop("format_version", None))
+        marks.restore(self, {name: saved.pop(name, ()) for name in marks.MARKS})
+        if standing := saved.pop("standing", None):
+            self._accumulate_options = Settings.from_config(standing)
+        is_for_option = saved.pop("wrapped_for_option", False)
+        settings = Settings.from_config(saved)
+        if settings.accumulation_steps and isinstance(self.optimizer, AccumulatingOptimizer):
+            settings.accumulation_steps = self.optimizer.steps
+        compiling.start_accumulating(self, settings)
         if is_for_option and isinstance(self.optimizer, AccumulatingOptimizer):
             accumulator_of(self.optimizer).is_for_option = True
 
     def _compile_as_saved(self: Any, config: dict[str, Any]) -> None:
-        inherited = super().compile_from_config  # type: ignore[misc]
+        inherited = super().compile_from_config
         if inherited.__func__ is not keras.Model.compile_from_config:
             inherited(config)
             return
@@ -225,6 +277,28 @@ class AccumulationMixin(backend.ModelBase):
             self.compile(**arguments)
         if self.built and self.optimizer is not None:
             self.optimizer.build(self.trainable_variables)
+
+
+class _Call:
+    """A call of `fit` or `evaluate` whose arguments can be read and changed by their names."""
+
+    def __init__(self, method: Run, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._method, self._args, self._kwargs = method, list(args), dict(kwargs)
+        self._names = list(inspect.signature(method).parameters)[: len(args)]
+
+    def __getitem__(self, name: str) -> Any:
+        return (
+            self._args[self._names.index(name)] if name in self._names else self._kwargs.get(name)
+        )
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in self._names:
+            self._args[self._names.index(name)] = value
+        elif value is not None:
+            self._kwargs[name] = value
+
+    def run(self) -> Any:
+        return self._method(*self._args, **self._kwargs)
 
 
 # Classes that are given the mixin, or lose it, after they were defined
@@ -250,21 +324,23 @@ class _Saved:
             "class_name": cls.__name__,
             "registered_name": None if is_public else keras.saving.get_registered_name(cls),
         }
-        if standing := cast(AccumulationMixin, self)._accumulation_standing.named():
-            origin["standing"] = standing
+        if (standing := cast(AccumulationMixin, self)._accumulate_options).named():
+            origin["standing"] = standing.get_config()
         return {**plain.get_config(), _CONFIG_KEY: origin}
 
     @classmethod
     def from_config(cls: Any, config: dict[str, Any], custom_objects: Any = None) -> Any:
         config = dict(config)
         if _CONFIG_KEY not in config:
-            return copy_with_mixin(_without_mixin(cls).from_config(config))
+            return copy_with_mixin(_without_mixin(cast(Any, cls)).from_config(config))
         origin = dict(config.pop(_CONFIG_KEY))
         checks.readable_format(origin.pop("format_version", None))
-        standing = Settings(**origin.pop("standing", {}))
+        standing = (
+            Settings.from_config(saved) if (saved := origin.pop("standing", None)) else Settings()
+        )
         model = keras.saving.deserialize_keras_object({**origin, "config": config}, custom_objects)
         add_mixin(model)
-        model._accumulation_standing = standing
+        model._accumulate_options = standing
         return model
 
     def __reduce__(self) -> Any:
@@ -306,7 +382,7 @@ def copy_with_mixin(model: keras.Model) -> Any:
 def plain_copy(model: keras.Model) -> keras.Model:
     """Returns a model that lacks the mixin, and shares all of this one's layers and variables."""
     plain = keras_internals.copy_as(model, _without_mixin(model.__class__))
-    for name in ("_accumulation_settings", "_accumulation_standing", "_accumulation_step"):
+    for name in ("_accumulation_settings", "_accumulate_options", "_accumulation_training"):
         vars(plain).pop(name, None)
     return plain
 

@@ -11,10 +11,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_accum import backend
 from keras_accum._support import checks, keras_internals
 from keras_accum._support.aliases import Context, Tensor
 from keras_accum._support.dtypes import wide
+from keras_accum.backend import backend
 from keras_accum.window import update
 from keras_accum.window.accumulator import Options
 from keras_accum.window.saving import SavedState, ensure_built
@@ -65,7 +65,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         track_norm: bool = False,
         name: str | None = None,
     ) -> None:
-        checks.has_wrapper()
+        checks.require_supported_backend()
         steps = checks.positive_int("steps", steps)
         checks.one_of("reduction", reduction, "mean", "sum")
         checks.one_of("skip_nonfinite", skip_nonfinite, False, True)
@@ -78,7 +78,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         for setting in _FORWARDED:
             delattr(self, setting)
         options = Options(reduction, skip_nonfinite, adaptive_clip, track_norm)
-        self._accumulator = backend.Accumulator(inner, steps, options, scale_settings)
+        self._accumulator = backend.accumulator(inner, steps, options, scale_settings)
         self._accumulation = SavedState(self._accumulator)
 
     @property
@@ -89,7 +89,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
     @property
     def steps(self) -> int:
         """The number of micro-batches in a window. A new value holds from the next window on."""
-        return as_int(self._accumulator.changed_steps) or self._accumulator.configured_steps
+        return self._accumulator.next_length()
 
     @steps.setter
     def steps(self, value: int) -> None:
@@ -144,7 +144,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         pass
 
     def build(self, var_list: Sequence[Any]) -> None:
-        backend.check_variables(self.inner_optimizer, var_list)
+        backend.check_optimizer(self.inner_optimizer, var_list)
         self._accumulator.build(var_list)
         self._accumulation.deliver()
 
@@ -203,8 +203,8 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
             self._accumulator.reset()
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        if self._accumulator.has_lost_state():
-            return  # The error of the step must not be hidden by one of ours.
+        if self._accumulator.has_lost_state() or backend.is_fit_failing():
+            return  # An interrupted `fit` makes no update, and its error must not be hidden.
         self.flush()
         # Before the first update there is no average to put into the weights.
         if self.built and as_int(self.iterations) > 0:

@@ -10,6 +10,10 @@ Tensor: TypeAlias = Any
 Variable: TypeAlias = Any
 # What a step gets: tensors, nested as `fit` nests inputs, targets and weights.
 Data: TypeAlias = Any
+# What a step returns: its logs, or the outputs if it predicts.
+Logs: TypeAlias = Any
+# A function of one batch that reads and assigns Keras variables, on any backend.
+Step: TypeAlias = Callable[[Data], Logs]
 # A step's method, or what stands in for it. It takes a batch and returns logs or outputs.
 # On JAX it also takes and returns the model's state.
 Run: TypeAlias = Callable[..., Any]

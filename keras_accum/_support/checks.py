@@ -5,7 +5,9 @@ from typing import Any
 
 import keras
 
-FORMAT_VERSION = 1
+# Format 2 names the treatment of BatchNormalization and of embeddings in each config, counts the
+# batches that were held, and weighs an open window in the same way on every backend.
+FORMAT_VERSION = 2
 
 
 def positive_int(name: str, value: Any, advice: str = "") -> int:
@@ -24,7 +26,7 @@ def one_of(name: str, value: Any, *choices: Any) -> None:
         raise ValueError(f"`{name}` must be {listed}. Received: {name}={value!r}.")
 
 
-def has_wrapper() -> None:
+def require_supported_backend() -> None:
     if keras.backend.backend() not in ("tensorflow", "jax", "torch"):
         raise RuntimeError(
             "keras_accum needs Keras's TensorFlow, JAX or PyTorch backend. Received: "
@@ -32,15 +34,20 @@ def has_wrapper() -> None:
         )
 
 
-def can_trace(what: str = "The mixin") -> None:
+def require_trace(what: str) -> None:
     """Refuses a backend on which no trace shows a whole step."""
-    has_wrapper()
+    require_supported_backend()
     if keras.backend.backend() == "torch":
         raise RuntimeError(
             f"{what} needs a trace of the whole step, which the PyTorch backend does not give. "
-            "Compile a plain model with `keras_accum.AccumulatingOptimizer(optimizer, steps)`, or "
-            "set KERAS_BACKEND to tensorflow or jax."
+            "Train with `accumulation_steps` and `hold_batches=False`, which averages the batches' "
+            "own gradients, or set KERAS_BACKEND to tensorflow or jax."
         )
+
+
+def require_stream_or_trace(hold_batches: bool | str) -> None:
+    if hold_batches is not False:
+        require_trace("A result that is sure to be the large batch's")
 
 
 def keras_3(cls: type) -> None:
@@ -56,9 +63,9 @@ def keras_3(cls: type) -> None:
 
 
 def readable_format(version: Any) -> None:
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
-            f"This keras_accum reads format version {FORMAT_VERSION}. Received: "
+            f"This keras_accum reads format versions up to {FORMAT_VERSION}. Received: "
             f"format_version={version}. Upgrade keras_accum to open the file."
         )
 

@@ -41,7 +41,7 @@ def replacing(target: Any, name: str, function: Callable[..., Any]) -> Context:
     return intercept(target, name, lambda _, /, *args, **kwargs: function(*args, **kwargs))
 
 
-def own_class(target: Any) -> type:
+def own_class(target: Any) -> Any:
     """Returns the class that the object has when no hook is on it."""
     with _lock:
         return _active.get(id(target), (type(target),))[0]

@@ -21,7 +21,7 @@ from keras_accum._support.hooks import intercept
 
 # How the names of what `compile` and `fit` set begin.
 _COMPILED = (
-    *("_accumulation", "_compile", "_loss_tracker", "_jit", "_run_eagerly", "optimizer", "loss"),
+    *("_accumulat", "_compile", "_loss_tracker", "_jit", "_run_eagerly", "optimizer", "loss"),
     *("compiled", "steps_per", "history", "train_function", "test_function", "predict_function"),
 )
 
@@ -186,8 +186,23 @@ def users_attributes(layer: keras.Layer) -> dict[str, Any]:
     return {k: v for k, v in vars(layer).items() if not k.startswith(own) and k not in wrappers}
 
 
-def compiled_metric_variables(model: keras.Model) -> list[keras.Variable]:
-    return model._compile_metrics.variables if model._compile_metrics else []
+def visit_compiled_metrics(model: keras.Model, y: Any, y_pred: Any, visit: Hook) -> None:
+    """Calls `visit(metric, y, y_pred)` for each compiled metric, with the tensors that it gets."""
+    if (compiled := model._compile_metrics) is None:
+        return
+    if not compiled.built:
+        compiled.build(y, y_pred)
+    for groups in (compiled._flat_metrics, compiled._flat_weighted_metrics):
+        for group, *given in zip(groups, *map(compiled._flatten_y, (y, y_pred)), strict=False):
+            for metric in group.metrics if group else ():
+                visit(metric, *given)
+
+
+def metric_values(metric: keras.Metric, y: Tensor, y_pred: Tensor) -> list[Tensor]:
+    """Returns what one of Keras's metrics adds up: its function's results, or else its inputs."""
+    if isinstance(metric, keras.metrics.MeanMetricWrapper):
+        return [metric._fn(y, y_pred, **metric._fn_kwargs)]
+    return [y_pred]
 
 
 def metric_variables(layer: keras.Layer) -> list[keras.Variable]:
@@ -204,10 +219,10 @@ def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
 # Models
 
 
-def build_for(model: keras.Model, data: Any) -> None:
-    """Builds the layers, losses and metrics as `fit` does under a strategy, but no optimizer."""
+def build_for(model: keras.Model, data: Any, with_optimizer: bool = False) -> None:
+    """Builds the layers, losses and metrics from the shapes of a batch, as `fit` does."""
     optimizer = vars(model).get("optimizer")
-    vars(model)["optimizer"] = None
+    vars(model)["optimizer"] = optimizer if with_optimizer else None
     try:
         model._symbolic_build(data_batch=data)
     finally:
@@ -217,6 +232,11 @@ def build_for(model: keras.Model, data: Any) -> None:
 def data_adapter(data: Any, batch_size: int | None) -> Any:
     """Returns what `fit` would read this `x` through, in order."""
     return get_data_adapter(x=data, batch_size=batch_size, shuffle=False)
+
+
+def logs_as_list(model: keras.Model, logs: dict[str, Any]) -> Any:
+    """Returns what `evaluate` does without `return_dict`."""
+    return model._flatten_metrics_in_order(logs)
 
 
 def was_restored(model: keras.Model) -> bool:

@@ -1,14 +1,8 @@
-"""The two channels. A result that will differ from the large batch's is a warning.
-
-All else goes to the logger, so that it cannot stop a program that turns warnings into errors.
-"""
+"""What the library says while it trains, all of it through the `keras_accum` logger."""
 
 import contextlib
 import logging
-import warnings
 from collections.abc import Hashable, Iterator
-
-from keras_accum._support.causes import Cause
 
 logger = logging.getLogger("keras_accum")
 OUR_BUG = (
@@ -31,35 +25,35 @@ def blaming_us(*expected: type[Exception]) -> Iterator[None]:
             raise
         raise OurBug(
             f"The step could not be planned, so nothing was trained ({type(error).__name__}: "
-            f"{error}). {OUR_BUG} Until it is mended, `accumulation_steps` may serve in place of "
-            "`micro_batch_size`."
+            f"{error}). {OUR_BUG}"
         ) from error
 
 
 class Messages:
-    """Tells the user of one compiled model each thing once.
+    """Tells the user of one compiled model each thing once, and prints at most one line.
 
-    Attributes:
-        warned: The causes that the user has been warned of, in order.
-        is_silent: Whether to record them without telling anyone, as `verify` needs.
+    Messages with the same `key` count as one, even if their wording differs.
     """
 
-    def __init__(self) -> None:
-        self.warned: list[Cause] = []
-        self.is_silent = False
-        self._noticed: set[Hashable] = set()
-
-    def warn(self, cause: Cause) -> None:
-        if cause not in self.warned:
-            self.warned.append(cause)
-            if not self.is_silent:
-                warnings.warn(cause.text(), stacklevel=2)
-
-    def has_noticed(self, key: Hashable) -> bool:
-        return key in self._noticed
+    def __init__(self, is_silent: bool = False) -> None:
+        self._is_silent, self._has_printed = is_silent, False
+        self._told: set[Hashable] = set()
 
     def notice(self, text: str, key: Hashable = None) -> None:
-        """Notices with the same `key` count as one, even if their wording differs."""
-        if (key or text) not in self._noticed and not self.is_silent:
-            logger.warning("keras_accum: %s", text)
-        self._noticed.add(key or text)
+        """Tells of memory or time that the user could save. Only the first is a warning."""
+        if self._tell(logging.INFO if self._has_printed else logging.WARNING, text, key):
+            self._has_printed = True
+
+    def info(self, text: str, key: Hashable = None) -> None:
+        """Tells of something that the user need not act on."""
+        self._tell(logging.INFO, text, key)
+
+    def has_told(self, key: Hashable) -> bool:
+        return key in self._told
+
+    def _tell(self, level: int, text: str, key: Hashable) -> bool:
+        is_new = (key or text) not in self._told and not self._is_silent
+        self._told.add(key or text)
+        if is_new:
+            logger.log(level, "keras_accum: %s", text)
+        return is_new

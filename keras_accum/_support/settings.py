@@ -7,13 +7,8 @@ from typing import Any
 from keras_accum._support import checks
 
 SIZES = ("accumulation_steps", "samples_per_update", "micro_batch_size")
-
-
-class _Default(str):
-    """A value that the user did not pass."""
-
-
-POOLED, SUMMED = _Default("pooled"), _Default("summed")
+# What a model was trained with if its file does not say. Format 1 left these defaults out.
+_FORMER_DEFAULTS = {"batch_norm": "pooled", "embedding_gradient": "summed"}
 
 
 @dataclasses.dataclass
@@ -25,12 +20,16 @@ class Settings:
     micro_batch_size: int | str | None = None
     partial_window: str = "flush"
     whole_batch_loss: bool = False
-    batch_norm: str = POOLED
+    batch_norm: str | None = None
     keep_every: int | str = "auto"
-    embedding_gradient: str = SUMMED
+    embedding_gradient: str | None = None
     hold_batches: bool | str = "auto"
 
     def __post_init__(self) -> None:
+        self._check_each()
+        self._check_together()
+
+    def _check_each(self) -> None:
         for name in (*SIZES, "keep_every"):
             value = getattr(self, name)
             may_be_auto = name in ("micro_batch_size", "keep_every")
@@ -41,58 +40,57 @@ class Settings:
         checks.one_of("partial_window", self.partial_window, "flush", "carry")
         checks.one_of("whole_batch_loss", self.whole_batch_loss, False, True)
         checks.one_of("hold_batches", self.hold_batches, "auto", True, False)
-        if self.batch_norm is not POOLED:
+        if self.batch_norm is not None:
             checks.one_of("batch_norm", self.batch_norm, "pooled", "exact")
-        if self.embedding_gradient is not SUMMED:
+        if self.embedding_gradient is not None:
             checks.one_of("embedding_gradient", self.embedding_gradient, "summed", "sparse")
 
+    def _check_together(self) -> None:
         given = [f"{name}={getattr(self, name)!r}" for name in SIZES if getattr(self, name)]
         if len(given) > 1:
             raise ValueError(
                 "`accumulation_steps`, `samples_per_update` and `micro_batch_size` exclude one "
                 f"another. Received: {', '.join(given)}. Keep one."
             )
-        if self.whole_batch_loss and not self.split:
-            raise ValueError(
-                "`whole_batch_loss=True` needs the whole batch in one step. Compile with "
-                "`micro_batch_size`, and give `fit` the large batch."
-            )
         if self.needing_all_rows and self.hold_batches is False:
             raise ValueError(
                 f"`{self.needing_all_rows}` needs the whole batch, which a streamed window never "
-                "has. Leave `hold_batches=False` out, or compile with `micro_batch_size`."
+                "has. Leave `hold_batches=False` out, or use `micro_batch_size`."
             )
         if self.split and self.hold_batches != "auto":
             raise ValueError(
                 "With `micro_batch_size` each batch is a whole window, so `hold_batches` has "
-                "nothing to decide. Leave it out, or compile with `accumulation_steps`."
+                "nothing to decide. Leave it out, or use `accumulation_steps`."
             )
         if self.split and self.partial_window == "carry":
             raise ValueError(
                 'With `micro_batch_size` each batch is a whole window, so `partial_window="carry"` '
                 "has nothing to carry. Leave it out."
             )
-        if self.keep_every != "auto" and not self.exact:
-            raise ValueError('`keep_every` tunes `batch_norm="exact"`. Add that, or leave it out.')
+        if self.keep_every != "auto" and self.pools:
+            raise ValueError('`keep_every` tunes `batch_norm="exact"`. Use that, or leave it out.')
 
     @property
     def split(self) -> bool:
         return self.micro_batch_size is not None
 
     @property
-    def exact(self) -> bool:
-        return self.batch_norm == "exact"
+    def pools(self) -> bool:
+        """Whether BatchNormalization may normalise each micro-batch by its own moments."""
+        return self.batch_norm == "pooled"
 
     @property
-    def sparse(self) -> bool:
-        return self.embedding_gradient == "sparse"
+    def sums_embeddings(self) -> bool:
+        """Whether the gradients of an id's occurrences are added up for the optimizer."""
+        return self.embedding_gradient == "summed"
 
     @property
     def needing_all_rows(self) -> str | None:
         """The first option that only a plan can honour, as the user has written it."""
         options = {
-            'batch_norm="exact"': self.exact,
-            'embedding_gradient="sparse"': self.sparse,
+            'batch_norm="exact"': self.batch_norm == "exact",
+            'embedding_gradient="sparse"': self.embedding_gradient == "sparse",
+            "whole_batch_loss=True": self.whole_batch_loss,
             "hold_batches=True": self.hold_batches is True,
         }
         return next((option for option, is_set in options.items() if is_set), None)
@@ -110,39 +108,29 @@ class Settings:
         """The name of the option that sizes the window."""
         return next((name for name in SIZES if getattr(self, name)), None)
 
-    def as_split(self) -> "Settings":
-        """Returns the settings under which split mode would make the plan of a held window."""
-        if self.split:
-            return self
-        kept = ("batch_norm", "keep_every", "embedding_gradient")
-        return Settings(micro_batch_size="auto", **{name: getattr(self, name) for name in kept})
+    @property
+    def size(self) -> dict[str, int | str]:
+        return {name: getattr(self, name) for name in SIZES if getattr(self, name)}
 
     def named(self) -> dict[str, Any]:
         """Returns the options that the user has named, as far as their values show that."""
-        return _named(vars(self))
-
-    def get_config(self) -> dict[str, Any]:
-        # `accumulation_steps` lives on in the optimizer, where it may have changed.
-        config = {**vars(self), "accumulation_steps": None, "batch_norm": str(self.batch_norm)}
-        if self.embedding_gradient is SUMMED:
-            del config["embedding_gradient"]
-        if self.hold_batches == "auto":
-            del config["hold_batches"]
-        return {"format_version": checks.FORMAT_VERSION, **config}
+        return named_among(vars(self))
 
     def overridden(self, options: Mapping[str, Any]) -> "Settings":
-        """Returns the settings for a `compile` with these options, where these ones stand.
+        """Returns the settings after a call with these options, where these ones stand.
 
         Options that size the window replace all of these. Any others are added to them.
         """
-        named = _named(options)
-        return Settings(**named if named.keys() & set(SIZES) else {**self.named(), **named})
+        if named_among(options).keys() & set(SIZES):
+            return Settings(**options)
+        return Settings(**{**self.named(), **options})
+
+    def get_config(self) -> dict[str, Any]:
+        return {**self.named(), **{name: getattr(self, name) for name in _FORMER_DEFAULTS}}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Settings":
-        config = dict(config)
-        checks.readable_format(config.pop("format_version", None))
-        return cls(**config)
+    def from_config(cls, config: Mapping[str, Any]) -> "Settings":
+        return cls(**{**_FORMER_DEFAULTS, **config})
 
 
 def _is_auto(value: Any) -> bool:
@@ -152,7 +140,9 @@ def _is_auto(value: Any) -> bool:
 OPTIONS = tuple(field.name for field in dataclasses.fields(Settings))
 
 
-def _named(options: Mapping[str, Any]) -> dict[str, Any]:
+def named_among(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options that do not have their default values."""
+
     def is_default(value: Any, default: Any) -> bool:
         return type(value) is type(default) and value == default
 

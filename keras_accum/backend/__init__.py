@@ -1,20 +1,28 @@
 """The only way from the rest of the package to a framework. It loads Keras's own, and no other.
 
-A backend gives the names that `tensorflow/interface.py` lists. It builds on the layers beneath it,
-and extends their classes `Accumulator` and `Step`.
+`backend` is that framework's implementation of `protocol.Backend`.
 """
-# ruff: noqa: F403
-
-from typing import TYPE_CHECKING
 
 import keras
 
-if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
-    from keras_accum.backend.tensorflow.interface import *
-else:
-    from keras_accum.backend.defaults import *
+from keras_accum.backend.protocol import Backend
 
+
+def _load() -> Backend:
+    if keras.backend.backend() == "tensorflow":
+        from keras_accum.backend.tensorflow.interface import TensorFlowBackend
+
+        return TensorFlowBackend()
     if keras.backend.backend() == "jax":
-        from keras_accum.backend.jax.interface import *
-    elif keras.backend.backend() == "torch":
-        from keras_accum.backend.torch.interface import *
+        from keras_accum.backend.jax.interface import JaxBackend
+
+        return JaxBackend()
+    if keras.backend.backend() == "torch":
+        from keras_accum.backend.torch.interface import TorchBackend
+
+        return TorchBackend()
+    # It lets the package be imported, so that the first use can say what is wrong.
+    return type("Unsupported", (Backend,), {})()
+
+
+backend = _load()

@@ -1,1 +1,1 @@
-"""`explain` and `verify`, which tell users what accumulation does to their model."""
+"""`explain`, `verify`, and the measuring behind `recalibrate_statistics`."""

@@ -1,13 +1,13 @@
 """How far one trial's outcome is from another's."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_accum.models.outcomes import Outcome
+from keras_accum.inspection.trials import Outcome
 
 # How much storing a number may round it, relative to its size.
 _SPACINGS = {"float16": 2.0**-7, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
@@ -24,25 +24,21 @@ def _relative(difference: Any, size: Any) -> float:
 
 
 def of_gradients(ours: Outcome, reference: Outcome) -> float:
-    """Returns the largest relative error of any update. A missing gradient counts as zeros."""
+    """Returns the largest relative error of any optimizer. A missing gradient counts as zeros."""
     errors = [0.0]
-    for own, theirs in zip(ours.gradients, reference.gradients, strict=True):
-        if len(own) != len(theirs):
-            return math.inf
-        for first, second in zip(own, theirs, strict=True):
-            difference = _vector(first.get(key, 0) - second.get(key, 0) for key in first | second)
-            errors.append(
-                _relative(np.linalg.norm(difference), np.linalg.norm(_vector(second.values())))
-            )
+    for (count, first), (updates, second) in zip(ours.gradients, reference.gradients, strict=True):
+        difference = _vector(first.get(key, 0) - second.get(key, 0) for key in first | second)
+        size = np.linalg.norm(_vector(second.values()))
+        errors.append(_relative(np.linalg.norm(difference), size) if count == updates else math.inf)
     return max(errors)
 
 
-def of_changes(ours: Outcome, reference: Outcome, keys: Collection[int]) -> float:
+def of_changes(ours: Outcome, reference: Outcome, keys: Collection[Hashable]) -> float:
     """Returns the error relative to how far these variables moved, less their rounding."""
     differences, moves, floors = [], [], []
     for key in keys:
-        before, after = reference.changes[key]
-        other = ours.changes.get(key, (before, before))[1]
+        before = (reference.changes.get(key) or ours.changes[key])[0]
+        other, after = (each.changes.get(key, (before, before))[1] for each in (ours, reference))
         if after.dtype.kind not in "OSU":  # A variable may hold strings.
             differences.append(_vector([other]) - _vector([after]))
             moves.append(_vector([after]) - _vector([before]))

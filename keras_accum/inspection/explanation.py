@@ -9,12 +9,14 @@ import rich.console
 import rich.table
 from rich import filesize
 
-from keras_accum import backend
 from keras_accum._support import checks
+from keras_accum.backend.protocol import Untraceable
 from keras_accum.mixin import copy_with_mixin
-from keras_accum.plan.errors import NoPlan
 from keras_accum.plan.report import Finding, PlanReport
-from keras_accum.steps.compiling import settings_of
+from keras_accum.training import feeding
+from keras_accum.training.compiling import settings_of
+from keras_accum.training.paths import Path
+from keras_accum.training.training import Training
 
 # A tensor of less than this share of the peak is not worth a line in the table.
 _SMALL = 0.01
@@ -28,7 +30,7 @@ class Explanation:
         loops: How often the step goes through its micro-batches.
         whole: What runs on all rows at once, each with `op`, `layer`, `file`, `line` and `size`.
         trusted: The same for what runs on each micro-batch without a proof that it may.
-        no_plan: Why the step takes the plain loop, if it does.
+        no_plan: Why the step has no plan, and so runs on the whole batch, if it does.
         peak: An estimate of the step's tensors at their peak on one device, in bytes. It is for
             the model's `micro_batch_size`, or else for one row at a time. It is None without a
             plan.
@@ -48,7 +50,7 @@ class Explanation:
 
     def __str__(self) -> str:
         if self._report is None:
-            return f"The step has no plan, because {self.no_plan}. It runs as one plain loop."
+            return f"The step has no plan, because {self.no_plan}. It runs on the whole batch."
         memory = self._report.memory
         whole, largest = (
             [f for f in own if f.size >= _SMALL * memory.peak]
@@ -88,20 +90,20 @@ def explain(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None
         y: The targets.
         sample_weight: As for `fit`.
     """
-    checks.can_trace("`explain`")
+    checks.require_trace("`explain`")
     checks.is_model(model)
     model = copy_with_mixin(model)
     if not model.compiled:
         raise ValueError("`explain` needs a compiled model. Call `compile` first.")
-    data = backend.batches(model, x, y, sample_weight)[0]
-    settings = settings_of(model)
-    held = None
-    if model._current_step() and not settings.split and settings.hold_batches is not False:
-        held = backend.why_held(model, settings, data)
-    try:
-        report = backend.report_on_plan(model, settings.as_split(), data)
-    except NoPlan as reason:
-        return Explanation(1, no_plan=str(reason))
+    (data,), settings = feeding.first_batches(model, (x, y, sample_weight)), settings_of(model)
+    feeding.build(model, data)
+    if settings.micro_batch_size == "auto":
+        settings = dataclasses.replace(settings, micro_batch_size=model.micro_batch_size or 1)
+    runner = Training(model, settings, is_silent=True).runner("train", model.train_step)
+    choice = runner.paths.choose(data) if model._current_training() else None
+    held = choice.reason if choice and choice.path is Path.HELD else None
+    if isinstance(report := runner.large_batch.explain(data), Untraceable):
+        return Explanation(1, no_plan=f"it cannot be traced at {report.place}", held=held)
     found, memory = (tuple(report.whole), tuple(report.trusted)), report.memory
     peaks = memory.peak, memory.unsplit_peak
     return Explanation(len(report.loops), *found, None, *peaks, report, held)

@@ -2,24 +2,31 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
 
-from keras_accum import backend
-from keras_accum._support import checks
+from keras_accum._support import batches, checks, keras_internals
+from keras_accum._support.aliases import Data, Variable
 from keras_accum._support.settings import Settings
-from keras_accum.inspection import causes, distances
-from keras_accum.mixin import AccumulationMixin, copy_with_mixin
-from keras_accum.models import comparing, model_state
-from keras_accum.models.outcomes import CannotJoin, Outcome
-from keras_accum.models.step import Step, has_own_step, wrappers
+from keras_accum.backend import backend
+from keras_accum.inspection import distances, windows
+from keras_accum.inspection.trials import Outcome, Trials, noise_layers
+from keras_accum.mixin import AccumulationMixin
+from keras_accum.plan.errors import Refused
+from keras_accum.plan.report import Reason
 from keras_accum.statistics.norm_layers import batch_norms
-from keras_accum.steps.compiling import settings_of, start_accumulating
+from keras_accum.training import feeding
+from keras_accum.training.compiling import settings_of
+from keras_accum.training.methods import has_own_step, wrappers
+from keras_accum.training.paths import Path
 
 # The micro-batches in a window whose length is not fixed.
 _PARTS = 4
+# By the coarsest type that the model computes in.
+_TOLERANCES = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 1e-4}
+_UNKNOWN = "It cannot be told whether accumulation is exact, because"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +39,7 @@ class Report:
         tolerance: The error that rounding can explain.
         causes: Why it is not exact, or cannot be told to be, each with its fix.
         state_error: The largest such error in all else that the step changes, and in its logs.
+        notes: How the comparison differs from real training.
     """
 
     gradient_error: float
@@ -39,6 +47,7 @@ class Report:
     tolerance: float
     causes: tuple[str, ...] = ()
     state_error: float = 0.0
+    notes: tuple[str, ...] = ()
 
     def _errors(self) -> dict[str, float]:
         errors = self.gradient_error, self.statistics_error, self.state_error
@@ -55,9 +64,9 @@ class Report:
             )
             lines.append(f"{name:<19}{error:>9.1e}{self.tolerance:>9.0e}  {verdict}")
         lines.append(f"Accumulation is {'exact' if self else 'not exact'} on this batch.")
-        if any(cause.startswith(causes.UNKNOWN) for cause in self.causes):
+        if any(cause.startswith(_UNKNOWN) for cause in self.causes):
             lines[-1] = "Accumulation is not exact on this batch, or it cannot be told."
-        return "\n".join([*lines, *(f"- {cause}" for cause in self.causes)])
+        return "\n".join([*lines, *(f"- {cause}" for cause in (*self.causes, *self.notes))])
 
 
 def verify(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) -> Report:
@@ -72,89 +81,131 @@ def verify(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None)
         y: The targets.
         sample_weight: As for `fit`.
     """
-    checks.can_trace("`verify`")
+    checks.require_trace("`verify`")
     checks.keras_3(type(model))
     settings = settings_of(model) if isinstance(model, AccumulationMixin) else None
     held = wrappers(model) if isinstance(model, keras.Model) and model.compiled else []
-    if not held and not (settings and settings.split):
+    if not held and not (settings and settings.size_option):
         raise ValueError(
-            "`verify` needs a model that is compiled to accumulate. Compile it with an "
-            "`AccumulatingOptimizer`, or with the mixin's `accumulation_steps` or "
-            "`micro_batch_size`."
+            "`verify` needs a model that is compiled to accumulate. Call `keras_accum.accumulate` "
+            "with `accumulation_steps` or `micro_batch_size`, or use an `AccumulatingOptimizer`."
         )
+    lengths = {optimizer.steps for optimizer in held} or {settings and settings.accumulation_steps}
     is_fixed = not (settings and (settings.split or settings.samples_per_update))
-    steps = max(optimizer.steps for optimizer in held) if is_fixed else _PARTS
-    parts = backend.batches(model, x, y, sample_weight, most=steps)
+    steps = max(filter(None, lengths)) if is_fixed else _PARTS
+    parts = feeding.first_batches(model, (x, y, sample_weight), most=steps)
     size = model.micro_batch_size if settings and settings.split else None
-    if size and not isinstance(x, list) and backend.count_rows(parts[0]) > size:
+    if size and not isinstance(x, list) and batches.count_rows(parts[0]) > size:
         parts = parts[:1]  # These are the large batches that `fit` gets.
-    backend.build_for_trials(model, parts[0])
-    with backend.for_comparing(model):
-        return _Examination(model, settings).report(parts, steps)
+    feeding.build(model, parts[0])
+    if settings and len(lengths) > 1:
+        settings = Settings(accumulation_steps=steps, hold_batches=False)
+    return _Examination(model, settings).report(parts, steps)
 
 
 class _Examination:
     """Runs the trials of one call of `verify`, and compares them."""
 
     def __init__(self, model: keras.Model, settings: Settings | None) -> None:
-        self.model, self.settings, self.trials = model, settings, backend.Trials(model, _accumulate)
-        self.tolerance = comparing.tolerance(model)
+        self._model, self._settings, self._trials = model, settings, Trials(model)
+        dtypes = {layer.compute_dtype for layer in keras_internals.all_layers(model)}
+        dtypes.add(keras.config.floatx())  # The losses' type.
+        self._tolerance = next((t for dtype, t in _TOLERANCES.items() if dtype in dtypes), 1e-8)
 
-    def report(self, parts: Sequence[Any], steps: int) -> Report:
-        settings, is_split = self.settings, bool(self.settings and self.settings.split)
+    def report(self, parts: Sequence[Data], steps: int) -> Report:
         try:
-            whole = parts[0]
-            if len(parts) > 1:
-                whole = backend.join_batches(self.model, parts, may_stay_apart=not is_split)
-        except CannotJoin as reason:
-            cause = f"{causes.UNKNOWN} the micro-batches make no large batch: {reason}."
-            return Report(math.nan, math.nan, self.tolerance, (cause,), math.nan)
-        parts = backend.cut_batch(whole, steps) if len(parts) == 1 else parts
-        if settings and is_split:
-            half = (int(backend.count_rows(whole)) + 1) // 2
-            size = min(self.model.micro_batch_size or half, half)
-            settings, parts = dataclasses.replace(settings, micro_batch_size=size), [whole]
-        elif settings:
-            sized = {"accumulation_steps": len(parts), "samples_per_update": None}
-            settings = dataclasses.replace(settings, **sized)  # type: ignore[arg-type]
-            if len({optimizer.steps for optimizer in wrappers(self.model)}) > 1:
-                settings = Settings(accumulation_steps=len(parts), hold_batches=False)
-        reference = self.trials.unsplit(whole)
-        ours = self.trials.accumulated(parts, settings)
-        if report := self.compare(ours, reference):
+            whole = parts[0] if len(parts) == 1 else windows.join(parts)
+            fed, settings = self._as_fed(whole, parts, steps)
+            ours = self._trials.run(fed, settings)
+            is_held = ours.runner and ours.runner.choice.path is Path.HELD
+            if is_held and ours.runner.large_batch.stacking.has_met_wholes:  # type: ignore[union-attr]
+                raise windows.CannotJoin("each is a whole of its own, such as a graph or a bag")
+        except windows.CannotJoin as reason:
+            return self._without_errors(f"{_UNKNOWN} the batches make no large one: {reason}.")
+        except Refused as refusal:
+            return self._without_errors(f"Training would be refused. {refusal}")
+        reference = self._trials.unsplit(whole)
+        report = dataclasses.replace(self._compare(ours, reference), notes=self._notes(parts))
+        if report:
             return report
+        causes = list(self._causes(ours))
+        if not self._compare(self._trials.unsplit(whole, seed=1), reference):
+            causes.append(
+                f"{_UNKNOWN} the step draws random numbers outside Keras's own noise layers, and "
+                "other numbers give another result. Switch that noise off while you verify."
+            )
+        if batches.differ_in_length(parts):
+            causes.append(
+                f"{_UNKNOWN} a step that reads or counts its padding gives another result on the "
+                "padded batch. Verify batches of one length."
+            )
+        return dataclasses.replace(report, causes=tuple(causes or ["No cause was found."]))
 
-        def with_mixin() -> tuple[Step, bool]:
-            streamed = Settings(accumulation_steps=len(parts), hold_batches=False)
-            mixed = self.trials.accumulated(parts, streamed)
-            assert mixed.step
-            return mixed.step, not self.compare(ours, mixed)
+    def _as_fed(
+        self, whole: Data, parts: Sequence[Data], steps: int
+    ) -> tuple[Sequence[Data], Settings | None]:
+        """Returns the batches that make one window, and the settings under which they do."""
+        settings = self._settings
+        if settings and settings.split:
+            if (half := (batches.most_rows(whole) + 1) // 2) == batches.most_rows(whole):
+                windows.cut(whole, steps)  # It says why one row is not enough.
+            size = min(self._model.micro_batch_size or half, half)
+            return [whole], dataclasses.replace(settings, micro_batch_size=size)
+        parts = windows.cut(whole, steps) if len(parts) == 1 else parts
+        sized: Any = {"accumulation_steps": len(parts), "samples_per_update": None}
+        return parts, settings and dataclasses.replace(settings, **sized)
 
-        is_noisy = not self.compare(self.trials.unsplit(whole, seed=1), reference)
-        found = [causes.NOISE] * is_noisy + causes.of(ours, with_mixin, parts[0])
-        return dataclasses.replace(report, causes=tuple(found or [causes.NONE_FOUND]))
+    def _without_errors(self, cause: str) -> Report:
+        return Report(math.nan, math.nan, self._tolerance, (cause,), math.nan)
 
-    def compare(self, ours: Outcome, reference: Outcome) -> Report:
-        model, keys = self.model, reference.changes.keys()
+    def _compare(self, ours: Outcome, reference: Outcome) -> Report:
+        model, keys = self._model, reference.changes.keys() | ours.changes.keys()
         statistics = _keys(v for k in batch_norms(model) for v in k.non_trainable_weights) & keys
         weights = _keys(model.trainable_weights) & keys
-        # Seeds move with each micro-batch, and metrics show in the logs.
-        ignored = _keys([*model_state.seeds(model), *model_state.metric_variables(model)])
-        ignored |= reference.metrics
-        others = [[key] for key in keys - statistics - weights - ignored]
+        others = [[key] for key in reference.changes.keys() - statistics - weights]
         errors = [distances.of_changes(ours, reference, group) for group in (weights, *others)]
         # Streamed, a step of the user's own logs whatever it does for each micro-batch.
-        if ours.step and (ours.step.settings.split or ours.step.is_held or not has_own_step(model)):
+        if ours.runner and (
+            ours.runner.choice.path is not Path.STREAMED or not has_own_step(model)
+        ):
             errors.append(distances.of_logs(ours, reference))
         gradient = distances.of_gradients(ours, reference)
         moved = distances.of_changes(ours, reference, statistics)
-        return Report(gradient, moved, self.tolerance, (), max(errors))
+        return Report(gradient, moved, self._tolerance, (), max(errors))
+
+    def _notes(self, parts: Sequence[Data]) -> tuple[str, ...]:
+        noisy = [
+            k for k in noise_layers(self._model) if getattr(k, "rate", getattr(k, "dropout", 1))
+        ]
+        notes = [f"Noise was switched off, as in '{layer.name}'." for layer in noisy[:1]]
+        if batches.differ_in_length(parts):
+            notes.append("The batches differ in length, so the large batch was padded.")
+        return tuple(notes)
+
+    def _causes(self, ours: Outcome) -> Iterator[str]:
+        """Yields what the user has asked for that may give another result."""
+        if ours.runner is None or self._settings is None:
+            yield (
+                "The wrapper alone averages the batches' gradients, whatever their sizes, masks "
+                "and losses, and pools no statistics. Use `keras_accum.accumulate(model)`."
+            )
+            return
+        choice = ours.runner.choice
+        if choice.path is Path.STREAMED and choice.reason:
+            yield (
+                f"The window is streamed, because {choice.reason}. That gives the weighted mean of "
+                "the batches' own gradients. `hold_batches=True` gives the large batch's."
+            )
+        if self._settings.pools and any(layer.trainable for layer in batch_norms(self._model)):
+            yield (
+                '`batch_norm="pooled"` normalises each micro-batch by its own moments. Leave it '
+                "out, or freeze the layers."
+            )
+        report = None if choice.path is Path.STREAMED else ours.runner.large_batch.accepted
+        for found in report.trusted if report else ():
+            if found.kind == Reason.VOUCHED:
+                yield f"There is a `row_wise` mark on {found}. If it mixes rows, take the mark off."
 
 
-def _keys(variables: Any) -> set[int]:
-    return {backend.variable_id(variable) for variable in variables}
-
-
-def _accumulate(model: keras.Model, settings: Settings) -> Step:
-    start_accumulating(model := copy_with_mixin(model), settings)
-    return model._current_step()
+def _keys(variables: Iterable[Variable]) -> set[Hashable]:
+    return set(map(backend.snapshot.key, variables))

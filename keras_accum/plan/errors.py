@@ -1,36 +1,22 @@
 """The ways in which planning can stop. The user sees `Refused`, and the others are handled."""
 
+from keras_accum.plan.report import Place
+
 
 class Refused(ValueError):
-    """The step cannot be split at all."""
+    """The large batch's result cannot be had. The message says why, and names the ways out."""
 
     # Or AutoGraph, in a user's `tf.function`, would raise an error of its own in its place.
     __init__ = Exception.__init__
 
 
 class ConstantRows(ValueError):
-    """The step holds its number of rows as a constant."""
+    """The step holds its number of rows as a constant, so no plan serves any number of them."""
 
-
-class MaybeConstantRows(ConstantRows):
-    """The step reshapes its rows by a number that may stand for those of a micro-batch."""
-
-
-class NoPlan(Exception):
-    """The step takes the plain loop. Its argument says why."""
-
-
-class TwoReadings(NoPlan):
-    """The step may be written for micro-batches, though it is valid on the whole batch too."""
-
-
-class PlainAtTheseRows(NoPlan):
-    """The step needs its number of rows, and for this one the plain loop serves it better."""
+    def __init__(self, place: Place) -> None:
+        super().__init__(f"The step holds its number of rows as a constant, at {place}.")
+        self.place = place
 
 
 class Unproven(Exception):
     """A rule cannot show that its op keeps rows apart, so the op runs whole."""
-
-
-class ViewsFirst(Exception):
-    """Its argument has the inputs whose rows lie on their second axis. Planning starts anew."""

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import os
+import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -36,6 +37,11 @@ class Place(NamedTuple):
         own = [place for place in outside if not place.file.startswith(libraries)]
         return (own or outside or places or [cls("?", 0, "?")])[-1]
 
+    @classmethod
+    def of_error(cls, error: BaseException, libraries: tuple[str, ...]) -> "Place":
+        frames = traceback.extract_tb(error.__traceback__)
+        return cls.innermost([(f.filename, f.lineno, f.name) for f in frames], libraries)
+
 
 class Reason(enum.StrEnum):
     """Why an op is worth telling of."""
@@ -48,14 +54,17 @@ class Reason(enum.StrEnum):
     STOCK = "stock"
     VOUCHED = "vouched"
     BY_BATCH = "by_batch"
-    UNSEEN = "trusted"
+    # It keeps the step from being streamed.
+    MIXES_ROWS = "mixes rows"
+    WRITES = "writes"
+    SHARED_NOISE = "shared noise"
     # It keeps the step from being compiled with XLA.
     SIZED_BY_DATA = "sized by data"
     WHOLE_IN_BRANCH = "whole in a branch"
     LIST = "list"
 
 
-TRUSTED = (Reason.POOLED, Reason.STOCK, Reason.VOUCHED, Reason.BY_BATCH, Reason.UNSEEN)
+TRUSTED = (Reason.POOLED, Reason.STOCK, Reason.VOUCHED, Reason.BY_BATCH)
 _WORDS = {
     Reason.WHOLE: "runs on all rows at once",
     Reason.MEET: "a later loop needs its result",
@@ -64,7 +73,9 @@ _WORDS = {
     Reason.STOCK: "a Keras layer that treats each row by itself",
     Reason.VOUCHED: "marked `row_wise`",
     Reason.BY_BATCH: "the model, which takes each batch as a whole of its own",
-    Reason.UNSEEN: "code that no graph shows",
+    Reason.MIXES_ROWS: "may depend on other rows, or on a row's position or their number",
+    Reason.WRITES: "changes state",
+    Reason.SHARED_NOISE: "draws random numbers that batches would not share as rows do",
     Reason.SIZED_BY_DATA: "gives a size that the data decides",
     Reason.WHOLE_IN_BRANCH: "runs on all rows at once within a `cond`",
     Reason.LIST: "belongs to a loop that mixes rows or draws random numbers",
@@ -99,8 +110,8 @@ class Finding:
         return _WORDS[self.kind]
 
     def __str__(self) -> str:
-        where = f" in layer '{self.layer}'" if self.layer else ""
-        return f"`{self.op}`{where} at {self.file}, line {self.line}"
+        what = f"the layer '{self.layer}'" if self.layer else "the code"
+        return f"{what} at {self.file}, line {self.line}"
 
 
 class LoopReason(NamedTuple):
@@ -162,7 +173,6 @@ class PlanReport:
         loops: One entry for each loop.
         whole: One entry for each line and layer that runs on all rows at once.
         trusted: The blocks.
-        pooled: The names of the BatchNormalization layers among them.
         obstacle: What makes a step that was meant for XLA run without it.
         memory: How much the plan saves.
     """
@@ -170,44 +180,32 @@ class PlanReport:
     loops: Sequence[LoopReason]
     whole: Sequence[Finding]
     trusted: Sequence[Finding]
-    pooled: Sequence[str]
     obstacle: Finding | None
     memory: MemoryUse
 
     def notices(self) -> Iterator[tuple[Hashable, str]]:
         """Yields each notice with a key that stays the same from plan to plan."""
-        for found in self.whole:
+        memory = self.memory
+        for found in sorted(self.whole, key=lambda found: -found.size):
             if found.size >= LARGE:
                 text = (
-                    f"{found} runs on all rows at once ({filesize.decimal(found.size)}), because "
-                    "it mixes rows or has no rule. The result is exact, but this memory grows with "
-                    "the batch. If it treats each row by itself, mark its layer or function with "
-                    "`keras_accum.row_wise`."
+                    f"Memory grows with the batch, because {found} runs on all rows at once "
+                    f"({filesize.decimal(found.size)}). If it treats each row by itself, mark its "
+                    "layer or function with `keras_accum.row_wise`."
                 )
-                yield (found.op, found.layer, found.file, found.line), text
-        memory = self.memory
+                yield (found.layer, found.file, found.line), text
         if memory.saves_too_little and all(found.size < LARGE for found in self.whole):
-            largest = "; ".join(f"{own} ({filesize.decimal(own.size)})" for own in memory.largest)
+            because = "".join(f", above all for {found}" for found in memory.largest[:1])
             text = (
-                f"Micro-batches save little memory here: about {filesize.decimal(memory.peak)} at "
-                f"the peak, against {filesize.decimal(memory.unsplit_peak)} unsplit. The result is "
-                f"exact. The largest tensors are those of {largest}, which are needed for all rows "
-                "at once. Make the rows the first axis of each input, keep less between loops, or "
-                "use `accumulation_steps`. `keras_accum.explain` shows the plan."
+                f"Micro-batches save little memory here: the peak is about "
+                f"{filesize.decimal(memory.peak)}{because}, against "
+                f"{filesize.decimal(memory.unsplit_peak)} unsplit. `keras_accum.explain` shows "
+                "what is needed for all rows at once."
             )
             yield "saves little", text
-        for found in self.trusted:
-            if found.kind == Reason.UNSEEN:
-                text = (
-                    f"{found} is code that no graph shows. It runs on each micro-batch, and is "
-                    "trusted to treat each row by itself. If it looks at other rows, the result "
-                    "differs from the large batch's, unless you put `keras_accum.whole_batch` "
-                    "around the call. If not, `keras_accum.row_wise` around it ends this notice."
-                )
-                yield (found.op, found.file, found.line), text
         if obstacle := self.obstacle:
             text = (
-                f"{obstacle} {obstacle.reason}, so the step runs without XLA. The result is exact. "
-                f"To have it compiled, {_TO_COMPILE[obstacle.kind]}."
+                f"The step runs without XLA, because {obstacle} {obstacle.reason}. To have it "
+                f"compiled, {_TO_COMPILE[obstacle.kind]}."
             )
             yield (obstacle.kind, obstacle.file, obstacle.line), text

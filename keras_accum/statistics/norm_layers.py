@@ -1,16 +1,19 @@
 """Finds a model's BatchNormalization layers, and reads their moments as they run."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
 from keras_accum._support import keras_internals
 from keras_accum._support.aliases import Hook, Tensor
+from keras_accum._support.dtypes import wide
 from keras_accum._support.hooks import intercept
+from keras_accum.statistics import moments
 
 
 class LayerCall(NamedTuple):
@@ -32,9 +35,8 @@ def is_poolable(layer: keras.layers.BatchNormalization) -> bool:
 def check_poolable(layers: Iterable[keras.layers.BatchNormalization]) -> None:
     for layer in itertools.filterfalse(is_poolable, layers):
         raise ValueError(
-            f"Layer '{layer.name}' has `renorm=True`, whose statistics cannot be pooled. It needs "
-            "a step that can be traced, and `micro_batch_size` or a held window. Or use "
-            "`renorm=False`, or freeze the layer."
+            f"Layer '{layer.name}' has `renorm=True`, whose statistics cannot be pooled over "
+            "batches. Use `renorm=False`, freeze the layer, or train with `micro_batch_size`."
         )
 
 
@@ -72,6 +74,54 @@ def watching(
         stack.enter_context(keras_internals.intercept_moments(layer, measure))
         hold_updates()
         yield
+
+
+@contextlib.contextmanager
+def capture(
+    layers: Iterable[keras.layers.BatchNormalization], export: Callable[[Tensor], Tensor | None]
+) -> Iterator[list[LayerCall]]:
+    """Lists the layers' calls in training mode. Their moving statistics stay as they are.
+
+    `export` makes a tensor usable around the block, or gives None where that cannot be done.
+    """
+    layers = [layer for layer in layers if layer.trainable]
+    check_poolable(layers)
+    calls: list[LayerCall] = []
+
+    def on_moments(layer: keras.Layer, inputs: Tensor, mask: Tensor, *found: Tensor) -> Any:
+        packed = export(moments.pack(count(layer, inputs, mask), *map(ops.stop_gradient, found)))
+        if packed is None:
+            raise ValueError(
+                f"Layer '{layer.name}' runs within a `cond`, a loop or a compiled function of the "
+                "model's own, from where its moments cannot be pooled over batches. Move it out, "
+                "freeze it, or pass `hold_batches=True`."
+            )
+        calls.append(LayerCall(layer, packed))
+        return found
+
+    def on_update(layer: keras.Layer, _: Hook, value: Tensor) -> Tensor:
+        if not any(call.layer is layer for call in calls):
+            raise ValueError(
+                f"Layer '{layer.name}' changes its moving statistics without going through "
+                "BatchNormalization's own `call`, so they cannot be pooled over batches. Call "
+                "`super().call(...)` in it, or pass `hold_batches=True`."
+            )
+        return value
+
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            hooks = (functools.partial(hook, layer) for hook in (on_moments, on_update))
+            stack.enter_context(watching(layer, *hooks))
+        yield calls
+
+
+def count(layer: keras.Layer, inputs: Tensor, mask: Tensor) -> Tensor:
+    """Returns how many entries of each channel the layer takes its moments over."""
+    axes, valid = positions(layer, inputs, mask)
+    shape = ops.shape(inputs)
+    if valid is None:
+        return functools.reduce(ops.multiply, (ops.cast(shape[axis], wide()) for axis in axes))
+    return ops.sum(ops.cast(ops.broadcast_to(valid, shape), wide()), axes)
 
 
 def statistics(layer: keras.Layer) -> list[keras.Variable]:

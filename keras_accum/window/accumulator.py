@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -45,6 +46,7 @@ class Accumulator:
         targets: The variables that it was built for.
         sized_by: The option of `compile` that sizes the window in place of `steps`, if any.
         is_for_option: Whether an option of `compile` has made the wrapper, and not the user.
+        needs_occurrences: Whether it changes the update to add up a sparse gradient's slices.
         changed_steps: The window's length, once the user has assigned one. Until then it is 0, so
             that loading a file does not undo a new argument to the constructor.
         skipped: The number of windows that were dropped, and `skip_streak` of those in a row.
@@ -68,8 +70,7 @@ class Accumulator:
         self.runtime, self.window, self.loss_scale = window.runtime, window, loss_scale
         self.sized_by: str | None = None
         self.built = self.is_for_option = False
-        # A model with the mixin is shown the gradients, to tell its user of sparse ones.
-        self.on_gradients: Callable[[Sequence[Tensor], Sequence[Variable]], None] = lambda *_: None
+        self.needs_occurrences = update.treats_occurrences_apart(inner)
 
         def create() -> None:
             self.changed_steps = counter("changed_steps")
@@ -145,6 +146,10 @@ class Accumulator:
         changed, length = self.changed_steps.value, self.window.length.value
         return ops.where(length > 0, length, ops.where(changed > 0, changed, self.configured_steps))
 
+    def next_length(self) -> int:
+        """Returns the length that a window gets if it opens now."""
+        return as_int(self.changed_steps) or self.configured_steps
+
     def pending_steps(self) -> Tensor:
         """Returns the number of micro-batches in the open window. No graph sees the held ones."""
         pending, held = self.runtime.read(self.window.pending), len(self.window.held.batches)
@@ -209,7 +214,6 @@ class Accumulator:
         self, gradients: Sequence[Tensor], variables: Sequence[Variable], factor: Any
     ) -> set[int]:
         """Adds one replica's gradients times `factor`. Returns the indices that had one."""
-        self.on_gradients(gradients, variables)
         added = set()
         for index, gradient in zip(self.indices(variables), gradients, strict=True):
             if gradient is None:
@@ -231,7 +235,7 @@ class Accumulator:
         self,
         added: Collection[int],
         is_full: Callable[[], Tensor] | None = None,
-        on_close: Callable[[], None] = lambda: None,
+        on_close: Callable[[], None] | None = None,
     ) -> None:
         """Counts a step, and updates if that fills the window. Each replica calls it."""
 
@@ -241,7 +245,8 @@ class Accumulator:
 
         def close() -> None:
             self.close(added)
-            on_close()
+            if on_close:
+                on_close()
 
         def across_replicas() -> None:
             self._ensure_averages()
@@ -249,6 +254,16 @@ class Accumulator:
             self.runtime.when((is_full or reached_steps)(), close)
 
         self.runtime.together(across_replicas)
+
+    def commit_moments_if_closed(self) -> None:
+        """After a step within which the moments were `waiting`, does what its update left out."""
+        moments, runtime = self.window.moments, self.runtime
+
+        def finish() -> None:
+            runtime.when(ops.equal(self.skip_streak, 0), lambda: runtime.each(moments.commit))
+            runtime.each(moments.clear)
+
+        runtime.together(lambda: runtime.when(ops.equal(self.window.pending, 0), finish))
 
     # Updating
 
@@ -356,7 +371,7 @@ class Accumulator:
         """Sees to it that `warn_if_stuck` is called once the streak is long, also from a graph."""
         self.warn_if_stuck(streak)
 
-    def look_now_and_then(self) -> None:
+    def poll_skipped_updates(self) -> None:
         """Looks at the skipped windows on every few calls, for compiled code that cannot warn."""
         if (
             self.guarded()
@@ -401,6 +416,18 @@ class Accumulator:
             )
         self.warn_if_stuck()
 
+    def empty_for_plan(self) -> None:
+        """Applies a window that was left open, since a plan adds up its totals in the buffers."""
+        if not self.runtime.is_tracing():
+            if int(self.pending_steps()):
+                with self.runtime.scope():
+                    self.flush()
+        elif self.built:  # A failed call that was made by hand has left its sums.
+            when = functools.partial(
+                self.runtime.when, action=self.flush, otherwise=self.window.clear
+            )
+            self.runtime.once(lambda: when(self.window.pending > 0))
+
     def _close_now(self, certain: tuple[int, ...]) -> None:
         """Runs `close` from outside any step."""
         self.close(certain)
@@ -414,6 +441,7 @@ class Accumulator:
 
         if not self.runtime.is_tracing():
             self.window.held.drop()
+            self.window.is_weighed_by_samples = False
         self.runtime.once(across_replicas)
 
 

@@ -1,35 +1,43 @@
 """What the window knows of batches that wait for it to be full."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
+
+from keras_accum._support.messages import logger
 
 
 class Held:
     """The batches that a window holds in place of their gradients. This class holds none.
 
     A model with the mixin gives the window a subclass, which knows how to run them.
+
+    Attributes:
+        is_fit_starting: Whether a `fit` has begun and has not yet read a batch.
     """
+
+    is_fit_starting = False
 
     @property
     def batches(self) -> Sequence[Any]:
         return ()
 
     def flush(self) -> bool:
-        """Runs the batches as a window. Returns whether there were any that it could run so."""
+        """Runs the batches as a window. Returns whether there were any."""
         return False
-
-    def release(self) -> None:
-        """Streams the batches, so that the window has their gradients and holds nothing."""
 
     def drop(self) -> None:
         """Forgets the batches."""
 
-    def warn_of_saving(self) -> None:
-        if self.batches:
-            warnings.warn(
-                f"The window holds {len(self.batches)} batches that have not been trained on yet. "
-                "They are your data, so they are not saved, and the file will open with an empty "
-                "window. Save after an update, or call `optimizer.flush()` first.",
-                stacklevel=2,
+    def on_load(self, count: int) -> None:
+        """Is told that state has been loaded, which was saved while so many batches waited.
+
+        Those are the user's data, so no file has them.
+        """
+        self.drop()
+        if count and not self.is_fit_starting:
+            batches = f"{count} batches" if count > 1 else "batch"
+            logger.warning(
+                "keras_accum: This was saved before its window was full, and has the model as of "
+                "the last update. To resume exactly, feed the last %s again.",
+                batches,
             )

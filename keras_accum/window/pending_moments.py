@@ -31,22 +31,17 @@ class PendingMoments:
         self.runtime = runtime
         # A model with the mixin hands its layers down.
         self.layers: Callable[[], Sequence[keras.layers.BatchNormalization]] | None = None
-        self._due: int | None = None
+        self._is_waiting = False
         self.rows: list[keras.Variable] = []
 
-    def reserve(self, calls: Sequence[LayerCall], first: int = 0) -> int:
-        """Makes the rows that `calls` need from `first` on, and returns where those end."""
-        end = first + max(collections.Counter(id(call.layer) for call in calls).values(), default=0)
+    def add(self, calls: Sequence[LayerCall]) -> None:
+        end = max(collections.Counter(id(call.layer) for call in calls).values(), default=0)
         if len(self.rows) < end:
             self.runtime.once(lambda: self._grow(end, sum(self._widths())))
-        return end
-
-    def add(self, calls: Sequence[LayerCall], first: int = 0) -> None:
-        end = self.reserve(calls, first)
         by_layer = collections.defaultdict(list)
         for call in calls:
             by_layer[id(call.layer)].append(call.moments)
-        for n, row in enumerate(self.rows[first:end]):
+        for n, row in enumerate(self.rows[:end]):
             parts = [
                 by_layer[id(layer)][n]
                 if n < len(by_layer[id(layer)])
@@ -56,17 +51,17 @@ class PendingMoments:
             row.assign(moments.merge(self.runtime.read(row), ops.concatenate(parts, axis=1)))
 
     @contextlib.contextmanager
-    def committing(self, rows: int) -> Iterator[None]:
-        """Within the block, an update takes only so many rows. The step sees to the later ones."""
-        self._due = rows
+    def waiting(self) -> Iterator[None]:
+        """Within the block, an update neither commits the moments nor clears them."""
+        self._is_waiting = True
         try:
             yield
         finally:
-            self._due = None
+            self._is_waiting = False
 
-    def commit(self, first: int = 0) -> None:
+    def commit(self) -> None:
         """Gives each layer one momentum step per call, the same on every replica."""
-        for row in self.rows[first : self._due]:
+        for row in () if self._is_waiting else self.rows:
             pooled = self._pooled(row)
             edges = itertools.pairwise(itertools.accumulate(self._widths(), initial=0))
             for layer, (start, stop) in zip(self._layers(), edges, strict=True):
@@ -78,8 +73,8 @@ class PendingMoments:
         layers = self._layers() if self.rows else ()
         return [v for layer in layers for v in (layer.moving_mean, layer.moving_variance)]
 
-    def clear(self, first: int = 0) -> None:
-        for row in self.rows[first : self._due]:
+    def clear(self) -> None:
+        for row in () if self._is_waiting else self.rows:
             row.assign(ops.zeros(row.shape, row.dtype))
 
     def forget(self) -> None:
@@ -121,7 +116,7 @@ class PendingMoments:
         if self.layers is None:
             raise ValueError(
                 "The loaded window holds BatchNormalization moments, which only a model with the "
-                "mixin can apply. Use `keras_accum.with_accumulation(model)`, or drop the window "
+                "mixin can apply. Use `keras_accum.accumulate(model)`, or drop the window "
                 "with `optimizer.reset()`."
             )
         return [layer for layer in self.layers() if layer.moving_mean is not None]

@@ -25,6 +25,11 @@ class Runtime:
         """The number of replicas that run the present step, over all workers."""
         return 1
 
+    @property
+    def replicas_in_all(self) -> int:
+        """The same, also where it is asked outside the devices' scope."""
+        return 1
+
     def is_tracing(self) -> bool:
         """Whether ops go into a graph, so that tensors have no values yet."""
         return False

@@ -66,8 +66,9 @@ class SavedState(keras_internals.Saveable):
 
     def save_own_variables(self, store: Any) -> None:
         accumulator, window = self.accumulator, self.accumulator.window
-        window.held.warn_of_saving()
         store["format_version"] = np.array(checks.FORMAT_VERSION)
+        store["held_batches"] = np.array(len(window.held.batches))
+        store["is_weighed_by_samples"] = np.array(window.is_weighed_by_samples)
         store["kind"] = self._kind()
         for variable in self._named():
             store[variable.name] = variable.numpy()
@@ -80,46 +81,43 @@ class SavedState(keras_internals.Saveable):
                 store["position"] = np.array(self.position[:2])
 
     def load_own_variables(self, store: Mapping[str, Any]) -> None:
-        accumulator = self.accumulator
-        saved = {name: np.array(store[name]) for name in store.keys()}  # noqa: SIM118
-        if saved:
-            checks.readable_format(int(saved["format_version"]))
-        arrays, self._read_inner = self._read_inner, []
-        sums = [saved[f"sum_{i}"] for i in range(sum(name.startswith("sum_") for name in saved))]
-        self._is_other_kind = not np.array_equal(saved.get("kind", self._kind()), self._kind())
-        if self.variables and (sums or len(arrays) > _UNBUILT):
+        """Parses the file, checks that it fits, and only then assigns."""
+        accumulator, saved = self.accumulator, _Saved.parse(store, self._read_inner)
+        self._read_inner = []
+        self._is_other_kind = not np.array_equal(
+            saved.named.get("kind", self._kind()), self._kind()
+        )
+        if self.variables and (saved.sums or len(saved.inner) > _UNBUILT):
             accumulator.build(self.variables())
-        scale = arrays[2:_LOSS_SCALE_PREFIX] if _is_loss_scale_state(arrays) else []
-        arrays = arrays[_LOSS_SCALE_PREFIX:] if scale else arrays
-        variables = accumulator.inner.variables
-        if len(arrays) <= _UNBUILT and not (arrays and arrays[0]):
-            # Saved before any update, so there are no slots to restore.
-            if len(arrays) == len(variables):
-                _assign(variables, arrays, "the inner optimizer")
-            arrays = []
-        if accumulator.built and not self._fits(arrays, sums):
+        if not saved.has_updated:  # So there are no slots to restore.
+            if len(saved.inner) == len(accumulator.inner.variables):
+                _assign(accumulator.inner.variables, saved.inner, "the inner optimizer")
+            saved = saved._replace(inner=[])
+        if accumulator.built and not self._fits(saved.inner, saved.sums):
             return
         with accumulator.runtime.scope():
-            accumulator.reset()
-            if saved:
-                _assign(self._named(), [saved[v.name] for v in self._named()], "the window")
-            if scale:
-                _assign(
-                    [accumulator.loss_scale.finite_streak, accumulator.loss_scale.scale],
-                    scale,
-                    "the loss scale",
-                )
-            if sums:
-                accumulator.window.moments.from_array(saved["moments"])
-            self.position = Position(*saved["position"].tolist()) if "position" in saved else None
-            self._loaded_at_once = (
-                0 if accumulator.inner.built else min(len(variables), len(arrays))
-            )
-            first = self._loaded_at_once
-            _assign(variables[:first], arrays[:first], "the inner optimizer")
-            self.waiting_inner, self.waiting_sums = arrays, sums
+            self._assign_window(saved)
+            variables = [] if accumulator.inner.built else accumulator.inner.variables
+            first = self._loaded_at_once = min(len(variables), len(saved.inner))
+            _assign(variables[:first], saved.inner[:first], "the inner optimizer")
+            self.waiting_inner, self.waiting_sums = saved.inner, saved.sums
             if accumulator.built:
                 self.deliver()
+
+    def _assign_window(self, saved: "_Saved") -> None:
+        window, scale, named = self.accumulator.window, self.accumulator.loss_scale, saved.named
+        self.accumulator.reset()
+        if named:
+            _assign(self._named(), [named[v.name] for v in self._named()], "the window")
+        if saved.loss_scale:
+            _assign([scale.finite_streak, scale.scale], saved.loss_scale, "the loss scale")
+        if saved.sums:
+            window.moments.from_array(named["moments"])
+            # Only JAX has counters of 32 bits.
+            was_on_jax = named[window.pending.name].dtype == "int32"
+            window.is_weighed_by_samples = bool(named.get("is_weighed_by_samples", was_on_jax))
+        window.held.on_load(int(named.get("held_batches", 0)))
+        self.position = Position(*named["position"].tolist()) if "position" in named else None
 
     def set_weights(self, arrays: Arrays) -> None:
         accumulator, window = self.accumulator, self.accumulator.window
@@ -194,11 +192,46 @@ class SavedState(keras_internals.Saveable):
         return [self.accumulator.window.seen, *self.accumulator.window.sums]
 
 
+class _Saved(NamedTuple):
+    """What a file has of an optimizer, which may be ours, a plain one or a `LossScaleOptimizer`.
+
+    Attributes:
+        inner: The values of the optimizer that updates.
+        loss_scale: A `LossScaleOptimizer`'s count of finite steps, and its scale.
+        named: Our own group. Any other optimizer's file has none.
+        sums: Those of an open window.
+    """
+
+    inner: Arrays
+    loss_scale: Arrays
+    named: Mapping[str, np.ndarray]
+    sums: Arrays
+
+    @classmethod
+    def parse(cls, store: Mapping[str, Any], arrays: Arrays) -> "_Saved":
+        named = {name: np.array(store[name]) for name in store.keys()}  # noqa: SIM118
+        if named:
+            checks.readable_format(int(named["format_version"]))
+        sums = [named[f"sum_{i}"] for i in range(sum(name.startswith("sum_") for name in named))]
+        if _is_loss_scale_state(arrays):
+            return cls(
+                arrays[_LOSS_SCALE_PREFIX:], arrays[_UNBUILT:_LOSS_SCALE_PREFIX], named, sums
+            )
+        return cls(arrays, [], named, sums)
+
+    @property
+    def has_updated(self) -> bool:
+        return len(self.inner) > _UNBUILT or bool(self.inner and self.inner[0])
+
+
 def _is_loss_scale_state(arrays: Arrays) -> bool:
     """Whether a `LossScaleOptimizer` saved these: only it starts so, with a learning rate of 0."""
     head = arrays[: _LOSS_SCALE_PREFIX + 1]
-    kinds = "".join(array.dtype.kind for array in head if array.shape == ())
-    return kinds == "ififi" and not head[1]
+    if len(head) <= _LOSS_SCALE_PREFIX or any(array.shape for array in head):
+        return False
+    iterations, rate, streak, scale, inner_iterations = head
+    are_counters = all(array.dtype.kind == "i" for array in (iterations, streak, inner_iterations))
+    return are_counters and rate.dtype.kind == scale.dtype.kind == "f" and not rate
 
 
 def _misfit(variables: Sequence[keras.Variable], arrays: Arrays, owner: str) -> str | None:

@@ -30,6 +30,8 @@ class Window:
         sums: One accumulator for each of the optimizer's variables.
         seen: For each variable, how many micro-batches had a gradient for it. A variable that
             had none must not be updated, as it would be with a gradient of zero.
+        is_weighed_by_samples: Whether it comes from a file of format 1 that JAX wrote, where
+            `count_samples` weighed each batch. The rest of it must then be weighed so too.
     """
 
     def __init__(self, runtime: Runtime, moments: PendingMoments) -> None:
@@ -40,6 +42,7 @@ class Window:
         self.weight = per_replica("window_weight", (), wide())
         self.sums: list[keras.Variable] = []
         self.seen: keras.Variable = None
+        self.is_weighed_by_samples = False
 
     def build(self, variables: Sequence[Variable]) -> None:
         for variable in variables:

@@ -5,13 +5,13 @@ import dataclasses
 import models
 import pytest
 import tensorflow as tf
+from keras_accum.backend.tensorflow.steps.across import scaling
 from planning import check as check_against_itself
 from reference import assert_same, assert_same_model, fitted, regression, state_of
 
 from keras_accum import with_accumulation
 from keras_accum.backend.tensorflow.classify import rule_table
 from keras_accum.backend.tensorflow.graph.totals import Reduced
-from keras_accum.backend.tensorflow.steps.across import scaling
 from keras_accum.plan import schedule
 from keras_accum.plan.check import BrokenPlan, check
 from keras_accum.plan.nodes import Branch, Kind, Loop, Node, Port

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 import traceback
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,18 +24,28 @@ from keras_accum.plan.report import LARGE, Finding, MemoryUse, Place, PlanReport
 LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (keras, jax))
 
 
-def report_on(model: keras.Model, step: Scheduled, named: Mapping[str, Named]) -> PlanReport:
+def finder(model: keras.Model) -> Callable[..., Finding]:
+    """Returns a function that leads an op back to its layer and line."""
     layers = {layer.name for layer in keras_internals.all_layers(model)[1:]}
     # An op's own frames end where its trace began.
     stack = [tuple(frame)[:3] for frame in traceback.extract_stack()]
 
     def finding(op: Op, kind: Reason = Reason.WHOLE, size: float = 0) -> Finding:
-        # JAX reuses the trace of a jitted function, so only the outermost frames are this call's.
-        place = Place.innermost([*stack, *internals.frames_of(op.sources[0])], LIBRARIES)
+        place = place_of(op, stack)
         scopes = re.findall(r"[^/()]+", "/".join(str(own.name_stack) for own in op.sources))
         layer = next((scope for scope in reversed(scopes) if scope in layers), None)
         return Finding(op.name, layer, place.file, place.line, int(size), kind)
 
+    return finding
+
+
+def place_of(op: Op, stack: Sequence[Sequence[Any]] = ()) -> Place:
+    # JAX reuses the trace of a jitted function, so only the outermost frames are this call's.
+    return Place.innermost([*stack, *internals.frames_of(op.sources[0])], LIBRARIES)
+
+
+def report_on(model: keras.Model, step: Scheduled, named: Mapping[str, Named]) -> PlanReport:
+    finding = finder(model)
     whole: dict[Hashable, Finding] = {}
     for op, size in (found for each in step.all() for found in run_whole(each)):
         new = finding(op, size=size)
@@ -62,7 +72,6 @@ def report_on(model: keras.Model, step: Scheduled, named: Mapping[str, Named]) -
         or [report.LoopReason("the whole batch at once")],
         list(whole.values()),
         list(dict.fromkeys(trusted)),
-        [found.layer or "?" for found in trusted if found.kind == Reason.POOLED],
         None,
         MemoryUse(
             peak,

@@ -1,13 +1,17 @@
 """The private names of Keras that only its JAX backend has. A contract test holds each of them."""
 
+import contextlib
+import inspect
+import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+from keras.src.backend.common import global_state
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
-from keras_accum._support.aliases import Data, Run, Tensor
+from keras_accum._support.aliases import Data, Tensor
 
 stateless_scope = get_stateless_scope
 
@@ -23,22 +27,46 @@ def is_emptied(variable: keras.Variable) -> bool:
     return variable._value is None or variable._value.is_deleted()
 
 
-def mark_as_synced(model: keras.Model) -> None:
-    """Tells `fit` that the variables hold the state, so that it drops its own copy."""
-    model._jax_state_synced = True
+def values_of(variables: Sequence[keras.Variable]) -> list[Tensor]:
+    """Returns their arrays, whatever scope is open."""
+    return [variable._value for variable in variables]
 
 
-def for_each_batch(model: keras.Model, step: Run) -> Run:
-    """Returns a function of state and iterator that calls the step `steps_per_execution` times."""
+@contextlib.contextmanager
+def without_stateless_scope() -> Iterator[None]:
+    scope = stateless_scope()
+    global_state.set_global_attribute("stateless_scope", None)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("stateless_scope", scope)
+
+
+def next_batches(model: keras.Model, iterator: Iterator[Data]) -> list[Data]:
+    """Returns the batches that Keras's own function would take from the iterator in one call."""
+    found: list[Data] = []
     eager = types.SimpleNamespace(
         run_eagerly=True, jit_compile=False, steps_per_execution=model.steps_per_execution
     )
-    return keras.Model._make_function(eager, step)
+
+    def note(state: None, data: Data) -> tuple[None, None]:
+        found.append(data)
+        return None, state
+
+    keras.Model._make_function(eager, note)(None, iterator)
+    return found
 
 
-def build(model: keras.Model, data: Data) -> None:
-    """Builds the layers, losses, metrics and optimizer as `fit` does."""
-    model._symbolic_build(data_batch=data)
+def is_fit_failing() -> bool:
+    """Whether an error is on its way out of `fit`, whose `finally` block still runs."""
+    error, fit = sys.exception(), inspect.unwrap(keras.Model.fit).__code__
+    # While the block runs, the error's traceback has got as far as `fit` and no further.
+    return bool(error and error.__traceback__ and error.__traceback__.tb_frame.f_code is fit)
+
+
+def is_of_trace(tracer: Any, state: Any) -> bool:
+    """Whether a tracer belongs to the trace that `get_opaque_trace_state` has described."""
+    return tracer._trace is state._trace_ref()
 
 
 def frames_of(source: Any) -> list[tuple[str, int, str]]:

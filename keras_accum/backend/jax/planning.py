@@ -1,8 +1,6 @@
 """Plans a function of state and data: the same function, in loops over the data's rows."""
 
-import contextlib
-import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,8 +14,6 @@ from keras_accum.backend.jax.graph.forms import Along, Cutting
 from keras_accum.backend.jax.graph.ops import Graph, Value
 from keras_accum.backend.jax.schedule import make_program
 from keras_accum.backend.jax.trace import Blocks
-from keras_accum.plan.errors import Refused
-from keras_accum.plan.report import Place
 
 # One trace finds the rows of the batch, one those of the blocks, and one makes use of them.
 _MOST_TRACES = 3
@@ -49,8 +45,8 @@ class Plan:
         cutting = Cutting.of(counts, size, devices.replicas())
         found: dict[str, Along | None] = {}
         for _ in range(_MOST_TRACES):
-            blocks, assumed = Blocks(model, cutting, not settings.exact, found), cutting
-            with blocks.active(), tracing(model):
+            blocks, assumed = Blocks(model, cutting, settings.pools, found), cutting
+            with blocks.active():
                 # A new function each time, or JAX would reuse the last trace.
                 trace = jax.make_jaxpr(lambda *args: step(*args), return_shape=True)
                 closed, self._results = trace(*arguments)
@@ -97,33 +93,3 @@ def _has_views(graph: Graph, value: Value) -> bool:
     readers = graph.readers[value]
     is_wide = len(value.shape) > 1 and 1 < value.shape[0] < value.shape[1]
     return is_wide and bool(readers) and all(op and takes_one(op) for op in readers)
-
-
-@contextlib.contextmanager
-def tracing(model: keras.Model) -> Iterator[None]:
-    """Raises `Refused` for a step that cannot be traced."""
-    try:
-        yield
-    except Exception as error:
-        cause = _error_about_values(error)
-        # A step that Keras does not compile may fail on a tracer with an error of any type.
-        is_eager = model.run_eagerly or not model.jit_compile
-        if isinstance(error, Refused) or not (
-            cause or (is_eager and "tracer" in str(error).lower())
-        ):
-            raise
-        stack = traceback.extract_tb((cause or error).__traceback__)
-        frames = [frame[:3] for frame in map(tuple, stack)]
-        place = Place.innermost(frames, findings.LIBRARIES)
-        raise Refused(
-            f"The step needs a tensor's value in Python at {place}, so it cannot be traced, and on "
-            "JAX only a traced step can be split. Use `keras.ops.cond` or `jax.pure_callback` "
-            "there, or compile a plain model with `keras_accum.AccumulatingOptimizer`."
-        ) from error
-
-
-def _error_about_values(error: BaseException | None) -> BaseException | None:
-    """JAX's own error, which may lie behind the one that Keras 3.15 raises as it rewords it."""
-    while error and not isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
-        error = error.__context__
-    return error

@@ -23,7 +23,7 @@ from keras_accum._support.dtypes import wide
 from keras_accum.backend.jax.graph.forms import Along, Cutting
 from keras_accum.backend.jax.graph.primitives import micro_batch_sum, pooled_moments
 from keras_accum.backend.jax.scopes import InnerScope
-from keras_accum.models import marks, model_state
+from keras_accum.layers import marks, model_state
 from keras_accum.plan.errors import Refused
 from keras_accum.plan.report import Reason
 from keras_accum.statistics import norm_layers
@@ -144,6 +144,36 @@ class Blocks:
         for seed, state in zip(seen[-1][1], states, strict=True):
             seed.assign(state.max(0))  # They are all the same.
         return seen[-1][0]([result.reshape(-1, *result.shape[2:]) for result in results])
+
+
+@contextlib.contextmanager
+def trusting(model: keras.Model) -> Iterator[None]:
+    """For a trace that is never run, puts a row op in the place of each `row_wise` call."""
+
+    def stand_in(mark: str, _: str, function: Hook, /, *args: Any, **kwargs: Any) -> Any:
+        results, given = function(*args, **kwargs), tensors_in((args, kwargs))[0]
+        tensors, rebuild = tensors_in(results)
+        if mark != marks.ROW_WISE:
+            return results
+
+        def from_rows(like: Tensor) -> Tensor:
+            with_rows = [t for t in given if t.shape[:1] == like.shape[:1] != ()]
+            shared = [t.sum() for t in given if t.shape[:1] != like.shape[:1]]
+            if not with_rows:
+                return like
+            terms = [*(t.sum(tuple(range(1, t.ndim))) for t in with_rows), *shared]
+            total = functools.reduce(jnp.add, terms)
+            return lax.broadcast_in_dim(total.astype(like.dtype), like.shape, [0])
+
+        return rebuild(list(map(from_rows, tensors)))
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(marks.handling_functions(stand_in))
+        for layer in keras_internals.all_layers(model):
+            if mark := marks.mark_of(layer):
+                call = functools.partial(stand_in, mark, layer.name)
+                stack.enter_context(hooks.intercept(layer, "call", call))
+        yield
 
 
 def tensors_in(structure: Any) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:

@@ -1,13 +1,11 @@
 """The window on JAX, where a compiled step takes the variables' values and returns new ones."""
 
-import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import keras
-import numpy as np
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
@@ -16,6 +14,8 @@ from keras_accum.backend.jax import internals
 from keras_accum.backend.jax.scopes import InnerScope, is_stateless
 from keras_accum.window import accumulator, loss_scale, pending_moments, runtime, sums
 
+T = TypeVar("T")
+
 
 class Runtime(runtime.Runtime):
     """JAX shows all devices as one, so there are no replicas to tell apart."""
@@ -23,8 +23,14 @@ class Runtime(runtime.Runtime):
     def is_tracing(self) -> bool:
         return is_stateless()
 
+    def create(self, make: Callable[[], T]) -> T:
+        if not is_stateless():
+            return make()
+        with internals.without_stateless_scope(), jax.core.eval_context():
+            return make()
+
     def has_values(self, variables: Sequence[Variable]) -> bool:
-        return not is_stateless()
+        return not any(map(internals.is_emptied, variables))
 
     def read(self, variable: Variable) -> Tensor:
         # The next step may reuse the variable's own buffer.
@@ -81,17 +87,10 @@ class LossScale(loss_scale.LossScale):
         return self._is_used
 
 
-class _NoMoments(pending_moments.PendingMoments):
-    """A plan pools moments within one step, so none wait between steps."""
-
-    def from_array(self, array: Any) -> None:
-        if array is not None and np.size(array):
-            warnings.warn(
-                "The loaded window holds BatchNormalization moments, which only the TensorFlow "
-                "backend can apply. Its gradients were loaded, and the moving statistics will "
-                "lack those batches. Save after an update to avoid this.",
-                stacklevel=2,
-            )
+class Window(sums.Window):
+    def open_moments(self) -> list[keras.Variable]:
+        """A step's state is `optimizer.variables`, whose number must not change as `fit` runs."""
+        return []
 
 
 class Accumulator(accumulator.Accumulator):
@@ -106,7 +105,9 @@ class Accumulator(accumulator.Accumulator):
     ) -> None:
         own = Runtime()
         scale = LossScale(own, scale_settings, inner.loss_scale_factor)
-        super().__init__(inner, steps, options, sums.Window(own, _NoMoments(own)), scale)
+        super().__init__(
+            inner, steps, options, Window(own, pending_moments.PendingMoments(own)), scale
+        )
 
     def variables(self) -> list[keras.Variable]:
         # `fit` asks for these as each epoch begins, and runs no other code of the wrapper's.
@@ -117,6 +118,11 @@ class Accumulator(accumulator.Accumulator):
 
     def has_lost_state(self) -> bool:
         return internals.is_emptied(self.window.pending)
+
+    def empty_for_plan(self) -> None:
+        """Within the user's own trace a plan leaves the buffers alone, so they may hold sums."""
+        if not is_stateless():
+            super().empty_for_plan()
 
     def stateless(self, apply: Callable[[], None], state: Sequence[Any], weights: Any) -> Any:
         if not self.built:

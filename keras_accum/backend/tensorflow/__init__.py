@@ -1,7 +1,6 @@
 """The TensorFlow backend. Each of its folders imports only those below it in this list.
 
-inspection   the runs behind `verify` and `recalibrate_statistics`
-steps        what `fit` calls in each mode
+steps        runs a step on a plan or as it is written, and proves that one is row-wise
 emit         writes a program into a graph, as loops on each replica
 schedule     makes a program of the classified nodes
 classify     turns each traced op into nodes, by its rule

@@ -1,1 +1,1 @@
-"""The wrapper on PyTorch, where each op runs at once and no trace shows a whole step."""
+"""The PyTorch backend, where each op runs at once and no trace shows a whole step."""

@@ -1,11 +1,48 @@
-"""The names that `keras_accum.backend` gives on PyTorch, beside the defaults."""
+"""The backend for PyTorch, which has the wrapper and the stream."""
 
+import contextlib
+from typing import TypeVar
+
+import keras
+import numpy as np
 import torch
 
-from keras_accum.backend.torch.window import Accumulator
+from keras_accum._support.aliases import Data, Logs, Run, Step
+from keras_accum.backend.protocol import Backend
+from keras_accum.backend.torch import window
+from keras_accum.window.accumulator import Options, accumulator_of, is_wrapper
 
-known_value = torch.Tensor.cpu
-# The window decides in Python when to update, which `torch.compile` cannot follow.
-unconverted = torch.compiler.disable
+T = TypeVar("T")
 
-__all__ = ["Accumulator", "known_value", "unconverted"]
+
+class TorchBackend(Backend):
+    def accumulator(
+        self,
+        inner: keras.Optimizer,
+        steps: int,
+        options: Options,
+        scale_settings: keras.Optimizer | None,
+    ) -> window.Accumulator:
+        return window.Accumulator(inner, steps, options, scale_settings)
+
+    def runtime(self, model: keras.Model) -> window.Runtime:
+        return window.Runtime()
+
+    def known_value(self, tensor: torch.Tensor) -> np.ndarray:
+        return tensor.detach().cpu().numpy()
+
+    def unconverted(self, function: T) -> T:
+        """The window decides in Python when to update, which `torch.compile` cannot follow."""
+        return torch.compiler.disable(function)
+
+    def as_step(self, model: keras.Model, phase: str, method: Run) -> Step:
+        """Processes weigh their batches differently, so they must exchange the window's sums."""
+
+        def step(data: Data) -> Logs:
+            shared = getattr(model, "ddp_model", None)
+            with contextlib.ExitStack() as stack:
+                if shared is not None and phase == "train" and is_wrapper(model.optimizer):
+                    stack.enter_context(accumulator_of(model.optimizer).no_sync(shared))
+                return method(data)
+
+        return step

@@ -35,6 +35,13 @@ class Runtime(runtime.Runtime):
     def total(self, value: Tensor) -> Tensor:
         return self.exchange([value.clone()])[0]
 
+    def gather(self, value: Tensor) -> Tensor:
+        if self.group is None:
+            return value
+        parts = [torch.empty_like(value) for _ in range(self.group.size())]
+        torch.distributed.all_gather(parts, value.contiguous(), self.group)
+        return torch.cat(parts)
+
     def exchange(self, gradients: list[Tensor]) -> list[Tensor]:
         if self.group is None:
             return gradients

@@ -99,6 +99,11 @@ class Op:
         """Its inputs and then its results, as a `Cut` lists their forms."""
         return self.ins + self.outs
 
+    def inner_graphs(self) -> list["Graph"]:
+        """Returns a new graph for each function among its parameters."""
+        found = jax.tree.leaves(list(self.params.values()))
+        return [Graph(each, self.sources) for each in found if hasattr(each, "consts")]
+
     def bind(self, *args: Tensor, **changes: Any) -> Sequence[Tensor]:
         """Runs the primitive, with these changes to its parameters."""
         if self.name == BARRIER:
@@ -135,8 +140,11 @@ class Graph:
     def __init__(self, closed: Any, sources: tuple[Any, ...] = ()) -> None:
         self.ops: list[Op] = []
         self.ins = [Value(variable.aval) for variable in closed.jaxpr.invars]
-        self.outs = self._inline(closed, self.ins, sources)
-        live, needed = set(self.outs), []
+        self.keep_only(self._inline(closed, self.ins, sources))
+
+    def keep_only(self, results: list[Value]) -> None:
+        """Makes these its results, and drops the ops that neither they nor an effect need."""
+        self.outs, live, needed = results, set(results), []
         for op in reversed(self.ops):
             if op.has_effects or live.intersection(op.outs):
                 live.update(op.ins)

@@ -1,1 +1,1 @@
-"""The mixin's two modes, and how they meet the state that Keras's `fit` passes around."""
+"""Runs a step on a plan or as it is written, and proves that one is row-wise."""

@@ -1,110 +1,141 @@
-"""A model's state as Keras's steps take it: the values of its variables, in groups."""
+"""Turns steps that assign variables into pure functions of their values, and back."""
 
-import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import keras
 
-from keras_accum._support.aliases import Data, Run
+from keras_accum._support.aliases import Data, Logs, Run, Step, Tensor
 from keras_accum.backend.jax import devices, internals
-from keras_accum.models.step import running
-from keras_accum.statistics import norm_layers
-from keras_accum.window.accumulator import Accumulator, accumulator_of, is_wrapper
+from keras_accum.backend.jax.scopes import InnerScope, is_stateless
 
 Groups = Sequence[Sequence[keras.Variable]]
 
 
 def variables_of(model: keras.Model, phase: str = "train") -> Groups:
+    """Returns the variables whose values Keras's step for this phase takes."""
     groups = [model.trainable_variables, model.non_trainable_variables]
     if phase == "train":
-        groups.append(model.optimizer.variables if model.optimizer else [])
+        groups.append(model.optimizer.variables if getattr(model, "optimizer", None) else [])
     return groups if phase == "predict" else [*groups, model.metrics_variables]
 
 
-def read(groups: Groups) -> tuple[list[Any], ...]:
+def flat(groups: Sequence[Sequence[Any]]) -> list[Any]:
+    return list(itertools.chain.from_iterable(groups))
+
+
+def read(groups: Groups) -> tuple[list[Tensor], ...]:
     return tuple([variable.value for variable in group] for group in groups)
 
 
-def write(groups: Groups, state: Any) -> None:
-    for variables, values in zip(groups, state, strict=True):
-        internals.put(variables, values)
-
-
-def idle_accumulators(model: keras.Model) -> list[int]:
-    """Returns where among the state's arrays an empty window has its sums.
-
-    On a mesh, each device's total differs from the others', and so cannot be part of the state.
-    """
-    if devices.mesh() or not is_wrapper(model.optimizer):
-        return []
-    window = accumulator_of(model.optimizer).window
-    if not internals.is_emptied(window.pending) and window.pending.numpy():
-        return []
-    sums = set(map(id, window.sums))
-    flat = (variable for group in variables_of(model) for variable in group)
-    return [i for i, variable in enumerate(flat) if id(variable) in sums]
-
-
-def losing_nothing(model: keras.Model, phase: str, function: Run) -> Run:
-    """Gives the variables their values back if a step fails, since Keras has emptied them."""
-
-    def guarded(state: Any, iterator: Any) -> Any:
-        try:
-            return function(state, iterator)
-        except BaseException:
-            if not any(leaf.is_deleted() for leaf in jax.tree.leaves(state)):
-                write(variables_of(model, phase), state)
-                internals.mark_as_synced(model)
-            raise
-
-    return guarded
-
-
-def compiled(model: keras.Model, step: Run, is_eager: bool = False) -> Run:
-    """Returns a function that runs a pure `train_step` on the variables, as `fit` would."""
-    groups = variables_of(model)
-    shardings = jax.tree.map(lambda value: value.sharding, read(groups)) if devices.mesh() else None
-    jitted = step if is_eager else jax.jit(step, donate_argnums=0, out_shardings=(None, shardings))
-
-    def run(data: Data) -> Any:
-        logs, state = jitted(read(groups), data)
-        write(groups, state)
-        internals.mark_as_synced(model)
+def as_step(model: keras.Model, phase: str, method: Run) -> Step:
+    def step(data: Data) -> Logs:
+        groups = variables_of(model, phase)
+        before = read(groups)
+        logs, after = method(before, data)
+        after = (before[0], after) if phase == "predict" else after
+        for variable, old, new in zip(*map(flat, (groups, before, after)), strict=True):
+            if new is not old:
+                variable.assign(new)
         return logs
-
-    return run
-
-
-def as_one_window(model: keras.Model, method: Run, accumulators: Sequence[Accumulator]) -> Run:
-    """Returns a `train_step` for a whole window, within which these wrappers update at once."""
-
-    def step(state: Any, data: Data) -> Any:
-        with running(model), contextlib.ExitStack() as stack:
-            for accumulator in accumulators:
-                stack.enter_context(accumulator.redirected(accumulator.update_now))
-            logs, new = method(state, data)
-        return logs, _without_dropped_statistics(model, state, new)
 
     return step
 
 
-def _without_dropped_statistics(model: keras.Model, old: Any, new: Any) -> Any:
-    """Puts the moving statistics back if the window was dropped for its gradient."""
-    if not (is_wrapper(model.optimizer) and accumulator_of(model.optimizer).guarded()):
-        return new
-    skipped = [*map(id, model.optimizer.variables)].index(
-        id(accumulator_of(model.optimizer).skipped)
-    )
-    was_dropped = new[2][skipped] > old[2][skipped]
-    layers = norm_layers.batch_norms(model)
-    statistics = {id(variable) for layer in layers for variable in layer.non_trainable_weights}
-    values = [
-        jnp.where(was_dropped, before, after) if id(variable) in statistics else after
-        for variable, before, after in zip(
-            model.non_trainable_variables, old[1], new[1], strict=True
-        )
-    ]
-    return (new[0], values, *new[2:])
+def by_hand(model: keras.Model, phase: str, step: Step) -> Run:
+    def method(state: Any, data: Data) -> Any:
+        groups = variables_of(model, phase)
+        with InnerScope(zip(flat(groups), flat(state), strict=True)):
+            logs = step(jax.tree.map(devices.as_array, data))
+            after = read(groups)
+        return logs, after[1] if phase == "predict" else after
+
+    return method if model.run_eagerly else jax.jit(method)
+
+
+def pure(variables: Sequence[keras.Variable], step: Step) -> Run:
+    """Returns a function of the variables' values and a batch. It returns logs and new values."""
+
+    def function(values: Sequence[Tensor], data: Data) -> tuple[Logs, list[Tensor]]:
+        with InnerScope(zip(variables, values, strict=True)) as scope:
+            logs = step(data)
+        return logs, list(map(scope.get_current_value, variables))
+
+    return function
+
+
+def jitted(variables: Sequence[keras.Variable], function: Run) -> Run:
+    """Compiles a `pure` function, which then reuses the memory of the values that it is given."""
+    shardings = [v.sharding for v in internals.values_of(variables)] if devices.mesh() else None
+    return jax.jit(function, donate_argnums=0, out_shardings=(None, shardings))
+
+
+def run_on(variables: Sequence[keras.Variable], function: Run, data: Data) -> Logs:
+    """Calls a `pure` function with the variables' values, and gives them the new ones."""
+    if not is_stateless():
+        logs, values = function(internals.values_of(variables), data)
+        internals.put(variables, values)
+        return logs
+    logs, values = function([variable.value for variable in variables], data)
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+    return logs
+
+
+class Compiled:
+    """Runs a step on the model's variables. If it fails while it is traced, it changes nothing."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        phase: str,
+        step: Step,
+        more_state: Callable[[], Sequence[keras.Variable]] = list,
+        is_eager: bool = False,
+    ) -> None:
+        self._of_model, self._step = flat(variables_of(model, phase)), step
+        self._more_state, self._is_eager = more_state, is_eager
+        self._start_anew()
+
+    def _start_anew(self) -> None:
+        self._more = list(self._more_state())
+        self._variables = [*self._of_model, *self._more]
+        self._function = pure(self._variables, self._checked_step)
+        if not self._is_eager:
+            self._function = jitted(self._variables, self._function)
+
+    def _checked_step(self, data: Data) -> Logs:
+        logs = self._step(data)
+        if len(self._more_state()) != len(self._more):
+            raise _HasMoreState
+        return logs
+
+    def __call__(self, data: Data) -> Logs:
+        try:
+            return run_on(self._variables, self._function, data)
+        except _HasMoreState:
+            self._start_anew()
+        return self(data)
+
+
+class _HasMoreState(Exception):
+    """Ends a trace that has made a variable, which must be among the function's arguments."""
+
+
+def for_keras(model: keras.Model, phase: str, function: Run) -> Run:
+    """Keeps the values in the variables, where Python can see them between the steps.
+
+    Keras takes them out whenever it starts to pass a state, so they are put back at once.
+    """
+
+    def on_variables(state: Any, iterator: Iterator[Data]) -> Any:
+        if any(state):
+            internals.put(flat(variables_of(model, phase)), flat(state))
+        if phase != "predict":
+            return function(iterator), ((),) * len(state)
+        outputs = list(map(function, internals.next_batches(model, iterator)))
+        return jax.tree.map(lambda *parts: jax.numpy.concatenate(parts), *outputs), ((), ())
+
+    return on_variables

@@ -29,8 +29,8 @@ _NO_ATTEMPT = "it has no rule, or its rule did not try to cut it"
 
 _UNSTACKABLE = (
     "The batches of this window differ in a length other than their rows, but the step needs them "
-    "stacked, for a `{}` at {}. Reduce that axis first, pad all batches to one length, or compile "
-    "with `hold_batches=False`."
+    "stacked, at {}. Reduce that axis first, pad all batches to one length, or pass "
+    "`hold_batches=False`, which averages the batches' own gradients."
 )
 
 
@@ -62,8 +62,6 @@ class Target:
         refused: What the plan may not assume.
         seed_offset: What is added to the seeds of `tf.random`. Each plan counts its draws from
             zero, so two plans of one step must differ in this.
-        micro_batch_size: A number that, at the front of a shape, may stand for the rows of a
-            micro-batch.
         rows: A guess at the rows of a batch. It decides whether pairs are worth cutting.
         other_rows: The same for each further group of inputs.
         has_fixed_rows: Whether the plan is for exactly those numbers, and no others.
@@ -76,7 +74,6 @@ class Target:
     has_workers: bool = False
     refused: Container[Assumption] = ()
     seed_offset: int = 0
-    micro_batch_size: int | None = None
     rows: int = 1
     other_rows: Sequence[int] = ()
     has_fixed_rows: bool = False
@@ -176,7 +173,7 @@ class Builder:
 
     def meet(self, total: Total, *inputs: Port) -> Port:
         if self.target.is_held and self.origin is not None and None in total.shape:
-            total.complaint = _UNSTACKABLE.format(self.origin.type, places.place_of(self.origin))
+            total.complaint = _UNSTACKABLE.format(places.place_of(self.origin))
         return self.add(Kind.MEET, total, inputs, is_verbatim=False)
 
     def compute(self, action: Action, *inputs: Port, **fields: Any) -> Port:

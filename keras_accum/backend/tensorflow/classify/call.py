@@ -39,14 +39,12 @@ class Scope:
         selectors: The conditions of the `cond`s and `switch_case`s around it.
         must_compile: Whether a function around it must be compiled with XLA.
         is_in_block: Whether it was traced within a block that has rows.
-        must_see_all: Whether it was traced within a call that is marked `whole_batch`.
         is_repeated: Whether it lies in a `while` that is written out round by round.
     """
 
     selectors: tuple[Value, ...] = ()
     must_compile: bool = False
     is_in_block: bool = False
-    must_see_all: bool = False
     is_repeated: bool = False
 
 

@@ -25,7 +25,6 @@ from keras_accum.backend.tensorflow.trace.signature import Signature
 from keras_accum.plan.assumptions import Assumption
 from keras_accum.plan.errors import ConstantRows, Refused, Unproven
 from keras_accum.plan.nodes import Node, Port
-from keras_accum.plan.sizes import RowGroup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +35,13 @@ class Classified:
         function: The traced step.
         nodes: All nodes that the rules have made, in an order in which they could run.
         roots: Those that must run, though no result needs them.
-        results: One port for each tensor that the step returns.
+        returned: The value of each tensor that the step returns, and `results` its port.
         captures: The variables and tensors from outside the step that it uses.
         variables: The variables among them, by the value of their handle.
         written: The handles of the variables that the step changes.
         calls: The traced ops, each with the values of its inputs and its results.
         notes: What there is to tell the user.
         assumptions: What each run has to check.
-        batch: The symbol for the batch's rows.
         most_rows: From this many rows on, another plan would save more memory.
     """
 
@@ -52,6 +50,7 @@ class Classified:
     target: Target
     nodes: Sequence[Node]
     roots: Sequence[Node]
+    returned: Sequence[Value]
     results: Sequence[Port]
     captures: Sequence[Any]
     variables: Mapping[Value, tf.Variable]
@@ -59,7 +58,6 @@ class Classified:
     calls: Sequence[TracedOp]
     notes: Sequence[Note]
     assumptions: Sequence[Assumption]
-    batch: RowGroup
     most_rows: float
 
 
@@ -68,7 +66,8 @@ def classify(function: Any, signature: Signature, target: Target) -> Classified:
     classifier = _Classifier(target)
     builder, views, state = classifier.builder, classifier.views, classifier.state
     arguments = [*inputs.values(views, signature), *map(state.capture, function.captured_inputs)]
-    results = list(map(views.whole, classifier.visit(function.graph, arguments, Scope())))
+    returned = classifier.visit(function.graph, arguments, Scope())
+    results = list(map(views.whole, returned))
     views.counting.close()
     return Classified(
         function,
@@ -76,6 +75,7 @@ def classify(function: Any, signature: Signature, target: Target) -> Classified:
         target,
         builder.nodes,
         builder.roots,
+        returned,
         results,
         state.captures,
         state.variables,
@@ -83,7 +83,6 @@ def classify(function: Any, signature: Signature, target: Target) -> Classified:
         classifier.calls,
         builder.notes,
         builder.assumptions,
-        views.counting.batch,
         builder.most_rows,
     )
 

@@ -13,19 +13,19 @@ from keras_accum.backend.tensorflow.classify.rules import (
     matrices,
     neural,
     products,
+    python_functions,
     ragged,
     random,
     reductions,
     shapes,
     slices,
     sparse,
-    unseen,
 )
 from keras_accum.backend.tensorflow.runtime import tf_internals
 
 _FAMILIES = (
     *(entrywise, shapes, slices, reductions, products, neural, indexing, ragged, sparse),
-    *(random, lists, branches, loops, effects, unseen),
+    *(random, lists, branches, loops, effects, python_functions),
 )
 RULES: dict[str, Rule] = {kind: rule for f in _FAMILIES for kind, rule in f.RULES.items()}
 RULES |= matrices.ahead_of(RULES)
@@ -36,5 +36,4 @@ def find(op: tf.Operation) -> Rule:
         return RULES[op.type]
     if tf_internals.is_function(op):
         return branches.inline
-    is_tensorflows = hasattr(tf.raw_ops, op.type) or op.type.startswith(("Xla", "_"))
-    return Call.uncut if is_tensorflows else unseen.trusted
+    return Call.uncut

@@ -291,7 +291,7 @@ class Views:
         if isinstance(length, int) and not self.counting.are_equal(length, rows):
             self.reject_constant(rows)
 
-    def reject_constant(self, rows: Dim, error: type[Exception] = errors.ConstantRows) -> None:
+    def reject_constant(self, rows: Dim) -> None:
         """Stops the rule, because the number of these rows has turned out to be a constant."""
         # A branch may be meant for just that number.
         is_known = self.builder.forks or self.builder.target.has_fixed_rows
@@ -299,9 +299,7 @@ class Views:
             raise Unproven
         op = self.builder.origin
         assert op is not None
-        raise error(
-            f"it holds its number of rows as a constant, in a `{op.type}` at {places.place_of(op)}"
-        )
+        raise errors.ConstantRows(places.place_of(op))
 
     def _cropped(self, value: Value, axis: int | None = None) -> Port:
         """Crops a whole tensor, which is padded to the longest share, to this replica's lengths."""

@@ -48,11 +48,11 @@ def is_marker(op: tf.Operation) -> bool:
 
 
 def openings(graph: tf.Graph) -> dict[tf.Operation, tf.Operation]:
-    """Returns the opening marker of each op that was traced within a block or `whole_batch`."""
+    """Returns the opening marker of each op that was traced within a block."""
     found, opening = {}, None
     for op in graph.get_operations():
         marker = marker_of(op) if op.type == "IdentityN" else None
-        if marker and marker.kind in (*BLOCKS, Reason.WHOLE, "end"):
+        if marker and marker.kind in (*BLOCKS, "end"):
             opening = None if marker.kind == "end" else op
         elif opening is not None:
             found[op] = opening

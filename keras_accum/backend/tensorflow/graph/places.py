@@ -5,7 +5,6 @@ import inspect
 import itertools
 import os
 import re
-import traceback
 import types
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -30,7 +29,7 @@ def place_of(op: tf.Operation) -> Place:
 
 
 def place_of_error(error: BaseException) -> Place:
-    return _innermost(traceback.extract_tb(error.__traceback__))
+    return error.place if isinstance(error, ConstantRows) else Place.of_error(error, _LIBRARIES)
 
 
 def is_gradient(op: tf.Operation) -> bool:
@@ -106,15 +105,3 @@ def is_within(op: tf.Operation, function: str) -> bool:
     """Whether the op was made within a function of that name in Keras or TensorFlow."""
     frames = op.traceback or ()
     return any(f.name == function and f.filename.startswith(_LIBRARIES) for f in frames)
-
-
-def why_untraceable(error: BaseException) -> str:
-    if isinstance(error, ConstantRows):
-        return str(error)
-    # Keras puts a line of its own in front, and sets the cause in bold.
-    lines = [line.strip() for line in re.sub(r"\x1b\[\d*m", "", str(error)).splitlines()]
-    cause = next((line for line in lines if line and not line.startswith("Exception enc")), "")
-    return (
-        "it cannot be traced with an unknown number of rows "
-        f"({type(error).__name__} at {place_of_error(error)}: {cause[:200]})"
-    )

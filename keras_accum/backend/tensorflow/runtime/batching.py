@@ -1,21 +1,24 @@
-"""Counts, slices and packs the rows of nested, ragged, sparse and masked tensors."""
+"""Counts, slices and joins the rows of nested, ragged and sparse tensors."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_accum._support import keras_internals
-
 TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 
 
 def as_tensors(data: Any) -> Any:
-    """Converts NumPy's and SciPy's arrays, which a step gets when it is called by hand."""
+    """Converts NumPy's and SciPy's arrays, which a step gets when it is called by hand.
+
+    Keras's data adapters carry each None through tf.data as an empty Optional.
+    """
 
     def one(value: Any) -> Any:
+        if isinstance(value, tf.experimental.Optional):
+            return None
         if hasattr(value, "tocoo"):
             own = value.tocoo()
             return tf.SparseTensor(
@@ -58,9 +61,8 @@ def count_rows(data: Any) -> int | tf.Tensor:
     return rows
 
 
-def slice_rows(data: Any, start: Any, stop: Any, size: int | None = None) -> Any:
-    """Returns rows `start` to `stop`, which must exist. `size` is their number, if it is fixed."""
-
+def slice_rows(data: Any, start: Any, stop: Any) -> Any:
+    """Returns rows `start` to `stop`, which must exist."""
     is_single = set(lengths(data)) == {1}
 
     def cut(value: Any) -> Any:
@@ -70,11 +72,9 @@ def slice_rows(data: Any, start: Any, stop: Any, size: int | None = None) -> Any
             begin = tf.one_hot(0, value.shape.rank, tf.cast(start, "int64"), dtype="int64")
             extent = tf.concat([[tf.cast(stop - start, "int64")], value.dense_shape[1:]], 0)
             part = tf.sparse.slice(value, begin, extent)
-            part.set_shape([size, *value.shape[1:]])
+            part.set_shape([None, *value.shape[1:]])
             return part
-        if isinstance(value, tf.RaggedTensor):
-            return value[start:stop]
-        return tf.ensure_shape(value[start:stop], [size, *value.shape[1:]])
+        return value[start:stop]
 
     return tf.nest.map_structure(cut, data)
 
@@ -83,56 +83,10 @@ def _has_rows(value: Any) -> bool:
     return isinstance(value, TENSORS) and value.shape.rank != 0
 
 
-class _Masked(NamedTuple):
-    value: Any
-    mask: Any
-
-
-class _Ragged(NamedTuple):
-    values: Any
-    row_lengths: Any
-
-
-def pack(structure: Any) -> Any:
-    """Makes masks and ragged parts plain leaves, each of which concatenates along axis 0."""
-
-    def pack_one(value: Any) -> Any:
-        mask = keras_internals.get_mask(value) if isinstance(value, TENSORS) else None
-        if isinstance(value, tf.RaggedTensor):
-            value = _Ragged(value.flat_values, value.nested_row_lengths())
-        return value if mask is None else _Masked(value, mask)
-
-    return tf.nest.map_structure(pack_one, structure)
-
-
-def unpack(structure: Any) -> Any:
-    def unpack_one(value: Any) -> Any:
-        if isinstance(value, _Masked):
-            tensor = tf.identity(unpack_one(value.value))
-            keras_internals.set_mask(tensor, value.mask)
-            return tensor
-        if isinstance(value, _Ragged):
-            return tf.RaggedTensor.from_nested_row_lengths(*value, validate=False)
-        if isinstance(value, dict):
-            return type(value)({key: unpack_one(item) for key, item in value.items()})
-        if isinstance(value, list | tuple):
-            items = map(unpack_one, value)
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        return value
-
-    return unpack_one(structure)
-
-
-def map_tensors(function: Callable[..., Any], structure: Any) -> Any:
-    return tf.nest.map_structure(
-        lambda v: function(v) if isinstance(v, tf.Tensor) else v, structure
-    )
-
-
-def floats(structure: Any) -> list[tf.Tensor]:
-    """Returns the leaves that a gradient can reach."""
-    leaves = tf.nest.flatten(structure)
-    return [leaf for leaf in leaves if isinstance(leaf, tf.Tensor) and leaf.dtype.is_floating]
+def concatenate(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], tf.SparseTensor):
+        return tf.sparse.concat(0, list(parts), expand_nonconcat_dims=True)
+    return tf.concat(list(parts), 0)
 
 
 def may_have_shape(tensor: Any, shape: Sequence[int]) -> bool:

@@ -92,9 +92,13 @@ def has_workers(strategy: Strategy) -> bool:
     return tf_internals.replicas_of(strategy) > len(strategy.extended.worker_devices)
 
 
+def is_on_replica() -> bool:
+    return active() and not tf.distribute.in_cross_replica_context()
+
+
 def once(function: Callable[..., Any], *args: Any) -> Any:
     """Waits for all replicas and calls `function` once, on per-replica arguments."""
-    if not active() or tf.distribute.in_cross_replica_context():
+    if not is_on_replica():
         return function(*args)
     context = tf.distribute.get_replica_context()
     return context.merge_call(lambda _, *values: function(*values), args=args)
@@ -121,13 +125,6 @@ def as_one_replica() -> contextlib.AbstractContextManager[Any]:
     if replicas() == 1:
         return contextlib.nullcontext()
     return intercept(current(), "num_replicas_in_sync", lambda _: 1)
-
-
-def at_each_meeting(hook: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
-    """Calls `hook(meet, *args)` wherever this replica waits and lets the others run."""
-    if replicas() == 1 or tf.distribute.in_cross_replica_context():
-        return contextlib.nullcontext()
-    return intercept(tf.distribute.get_replica_context(), "merge_call", hook)
 
 
 def already_summed() -> contextlib.AbstractContextManager[Any]:

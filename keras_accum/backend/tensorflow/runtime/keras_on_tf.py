@@ -1,7 +1,6 @@
 """The private names of Keras that exist only on its TensorFlow backend."""
 
 import contextlib
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -39,17 +38,6 @@ def slot(optimizer: keras.Optimizer, name: str, variable: Any) -> tf.Variable:
     """Returns a variable's slot in a stock optimizer, such as its "momentums"."""
     slots = getattr(optimizer, name if hasattr(optimizer, name) else f"_{name}")
     return tf_variable(slots[optimizer._get_variable_index(variable)])
-
-
-@functools.cache
-def activity_losses_are_sums() -> bool:
-    """Whether an activity regulariser sums over rows, as in older versions of Keras."""
-    with tf.init_scope():
-        layer = keras.layers.Identity(
-            activity_regularizer=keras.regularizers.L1(1.0), dtype="float32", name="probe"
-        )
-        layer(tf.ones((2, 1)))
-        return float(layer.losses[0]) == 2.0
 
 
 class ModelBase:

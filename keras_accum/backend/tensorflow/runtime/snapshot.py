@@ -1,61 +1,41 @@
-"""The one way to put variables back as they were."""
+"""Snapshots of variables that may have a copy on each replica."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable
 
-import keras
+import numpy as np
 import tensorflow as tf
 
-from keras_accum._support import keras_internals
 from keras_accum._support.aliases import Variable
 from keras_accum.backend.tensorflow.runtime import distribute, keras_on_tf
-from keras_accum.models import model_state
+from keras_accum.layers import snapshot
+
+# Some copies of a variable, and the value that they all had.
+_Saved = list[tuple[list[tf.Variable], tf.Tensor]]
 
 
-class Snapshot:
-    """The values that some variables have now, kept in host memory.
+class Snapshot(snapshot.Snapshot):
+    """It covers every replica's copy, so take it and restore it across replicas."""
 
-    It covers every replica's copy of them, so take it and restore it across replicas.
+    @staticmethod
+    def key(variable: Variable) -> Hashable:
+        return id(keras_on_tf.first_copy(variable).handle)
 
-    Args:
-        variables: Keras's or TensorFlow's.
-        model: If it is given, the snapshot also covers its metrics and random generators. Those
-            that it makes later are then restored to their first values.
-    """
+    def _save(self, variable: Variable) -> _Saved:
+        copies, saved = distribute.all_copies(keras_on_tf.tf_variable(variable)), []
+        # Mirrored copies are equal, so one value serves all.
+        is_mirrored = len(copies) > 1 and distribute.sharing(copies[0]) == "mirrored"
+        for group in [copies] if is_mirrored else ([copy] for copy in copies):
+            with tf.device(group[0].device):
+                value = group[0].read_value()
+            with tf.device(distribute.host_of(group[0].device)):
+                saved.append((group, tf.identity(value)))
+        return saved
 
-    def __init__(self, variables: Iterable[Variable], model: keras.Model | None = None) -> None:
-        of_model = [] if model is None else [*model.metrics_variables, *model_state.seeds(model)]
-        known = {id(variable): variable for variable in [*variables, *of_model]}
-        self._model, self._known = model, known.keys()
-        self._saved = []
-        for variable in map(keras_on_tf.tf_variable, known.values()):
-            copies = distribute.all_copies(variable)
-            # Mirrored copies are equal, so one value serves all.
-            is_mirrored = len(copies) > 1 and distribute.sharing(copies[0]) == "mirrored"
-            for group in [copies] if is_mirrored else ([copy] for copy in copies):
-                with tf.device(group[0].device):
-                    value = group[0].read_value()
-                with tf.device(distribute.host_of(group[0].device)):
-                    self._saved.append((group, tf.identity(value)))
+    def _as_array(self, key: Hashable) -> np.ndarray:
+        return self._saved[key][0][1].numpy()
 
-    def restore(self) -> None:
-        for copies, value in self._saved:
+    def _put_back(self, variable: Variable, saved: _Saved) -> None:
+        for copies, value in saved:
             for copy in copies:
                 with tf.device(copy.device):
                     tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)
-        if self._model is None:
-            return
-        for metric in self._model.metrics:
-            if not any(id(variable) in self._known for variable in metric.variables):
-                metric.reset_state()
-        for seed in keras_internals.seed_states(self._model):
-            if id(seed) not in self._known:
-                seed.assign(seed.numpy() * [1, 0])  # A new generator has made no draws.
-
-    @contextlib.contextmanager
-    def restored_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.restore()
-            raise

@@ -16,17 +16,12 @@ def scope(owner: keras.Model | keras.Optimizer) -> Context:
     return distribute.scope(owner.distribute_strategy)
 
 
-def check_optimizer(optimizer: keras.Optimizer) -> None:
-    """Refuses an optimizer whose strategy is not supported, or is not the present one."""
+def check_optimizer(optimizer: keras.Optimizer, variables: Sequence[Variable] = ()) -> None:
+    """Refuses a strategy that is not supported, or is not that of the variables or the scope."""
     strategy = keras_on_tf.strategy_of_optimizer(optimizer)
     _check_supported(strategy)
-    if distribute.active():
+    if distribute.active() and not variables:
         _check_same(distribute.current(), strategy)
-
-
-def check_variables(optimizer: keras.Optimizer, variables: Sequence[Variable]) -> None:
-    """Refuses variables that were made under another strategy than their optimizer."""
-    strategy = keras_on_tf.strategy_of_optimizer(optimizer)
     if distribute.is_hidden() and distribute.is_default(strategy):
         return
     for made_under in map(keras_on_tf.strategy_of_variable, variables):

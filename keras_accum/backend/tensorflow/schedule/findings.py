@@ -27,7 +27,7 @@ def finding(
 ) -> Finding:
     layers = {k.name: k for k in keras_internals.all_layers(model) if k is not model}
     place, layer, name = places.place_of(op), places.layer_of(op, layers), op.type
-    if kind in TRUSTED and kind != Reason.UNSEEN:  # The op is only the marker of a block.
+    if kind in TRUSTED:  # The op is only the marker of a block.
         name = "row_wise" if kind == Reason.VOUCHED or not layer else type(layers[layer]).__name__
     return Finding(name, layer, place.file, place.line, int(size), kind)
 
@@ -39,7 +39,6 @@ def report(model: keras.Model, program: Program, rows: int | None, size: int | N
     """
     notes = [note for note in program.notes if note.op is not None]
     trusted = (finding(model, note.op, note.kind) for note in notes if note.kind in TRUSTED)
-    names = {layer.name for layer in keras_internals.all_layers(model)}
     obstacle = program.obstacle if program.obstacle and program.obstacle.op is not None else None
     return PlanReport(
         why_loops(
@@ -47,7 +46,6 @@ def report(model: keras.Model, program: Program, rows: int | None, size: int | N
         ),
         whole(model, program, rows or 1),
         list(dict.fromkeys(trusted)),
-        [places.layer_of(note.op, names) or "?" for note in notes if note.kind == Reason.POOLED],
         finding(model, obstacle.op, obstacle.kind) if obstacle else None,
         _memory(model, program, rows or 1, size or 1),
     )

@@ -1,1 +1,1 @@
-"""What `fit`, `evaluate` and `predict` call on TensorFlow, in each mode."""
+"""Runs a step on a plan or as it is written, and proves that one is row-wise."""

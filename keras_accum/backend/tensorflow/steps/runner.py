@@ -1,53 +1,98 @@
-"""Takes batches from an iterator, and runs a step on each replica."""
+"""Runs a step as it is written, on each replica."""
 
+import concurrent.futures
+import functools
 import itertools
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 
-from keras_accum._support.aliases import Run
-from keras_accum.backend.tensorflow.runtime import collectives, distribute, feeding, tf_internals
+from keras_accum._support.aliases import Data, Logs, Run, Step
+from keras_accum.backend.tensorflow.runtime import batching, collectives, distribute, tf_internals
+from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
+from keras_accum.backend.tensorflow.steps.shares import Reader
+from keras_accum.backend.tensorflow.trace import tracing
+from keras_accum.backend.tensorflow.window import write_order
 
+T = TypeVar("T")
 # A decorator that keeps AutoGraph from rewriting a function of ours within the user's own.
 unconverted = tf.autograph.experimental.do_not_convert
 
 
-def on_batch(
-    model: keras.Model,
-    step: Run,
-    *,
-    is_eager: bool,
-    jit_compile: bool = False,
-    joins: bool = False,
-    needs_shapes: bool = False,
-    then: Callable[[Any], None] = lambda _: None,
-) -> Run:
-    """Runs `step` on each replica. Returns logs that are the same for all, or `joins` outputs.
+class OnReplicas:
+    """Returns logs that are the same for all replicas, or their outputs joined.
 
-    A step that `needs_shapes` is traced for each of them.
+    If it fails, it has changed nothing. A step that `needs_shapes` is traced for each of them.
     """
-    strategy = model.distribute_strategy
 
-    @unconverted
-    def run(data: Any) -> Any:
-        logs = strategy.run(step, args=(feeding.without_optionals(data),))
-        if strategy.num_replicas_in_sync > 1:
-            with distribute.scope(strategy):
-                logs = joined(distribute.local(logs)) if joins else _shared(model, logs)
-        then(logs)
+    def __init__(
+        self, model: keras.Model, phase: str, step: Step, needs_shapes: bool, is_eager: bool
+    ) -> None:
+        self._model, self._phase, self._step = model, phase, step
+        self._strategy, self._is_eager = model.distribute_strategy, is_eager or model.run_eagerly
+        self._reader = Reader(self._strategy)
+        options = {"reduce_retracing": not needs_shapes, "jit_compile": tracing.uses_xla(model)}
+        self._traced = tf.function(unconverted(lambda data: self._run(data)), **options)
+
+    def __call__(self, data: Data) -> Logs:
+        if self._strategy.num_replicas_in_sync > 1 and not distribute.is_shared_out(data):
+            pieces = self._reader.shares(data)  # `train_on_batch` does not share its batch out.
+            data = self._strategy.experimental_distribute_values_from_function(
+                lambda context: pieces[context.replica_id_in_sync_group % len(pieces)]
+            )
+        data = batching.as_tensors(data)
+        if not self._is_eager:
+            return self._traced(data)
+        with distribute.scope(self._strategy):
+            snapshot = Snapshot(self._model.non_trainable_variables, self._model)
+            with snapshot.restored_on_error():
+                return self._run(data)
+
+    def _run(self, data: Data) -> Logs:
+        logs = self._strategy.run(lambda own: self._step(batching.as_tensors(own)), args=(data,))
+        if self._strategy.num_replicas_in_sync > 1:
+            with distribute.scope(self._strategy):
+                is_output = self._phase == "predict"
+                logs = joined(distribute.local(logs)) if is_output else _shared(self._model, logs)
+        if self._phase == "train":
+            write_order.hold_writes(logs)
         return logs
 
-    return (
-        run
-        if is_eager
-        else tf.function(run, reduce_retracing=not needs_shapes, jit_compile=jit_compile)
-    )
+    @functools.cached_property
+    def on_more(self) -> Run:
+        """Runs up to so many batches from an iterator in one graph, and returns the last logs."""
+
+        @tf.function(reduce_retracing=True, autograph=False)
+        def run(iterator: tf.data.Iterator, count: int, logs: Logs) -> Logs:
+            def body(done: tf.Tensor, logs: Logs) -> Any:
+                batch = iterator.get_next_as_optional()
+                return tf.cond(
+                    batch.has_value(),
+                    lambda: (done + 1, self(batch.get_value())),
+                    lambda: (count, logs),
+                )
+
+            return tf.while_loop(lambda i, _: i < count, body, (0, logs), parallel_iterations=1)[1]
+
+        return run
 
 
-def _shared(model: keras.Model, logs: Any) -> Any:
+def in_one_call(
+    step: OnReplicas, iterator: Iterator[Data], count: int, logs: Logs, any_shapes: bool
+) -> Logs | None:
+    # A distributed iterator with uneven batches cannot be read inside a graph's loop.
+    if not isinstance(iterator, tf.data.Iterator):
+        return None
+    shapes = [
+        spec.shape for spec in tf.nest.flatten(iterator.element_spec) if hasattr(spec, "shape")
+    ]
+    are_alike = all(shape.rank == 0 or shape[1:].is_fully_defined() for shape in shapes)
+    return step.on_more(iterator, count, logs) if any_shapes or are_alike else None
+
+
+def _shared(model: keras.Model, logs: Logs) -> Logs:
     results = model.get_metrics_result()
     if isinstance(logs, dict) and logs.keys() == results.keys():
         return results
@@ -56,64 +101,34 @@ def _shared(model: keras.Model, logs: Any) -> Any:
 
 def joined(outputs: Sequence[Any]) -> Any:
     """Joins several batches' outputs as if they were those of one."""
-
-    def concat(*parts: Any) -> Any:
-        is_sparse = isinstance(parts[0], tf.SparseTensor)
-        return tf.sparse.concat(0, parts) if is_sparse else tf.concat(parts, 0)
-
-    return outputs[0] if len(outputs) == 1 else tf.nest.map_structure(concat, *outputs)
+    if len(outputs) == 1:
+        return outputs[0]
+    return tf.nest.map_structure(lambda *parts: batching.concatenate(parts), *outputs)
 
 
-def on_iterator(
-    run: Run,
-    steps: int,
-    in_graph: Callable[[], bool] = lambda: False,
-    at_start: Callable[[Any, Any], None] = lambda *_: None,
-) -> Run:
-    """Runs up to `steps` batches and returns the last logs, or raises `StopIteration`.
-
-    `at_start` is shown each new iterator with its first batch.
-    """
-    started: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    @tf.function(reduce_retracing=True, autograph=False)
-    def run_more(iterator: Any, logs: Any) -> Any:
-        def body(done: tf.Tensor, logs: Any) -> Any:
-            batch = iterator.get_next_as_optional()
-            return tf.cond(
-                batch.has_value(), lambda: (done + 1, run(batch.get_value())), lambda: (steps, logs)
-            )
-
-        _, logs = tf.while_loop(
-            lambda done, _: done < steps, body, (1, logs), parallel_iterations=1
-        )
-        return logs
-
-    def function(iterator: Any) -> Any:
-        # The first batch runs alone, which gives the loop its logs and builds what is unbuilt.
-        data = next(iterator)
-        if iterator not in started:
-            at_start(iterator, data)
-            started.add(iterator)
-        logs = run(data)
-        if steps == 1:
-            return logs
-        # A distributed iterator with uneven batches cannot be read inside a graph's loop.
-        if in_graph() and isinstance(iterator, tf.data.Iterator):
-            return run_more(iterator, logs)
-        for data in itertools.islice(iterator, steps - 1):
-            logs = run(data)
-        return logs
-
-    return function
+def while_reading(model: keras.Model, run: Callable[[], T], read: Callable[[], None]) -> T:
+    """A graph's run lets go of Python's lock, so another thread can read meanwhile."""
+    # Workers agree on each batch by an exchange, which must not pass those of the step.
+    if distribute.has_workers(model.distribute_strategy):
+        return run()
+    with concurrent.futures.ThreadPoolExecutor(1) as reader:
+        reader.submit(read)
+        return run()
 
 
 def function_for_replicas(model: keras.Model, phase: str) -> Run | None:
     """Returns a function to replace Keras's own, which fails on several workers, or else None."""
     if model.distribute_strategy.num_replicas_in_sync == 1 or phase == "predict":
         return None
-    run = on_batch(model, getattr(model, f"{phase}_step"), is_eager=model.run_eagerly)
-    return on_iterator(run, model.steps_per_execution)
+    step = OnReplicas(model, phase, getattr(model, f"{phase}_step"), False, False)
+
+    def function(iterator: Iterator[Data]) -> Logs:
+        logs = step(next(iterator))
+        for data in itertools.islice(iterator, model.steps_per_execution - 1):
+            logs = step(data)
+        return logs
+
+    return function
 
 
 def python_function(method: Any) -> Callable[..., Any] | None:

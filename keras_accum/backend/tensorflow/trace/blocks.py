@@ -5,7 +5,6 @@ called an edge. `classify/rules/blocks.py` reads them.
 """
 
 import contextlib
-import enum
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -18,24 +17,13 @@ from keras import layers
 from keras_accum._support import hooks, keras_internals
 from keras_accum._support.aliases import Hook
 from keras_accum.backend.tensorflow.graph import markers
-from keras_accum.backend.tensorflow.runtime import capture, keras_on_tf
-from keras_accum.models import marks, stock_layers
+from keras_accum.backend.tensorflow.runtime import keras_on_tf
+from keras_accum.layers import marks, stock_layers
 from keras_accum.plan.errors import Refused
 from keras_accum.plan.report import Reason
 from keras_accum.statistics import norm_layers
 
 _OF_MARK = {marks.ROW_WISE: Reason.VOUCHED, marks.WHOLE_BATCH: Reason.WHOLE}
-
-
-class Normalizing(enum.Enum):
-    """What a trace does with a BatchNormalization layer in training mode."""
-
-    # It is traced as it is written, and so normalises by the whole batch.
-    EXACT = enum.auto()
-    # It is a block, whose moments are pooled for the moving statistics.
-    POOLED = enum.auto()
-    # A cheap row op on its weights stands in for it. That serves a trace that is never run.
-    SKETCHED = enum.auto()
 
 
 def is_block(layer: keras.Layer) -> bool:
@@ -52,12 +40,13 @@ def _trust_in(layer: keras.Layer) -> Reason | None:
 @contextlib.contextmanager
 def marking(
     model: keras.Layer,
-    normalizing: Callable[[keras.Layer], Normalizing],
+    pools: Callable[[keras.Layer], bool] = lambda _: False,
     rows: int | None = None,
     by_batch: Any = None,
 ) -> Iterator[list[Reason]]:
     """Gives the model's blocks their edges. It yields a growing list of why each is trusted.
 
+    A BatchNormalization layer is a block if it `pools`, and otherwise is traced as it is written.
     `rows` is their number, if the trace knows it. A block must not, since it gets fewer.
     If the step's data is given as `by_batch`, the model's own call is a block.
     """
@@ -65,7 +54,7 @@ def marking(
     with contextlib.ExitStack() as stack:
         for layer in keras_internals.all_layers(model):
             if isinstance(layer, layers.BatchNormalization):
-                hook = functools.partial(marker.batch_norm, layer, normalizing(layer))
+                hook = functools.partial(marker.batch_norm, layer, pools(layer))
                 stack.enter_context(hooks.intercept(layer, "call", hook, layers.BatchNormalization))
             if trust := _trust_in(layer):
                 hook = functools.partial(marker.block, trust, layer, layer.name)
@@ -162,50 +151,42 @@ class _Marker:
 
     @contextlib.contextmanager
     def _seeing_all(self, name: str) -> Iterator[None]:
-        """Marks the ops of the block as ones that nothing may be trusted about."""
+        """Within the block, no other one begins."""
         if self._is_in_block:
             raise Refused(
                 f"'{name}' is marked `whole_batch`, but it lies within a call that is marked "
                 "`row_wise` and so sees only a micro-batch. Take one of the two marks off."
             )
-        if self._must_see_all or tf.executing_eagerly():
-            yield
-            return
-        markers.mark(Reason.WHOLE, [tf.constant(0)])
-        self._must_see_all = True
+        outer, self._must_see_all = self._must_see_all, True
         try:
             yield
         finally:
-            self._must_see_all = False
-        markers.mark("end", [tf.constant(0)])
+            self._must_see_all = outer
 
     def batch_norm(
         self,
         layer: layers.BatchNormalization,
-        normalizing: Normalizing,
+        pools: bool,
         call: Callable[..., Any],
         inputs: tf.Tensor,
         training: bool | None = None,
         mask: Any = None,
     ) -> tf.Tensor:
         """Stands in for BatchNormalization's own `call`."""
-        if self._must_see_all:
-            normalizing = Normalizing.EXACT
-        if normalizing is Normalizing.SKETCHED:
-            return _sketch(layer, inputs)
-        is_training = training and layer.trainable
-        if is_training and self._is_in_block and normalizing is Normalizing.EXACT:
+        pools, is_training = pools and not self._must_see_all, training and layer.trainable
+        if is_training and self._is_in_block and not pools:
             raise Refused(
                 f"Layer '{layer.name}' is to normalise by the whole batch, but it lies within a "
-                "call that is marked `row_wise`. Mark only the parts before and after it."
+                "call that is marked `row_wise`. Mark only the parts before and after it, or pass "
+                '`batch_norm="pooled"`.'
             )
         call = functools.partial(call, training=training)
-        if not is_training or normalizing is Normalizing.EXACT or tf.executing_eagerly():
+        if not (is_training and pools) or tf.executing_eagerly():
             return call(inputs, mask=mask)
         found: list[tf.Tensor] = []
 
         def note(inputs: Any, mask: Any, mean: Any, variance: Any) -> tuple[Any, Any]:
-            found.extend([capture.count(layer, inputs, mask), mean, variance])
+            found.extend([norm_layers.count(layer, inputs, mask), mean, variance])
             return mean, variance
 
         with norm_layers.watching(layer, note):
@@ -231,19 +212,7 @@ def _update_from_pooled(
     """Moves the statistics by marked moments, which the plan replaces by the whole batch's."""
     width = layer.moving_mean.shape
     own = tf.broadcast_to(count, width), tf.reshape(mean, width), tf.reshape(variance, width)
-    _, *pooled = markers.mark("moments", [tf.stop_gradient(tensor) for tensor in own])
-    for moving, new in zip(norm_layers.statistics(layer), pooled, strict=True):
-        moving.assign(tf.cast(moving, new.dtype) * layer.momentum + new * (1.0 - layer.momentum))
-
-
-def _sketch(layer: layers.BatchNormalization, inputs: tf.Tensor) -> tf.Tensor:
-    weights = list(map(tf.convert_to_tensor, layer.trainable_weights))
-    if not weights:
-        return tf.identity(inputs)
-    shift, trailing = tf.cast(tf.add_n(weights), inputs.dtype), ~layer.axis % inputs.shape.rank
-    if trailing:
-        return inputs + tf.reshape(shift, [-1, *[1] * trailing])
-    return tf.nn.bias_add(inputs, shift)
+    norm_layers.take_step(layer, *markers.mark("moments", list(map(tf.stop_gradient, own))))
 
 
 def _parts(structure: Any) -> list[tf.Tensor]:

@@ -57,7 +57,7 @@ class Accumulator(accumulator.Accumulator, tf.Module):
             tf.numpy_function(self.warn_if_stuck, [streak], [])
 
         def look() -> tf.Tensor:
-            self.look_now_and_then()
+            self.poll_skipped_updates()
             return nothing
 
         if tf.executing_eagerly():

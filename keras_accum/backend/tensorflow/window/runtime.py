@@ -7,7 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_accum._support.aliases import Context, Variable
-from keras_accum.backend.tensorflow.runtime import collectives, distribute, keras_on_tf
+from keras_accum.backend.tensorflow.runtime import (
+    collectives,
+    distribute,
+    keras_on_tf,
+    tf_internals,
+)
 from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
 from keras_accum.backend.tensorflow.window import fused
 from keras_accum.window import runtime
@@ -34,6 +39,10 @@ class Runtime(runtime.Runtime):
     @property
     def replicas(self) -> int:
         return distribute.replicas()
+
+    @property
+    def replicas_in_all(self) -> int:
+        return tf_internals.replicas_of(self.strategy)
 
     def is_tracing(self) -> bool:
         return not tf.executing_eagerly()

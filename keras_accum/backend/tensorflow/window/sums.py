@@ -54,9 +54,10 @@ class _CheckpointedMoments(pending_moments.PendingMoments, tf.train.experimental
         self._held = held
 
     def serialize(self) -> str:
-        self._held().warn_of_saving()
-        return json.dumps(self.to_array().tolist())
+        return json.dumps({"moments": self.to_array().tolist(), "held": len(self._held().batches)})
 
     def deserialize(self, string_value: str) -> None:
-        self._held().drop()
-        self.from_array(np.array(json.loads(string_value)))
+        saved = json.loads(string_value)
+        saved = saved if isinstance(saved, dict) else {"moments": saved, "held": 0}  # Format 1.
+        self._held().on_load(saved["held"])
+        self.from_array(np.array(saved["moments"]))

@@ -24,9 +24,9 @@ from reference import (
 
 from keras_accum import explain, with_accumulation
 from keras_accum._support.settings import Settings
-from keras_accum.backend.tensorflow.steps.split import planning
-from keras_accum.backend.tensorflow.steps.split.shares import Layout
-from keras_accum.backend.tensorflow.steps.split.traces import Tracer
+from keras_accum.backend.tensorflow.steps import planning
+from keras_accum.backend.tensorflow.steps.shares import Layout
+from keras_accum.backend.tensorflow.steps.traces import Tracer
 
 EXACT = {"batch_norm": "exact"}
 SAME_SIZE = ((10,), (10,))

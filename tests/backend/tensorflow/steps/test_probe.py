@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
+from keras_accum.backend.tensorflow.steps.probe import Probe
 from reference import assert_close, assert_same, regression, scope, sgd, values
 
 from keras_accum import AccumulationMixin, with_accumulation
-from keras_accum.backend.tensorflow.steps.split.probe import Probe
-from keras_accum.models import model_state
+from keras_accum.layers import model_state
 
 pytestmark = pytest.mark.untraceable
 

@@ -28,7 +28,7 @@ _DEMANDS = {
     Reason.VOUCHED: "A call at {} is marked `row_wise`, so each of its results must have one entry "
     "for each row.",
     Reason.BY_BATCH: "The model runs on each batch of a held window apart (at {}), so each of its "
-    "results must have as many rows as the targets. Or compile with `hold_batches=False`.",
+    "results must have as many rows as the targets. Or pass `hold_batches=False`.",
 }
 
 
@@ -56,8 +56,6 @@ class _Blocks(dict[int, Block]):
 def within(builder: Builder, outer: Scope, opening: tf.Operation | None) -> Scope:
     """Returns the scope of an op that was traced after this opening marker, if there is one."""
     found = None if opening is None else markers.marker_of(opening)
-    if found and found.kind == Reason.WHOLE:
-        return replace(outer, must_see_all=True)
     has_rows = found and found.number in builder.memory(_Blocks)
     return replace(outer, is_in_block=True) if has_rows else outer
 
@@ -79,9 +77,6 @@ def marker(call: Call) -> list[Value] | None:
             others = [v for v in call.inputs if v.axis == 0 and found.kind == Reason.BY_BATCH]
             block = Block(Reason(found.kind), first, others)
             call.builder.put(call.builder.memory(_Blocks), found.number, block)
-    elif found.kind == "update":
-        for value in call.inputs:
-            call.state.forget(value)
     return call.inputs
 
 
@@ -123,7 +118,10 @@ def _argument(call: Call, marker: markers.Marker, block: Block, value: Value) ->
     length = value.dims[axis]
     if block.kind == Reason.BY_BATCH:
         if value.axis is None and sizes.grows(length):
-            raise Refused("An argument of the model is made from all rows of the window at once")
+            raise Refused(
+                "The model runs on each batch of this window by itself, but one of its arguments "
+                "is made from all of them. Pass `hold_batches=False`."
+            )
         return value
     if block.kind == Reason.VOUCHED:
         groups = [part.group for dim in (length, first.rows) for part in sizes.parts_of(dim) or ()]

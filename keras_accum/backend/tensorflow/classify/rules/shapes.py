@@ -23,7 +23,7 @@ from keras_accum.backend.tensorflow.classify.values import (
 )
 from keras_accum.backend.tensorflow.classify.views import Views
 from keras_accum.backend.tensorflow.graph.traced_ops import Own
-from keras_accum.plan import errors, sizes
+from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
 from keras_accum.plan.sizes import Dim, Size
@@ -193,8 +193,6 @@ def _rows_after_reshape(
     else:
         outer = sizes.quotient(before[0] * parts[0].outer, before[1])
         if outer is None:
-            if not growing and cut == 0 and target[0] == call.builder.target.micro_batch_size:
-                call.views.reject_constant(value.rows, errors.MaybeConstantRows)
             raise Unproven
         parts = (parts[0]._replace(outer=outer),)
 

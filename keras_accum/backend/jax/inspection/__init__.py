@@ -1,1 +1,0 @@
-"""The runs behind `verify` and `recalibrate_statistics`."""

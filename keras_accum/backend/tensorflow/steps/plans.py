@@ -1,0 +1,150 @@
+"""The plans of one step, which are made as its batches call for them."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_accum.backend.protocol import Untraceable
+from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
+from keras_accum.backend.tensorflow.schedule.program import Program
+from keras_accum.backend.tensorflow.steps.planning import Traced
+from keras_accum.backend.tensorflow.steps.shares import Layout
+from keras_accum.backend.tensorflow.steps.traces import Tracer
+from keras_accum.backend.tensorflow.trace import outlining
+from keras_accum.backend.tensorflow.trace.fingerprint import fingerprint
+from keras_accum.backend.tensorflow.trace.signature import Signature
+from keras_accum.plan import outline
+from keras_accum.plan.assumptions import Assumption, Everything
+from keras_accum.plan.report import PlanReport
+
+# How many different traces keep their plans, of a step that is traced for each batch.
+_MOST_TRACES = 8
+# After plans for this many single numbers of rows, one for any number is preferred.
+_MOST_COUNTS = 4
+# Ops are seeded with numbers in a row, so the seeds of two plans must lie far apart.
+_SEED_DISTANCE = 1_000_003
+
+
+@dataclasses.dataclass(eq=False)
+class Plan:
+    """A program, and what is remembered for running it.
+
+    Attributes:
+        refused: What it does not assume.
+        function: What runs it, once that has been written.
+        relaxed: The plans that do without one more assumption.
+        reports: What there is to tell of it, by the rows of the batch.
+    """
+
+    traced: Traced
+    program: Program
+    refused: frozenset[Assumption] = frozenset()
+    function: Any = None
+    relaxed: dict[Assumption, "Plan"] = dataclasses.field(default_factory=dict)
+    reports: dict[int, PlanReport] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def constants(self) -> list[outline.Constant]:
+        function, inputs = self.program.function, len(self.program.signature.components())
+        return list(outline.constants(outlining.of(function, inputs)))
+
+
+class Plans:
+    """Makes and remembers the plans of one step.
+
+    Args:
+        tracer: Makes a tracer of the step.
+        numbers: Gives each plan a number of its own, which sets its random numbers apart.
+        is_eager: Whether the step's Python must run for each batch.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        tracer: Callable[[], Tracer],
+        numbers: Iterator[int] | None = None,
+        is_eager: bool = False,
+    ) -> None:
+        self._strategy, self._tracer = model.distribute_strategy, tracer
+        self._numbers, self._is_eager = numbers or itertools.count(), is_eager
+        self._plans: collections.OrderedDict[Hashable, Plan] = collections.OrderedDict()
+
+    def first(self, layout: Layout) -> Plan | Untraceable | frozenset[int]:
+        """Returns the plan to try first on a batch, or the inputs whose rows come second."""
+        last = layout.untraceable or (layout.plan and layout.plan())
+        if last and not self._is_eager:
+            return last
+        with distribute.scope(self._strategy):
+            found = self._of_new_trace(layout) if self._is_eager else self._serving(layout)
+        if isinstance(found, Untraceable):
+            layout.untraceable = found
+        is_known = (
+            isinstance(found, Plan) and isinstance(last, Plan) and last.traced is found.traced
+        )
+        return last if is_known else found  # type: ignore[return-value]
+
+    def without(self, plan: Plan, assumption: Assumption) -> Plan:
+        """Returns the next plan to try, after a batch has broken an assumption."""
+        if assumption not in plan.relaxed:
+            refused = plan.refused | {assumption}
+            with distribute.scope(self._strategy):
+                program = plan.traced.planned(refused, self._seed_offset())
+            if isinstance(program, Untraceable):
+                raise program.error
+            plan.relaxed[assumption] = Plan(plan.traced, program, refused)
+        return plan.relaxed[assumption]
+
+    def _serving(self, layout: Layout) -> Plan | Untraceable | frozenset[int]:
+        signature = layout.signature
+        for plan in self._plans.values():
+            if plan.program.signature.serves(signature) and plan.program.suits(*layout.totals):
+                return plan
+        for earlier in self._plans.values():
+            signature = earlier.program.signature.widened(signature)
+        found = self._made(self._trace(signature, layout), layout)
+        if isinstance(found, Untraceable) and signature != layout.signature:
+            found = self._made(
+                self._trace(layout.signature, layout), layout
+            )  # It needs its lengths.
+        if isinstance(found, Plan):
+            self._plans[len(self._plans)] = found
+        return found
+
+    def _of_new_trace(self, layout: Layout) -> Plan | Untraceable | frozenset[int]:
+        traced = self._trace(layout.signature, layout)
+        # Workers must write their exchanges at the same time, even if only one's trace is new.
+        key: Hashable = traced
+        if not (distribute.has_workers(self._strategy) or isinstance(traced.function, Untraceable)):
+            key = fingerprint(traced.function), layout.signature.groups
+            if key in self._plans and not self._plans[key].program.suits(*layout.totals):
+                key = key, *layout.totals
+        found = self._plans.pop(key, None) or self._made(traced, layout)
+        if isinstance(found, Plan):
+            self._plans[key] = found
+        if len(self._plans) > _MOST_TRACES:
+            self._plans.popitem(last=False)
+        return found
+
+    def _trace(self, signature: Signature, layout: Layout) -> Traced:
+        fixed = sum(plan.program.target.has_fixed_rows for plan in self._plans.values())
+        return Traced(self._tracer(), signature, layout, may_fix_rows=fixed < _MOST_COUNTS)
+
+    def _made(self, traced: Traced, layout: Layout) -> Plan | Untraceable | frozenset[int]:
+        if isinstance(traced.function, Untraceable):
+            return traced.function
+        if swapped := traced.views_first():
+            return swapped
+        # In the caller's own graph a failed check is an error, which a single row need not risk.
+        # If that graph is compiled, no check can be made at all.
+        is_final = not tf.executing_eagerly() and (tf_internals.in_xla() or layout.total == 1)
+        program = traced.planned(Everything() if is_final else (), self._seed_offset())
+        return program if isinstance(program, Untraceable) else Plan(traced, program)
+
+    def _seed_offset(self) -> int:
+        return next(self._numbers) * _SEED_DISTANCE

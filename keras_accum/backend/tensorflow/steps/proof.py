@@ -1,0 +1,107 @@
+"""Proves that a function treats each row of a batch by itself, by the classifier's rules."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator
+
+import keras
+import tensorflow as tf
+
+from keras_accum._support import messages
+from keras_accum._support.aliases import Data, Step
+from keras_accum._support.settings import Settings
+from keras_accum.backend.protocol import Untraceable
+from keras_accum.backend.tensorflow.classify import classifier
+from keras_accum.backend.tensorflow.classify.builder import Target
+from keras_accum.backend.tensorflow.classify.rules import random
+from keras_accum.backend.tensorflow.graph import places
+from keras_accum.backend.tensorflow.runtime import distribute, keras_on_tf
+from keras_accum.backend.tensorflow.schedule.findings import finding
+from keras_accum.backend.tensorflow.steps.shares import Layout, Reader
+from keras_accum.backend.tensorflow.steps.traces import Tracer
+from keras_accum.backend.tensorflow.trace.signature import Signature, tensors_of
+from keras_accum.layers import model_state
+from keras_accum.plan.assumptions import Everything
+from keras_accum.plan.errors import Refused
+from keras_accum.plan.nodes import Kind, ancestry
+from keras_accum.plan.report import Finding, Reason
+
+
+class RowWiseProof:
+    """Each proof is for any number of rows, and for any of the lengths that have varied so far."""
+
+    def __init__(self, model: keras.Model, function: Step) -> None:
+        self._model, self._strategy = model, model.distribute_strategy
+        self._tracer = Tracer(model, Settings(), function)
+        self._reader = Reader(self._strategy)
+        self._proved: list[Signature] = []
+        self._shapes: set[Hashable] = set()
+        self.needs_shapes = False
+
+    def obstacle(self, data: Data) -> Finding | Untraceable | None:
+        pieces = self._reader.shares(data)
+        shapes = tuple((tensor.dtype, tensor.shape) for tensor in tensors_of(pieces))
+        if shapes in self._shapes:
+            return None
+        # Workers compare their shapes only once, since that makes them wait for one another.
+        signature = (Layout.of(pieces) if self._proved else self._reader.layout(pieces)).signature
+        found = None if any(s.serves(signature) for s in self._proved) else self._extend(signature)
+        if found is None:
+            self._shapes.add(shapes)
+        return found
+
+    def _extend(self, signature: Signature) -> Finding | Untraceable | None:
+        widened = signature
+        for earlier in () if self.needs_shapes else self._proved:
+            widened = earlier.widened(widened)
+        found = self._prove(widened)
+        if found and widened != signature and not (found := self._prove(signature)):
+            self.needs_shapes = True
+        return found
+
+    def _prove(self, signature: Signature) -> Finding | Untraceable | None:
+        held = dataclasses.replace(signature, is_held=True)
+        target = Target(refused=Everything(), other_rows=[1] * (held.group_count - 1), is_held=True)
+        try:
+            with distribute.scope(self._strategy):
+                step = classifier.classify(self._tracer.trace(held), held, target)
+        except (Refused, messages.OurBug):
+            raise
+        except Exception as error:
+            return Untraceable(error, places.place_of_error(error))
+        for op, reason in _obstacles(step, keras_on_tf.handle_ids(model_state.seeds(self._model))):
+            return finding(self._model, op, reason)
+        self._proved.append(signature)
+        return None
+
+
+def _obstacles(
+    step: classifier.Classified, seeds: set[int]
+) -> Iterator[tuple[tf.Operation, Reason]]:
+    """Yields each op that may do something else on a batch than on its rows of the large one."""
+    seed_handles = {handle for handle, v in step.variables.items() if id(v.handle) in seeds}
+    for node in step.nodes:
+        is_harmless = node.writes and set(node.writes) <= seed_handles
+        is_drawing = getattr(node.origin, "type", None) in random.RULES
+        if node.is_effect and node.kind is Kind.ONCE and not (is_harmless or is_drawing):
+            yield node.origin, Reason.WRITES
+
+    # A plan gives each row the large batch's random numbers. Streaming needs only fresh ones.
+    draws = {call: call.results[0] for call in step.calls if call.type in random.RULES}
+    noise = {value.inside.node for value in draws.values() if value.inside}
+    parts = [port.node for value in step.returned if (port := value.inside or value.whole)]
+    needed = ancestry(parts, lambda node: node not in noise and node.kind is not Kind.MEET)
+    for call, value in draws.items():
+        if (port := value.inside or value.whole) and port.node in needed:
+            is_fresh = any(
+                node.is_read and node.reads[0] in step.written for node in ancestry([port.node])
+            )
+            if not (value.has_rows and is_fresh):
+                yield call.op, Reason.SHARED_NOISE
+
+    last = step.function.graph.outputs[-1].op
+    for node in filter(needed.__contains__, step.nodes):
+        if not (node.is_verbatim or node in noise or (node.kind is Kind.MEET and not node.outputs)):
+            yield node.origin or last, Reason.MIXES_ROWS
+    for value in step.returned:
+        if value.axis != 0 or not value.inside or value.pointer:
+            yield value.source.op if value.source else last, Reason.MIXES_ROWS

@@ -1,0 +1,78 @@
+"""Reads users' data as a model's `fit` would, also for the tools that run outside it."""
+
+import itertools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_accum._support import batches, keras_internals
+from keras_accum._support.aliases import Data
+from keras_accum.backend import backend
+from keras_accum.layers import model_state
+from keras_accum.training import methods
+
+
+def copying(data: Any) -> Any:
+    """Makes a generator give copies, since it may refill an array while Keras still holds that."""
+
+    def copy(leaf: Any) -> Any:
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    if not isinstance(data, types.GeneratorType):
+        return data
+    return (keras.tree.map_structure(copy, item) for item in data)
+
+
+def first_batches(model: keras.Model, given: tuple[Any, Any, Any], most: int = 1) -> list[Data]:
+    """Returns arrays as one batch, or up to `most` batches of a data set or a list.
+
+    `given` are inputs, targets and weights.
+    """
+    x, y, sample_weight = given
+    # These attributes are those of a `tf.data.Dataset` and of PyTorch's `DataLoader`.
+    is_stream = hasattr(x, "element_spec") or hasattr(x, "batch_sampler")
+    is_stream = is_stream or isinstance(x, keras.utils.PyDataset | Iterator)
+    is_list = isinstance(x, list) and y is None and bool(x) and all(isinstance(b, tuple) for b in x)
+    if (is_stream and y is not None) or (sample_weight is not None and (is_stream or is_list)):
+        raise ValueError("Ready-made batches hold their own targets and weights. Pass `x` alone.")
+    if isinstance(x, keras.utils.PyDataset):
+        x = map(x.__getitem__, range(x.num_batches or most))
+    found = itertools.islice(x, most) if is_stream else x if is_list else None
+    if found is None:
+        found = [keras.utils.pack_x_y_sample_weight(*map(_arrays, given))]
+    convert = backend.as_tensors
+    result = [convert(batches.preprocess(model, convert(batch))) for batch in found]
+    if not result or not all(map(_has_rows, result)):
+        raise ValueError(
+            "The data has no rows. Pass one batch of arrays, or a data set of batches."
+        )
+    return result
+
+
+def _has_rows(batch: Data) -> bool:
+    return any(len(getattr(leaf, "shape", ())) for leaf in keras.tree.flatten(batch))
+
+
+def _arrays(value: Any) -> Any:
+    """Converts lists of scalars, pandas's tables and floats as `fit` does."""
+    if isinstance(value, list) and value and np.isscalar(value[0]):
+        value = np.array(value)
+
+    def one(leaf: Any) -> Any:
+        leaf = leaf.to_numpy() if hasattr(leaf, "to_numpy") else leaf
+        is_float = isinstance(leaf, np.ndarray) and leaf.dtype == "float64"
+        return leaf.astype(keras.config.floatx()) if is_float else leaf
+
+    return keras.tree.map_structure(one, value)
+
+
+def build(model: keras.Model, data: Data) -> None:
+    """Builds what is unbuilt as `fit` would. On TensorFlow a step of the user's own does that."""
+    with backend.scope(model), model_state.frozen(model_state.all_variables(model)):
+        if "state" in backend.step_arguments:
+            keras_internals.build_for(model, data, with_optimizer=True)
+        elif not methods.has_own_step(model):
+            keras_internals.build_for(model, data)
