@@ -27,7 +27,7 @@ test-slow: $(FOR_TESTS) $(VENV)/extra-examples $(VENV)/extra-benchmark
 	set -e; for name in $(BACKENDS); do KERAS_BACKEND=$$name $(PYTEST) -m slow; done
 
 # The comparisons with plain Keras, on this machine's GPUs.
-GPU_TESTS = tests/end_to_end/test_models.py tests/test_optimizer.py tests/window/test_precision.py
+GPU_TESTS = tests/training tests/end_to_end/test_models.py tests/test_optimizer.py tests/window/test_precision.py
 ifeq ($(KERAS_BACKEND),jax)
 # It uses the JAX that $(PYTHON) has, and needs only Keras and pytest beside it.
 test-gpu:
@@ -37,7 +37,7 @@ else
 # One GPU is divided into two.
 test-gpu: $(VENV)/extra-test
 	KERAS_ACCUM_TEST_GPU=1 $(VENV)/bin/python -m pytest -m "not hub" $(GPU_TESTS) \
-		$(foreach name,split exact across held,tests/backend/tensorflow/steps/test_$(name).py)
+		$(foreach name,split stream,tests/backend/tensorflow/steps/test_$(name).py)
 endif
 
 lint: $(VENV)/extra-lint

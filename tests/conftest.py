@@ -23,7 +23,7 @@ if BACKEND != "tensorflow":
         f"end_to_end/test_{name}.py" for name in ("examples", "interruptions", "workers")
     ]
 if BACKEND == "torch":
-    collect_ignore += ["released"]
+    collect_ignore += ["released", "inspection", "training/test_held.py"]
 
 
 def _tensorflow_devices():
@@ -94,7 +94,7 @@ def _is_for_this_backend(item):
     needs_strategy = params.get("strategy") == "two" or "mirrored" in item.fixturenames
     if BACKEND != "tensorflow" and (needs_strategy or item.get_closest_marker("tensorflow")):
         return False
-    return BACKEND != "torch" or params.get("mode", "wrapper") == "wrapper"
+    return BACKEND != "torch" or params.get("mode", "wrapper") in ("wrapper", "streamed")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -103,7 +103,7 @@ def pytest_runtest_call():
         return (yield)
     except RuntimeError as error:
         if BACKEND == "torch" and "which the PyTorch backend does not give" in str(error):
-            pytest.skip("PyTorch has only the wrapper.")
+            pytest.skip("PyTorch has only the wrapper and the stream.")
         raise
 
 
@@ -123,6 +123,8 @@ def _mark(items):
             item.add_marker("replicas")
         if is_on_two and item.get_closest_marker("slow_on_two"):
             item.add_marker("slow")
+        if not is_on_two and item.get_closest_marker("always_on_one"):
+            item.add_marker("always")
         if hasattr(item, "callspec"):
             by_test[item.function].append(item)
     for own in by_test.values():
@@ -176,17 +178,16 @@ def float64():
 
 @pytest.fixture(autouse=True)
 def _no_silent_fallback(request, caplog):
-    """A step that loses its plan or its analysis could still pass a test that was meant for it."""
+    """A step that loses its plan could still pass a test that was meant for it."""
     yield
     if not request.node.get_closest_marker("untraceable"):
         notices = [record.getMessage() for record in caplog.get_records("call")]
-        lost = [text for text in notices if "has no plan" in text or "cannot be analysed" in text]
-        assert not [text for text in lost if "runs eagerly" not in text]
+        assert not [text for text in notices if "cannot be traced" in text]
 
 
 @pytest.fixture(autouse=True)
 def _no_bug_of_ours(request, caplog):
-    """A rule or a diagnosis that raises is only logged, and must fail the test all the same."""
+    """A rule that raises is only logged, and must fail the test all the same."""
     yield
     if not request.node.get_closest_marker("with_a_bug"):
         records = [r for r in caplog.get_records("call") if r.name == "keras_accum" and r.exc_info]

@@ -198,7 +198,6 @@ def test_freezing_and_unfreezing():
     assert_close(train(model, 4, accumulation_steps=2), train(plain, 8))
 
 
-@pytest.mark.tensorflow
 def test_fit_goes_on_after_an_interruption():
     def interrupt(batch, logs):
         if batch == 1:

@@ -1,6 +1,5 @@
 """Split mode on models as users write them, against stock Keras on the large batch."""
 
-import functools
 import pathlib
 
 import keras
@@ -16,6 +15,7 @@ from reference import (
     dataset,
     fitted,
     needs_tensorflow,
+    reference_of,
     regression,
     rng,
     scope,
@@ -28,7 +28,6 @@ from reference import (
 from keras_accum import AccumulationMixin, explain, with_accumulation
 
 ALL = [*models.OWN_STEPS, *models.STOCK_STEPS]
-reference_of = functools.cache(fitted)
 
 
 def each(classes, quick=None):
@@ -46,6 +45,7 @@ def plan_of(model):
 
 @pytest.mark.parametrize("cls", each(ALL))
 @pytest.mark.each_value
+@pytest.mark.always
 def test_on_one_device(cls):
     model = fitted(cls, micro_batch_size=3)
     assert_same_model(model, reference_of(cls))
@@ -277,13 +277,18 @@ def refused(cls, message, error=ValueError, **options):
 
 @pytest.mark.parametrize("eager", [False, True])
 @pytest.mark.tensorflow
-def test_an_own_step_that_cannot_be_traced(eager):
+@pytest.mark.untraceable
+def test_an_own_step_that_cannot_be_traced_runs_whole(eager, caplog):
     class InNumpy(models.Own):
         def objective(self, x, y):
             return super().objective(x, y) * y.numpy().std()  # Needs NumPy.
 
-    line = line_of("Needs NumPy.")
-    refused(InNumpy, rf"(?s)test_models.py, line {line}.*accumulation_steps", run_eagerly=eager)
+    def arguments(run_eagerly=eager):
+        return {"optimizer": sgd(), "run_eagerly": run_eagerly}
+
+    model = fitted(InNumpy, arguments=arguments, micro_batch_size=3)
+    assert_same_model(model, fitted(InNumpy, arguments=lambda: arguments(True)))
+    assert caplog.text.count(f"test_models.py, line {line_of('Needs NumPy.')}") == 1
 
 
 @pytest.mark.parametrize("rows", [8, "x.shape[0]"])
@@ -326,7 +331,6 @@ def test_a_stateful_recurrent_layer_is_refused():
 
 
 @pytest.mark.parametrize("option", [{"micro_batch_size": 3}, {"accumulation_steps": 1}], ids=str)
-@pytest.mark.filterwarnings("ignore:The optimizer that the step applies")
 def test_a_class_without_call_builds_in_its_step_on_replicas_too(option, mirrored):
     class Lazy(keras.Model):
         def __init__(self):

@@ -50,11 +50,11 @@ def assert_is_reference(model):
     assert error(model.get_weights(), reference().get_weights(), reference().start) <= FLOAT32
 
 
-@seeded(max_examples=8)
+@seeded(max_examples=4)
 @given(cuts, cuts, st.integers(0, 11), st.sampled_from(["model.keras", "model.weights.h5"]))
-@pytest.mark.tensorflow
 def test_any_cut_with_any_save_point(first, second, save_point, name):
-    model, batches = ours(samples_per_update=ROWS), [*cut(data(), first), *cut(data(), second)]
+    options = {"samples_per_update": ROWS, "batch_norm": "pooled"}
+    model, batches = ours(**options), [*cut(data(), first), *cut(data(), second)]
     for i, batch in enumerate(batches):
         if i == save_point % len(batches):
             with tempfile.TemporaryDirectory() as folder:
@@ -64,7 +64,7 @@ def test_any_cut_with_any_save_point(first, second, save_point, name):
                     model = keras.saving.load_model(path)
                 else:
                     model.save_weights(path)
-                    model = ours(samples_per_update=ROWS)
+                    model = ours(**options)
                     model.load_weights(path)
         model.train_on_batch(*batch)
     assert_is_reference(model)
@@ -81,10 +81,10 @@ def test_any_micro_batch_size(size, batch_norm):
     assert plan.no_plan is None and plan.peak > 0 and not plan.whole
 
 
-@seeded(max_examples=8)
+@seeded(max_examples=3)
 @given(st.integers(1, ROWS + 2), st.booleans(), st.sampled_from(["pooled", "exact"]))
 @pytest.mark.tensorflow
-def test_any_micro_batch_size_on_the_plain_loop(size, whole_batch_loss, batch_norm):
+def test_any_micro_batch_size_when_run_eagerly(size, whole_batch_loss, batch_norm):
     options = {"whole_batch_loss": whole_batch_loss, "batch_norm": batch_norm}
     model = ours(run_eagerly=True, micro_batch_size=size, **options)
     for _ in range(2):

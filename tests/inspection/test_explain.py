@@ -55,7 +55,10 @@ def test_a_gradient_at_the_peak_is_named_by_the_line_of_its_op():
 
 
 def test_a_trusted_call_is_named_by_its_layer():
-    (found,) = explain(deep(layers.BatchNormalization(name="norm")), *regression()).trusted
+    (found,) = explain(
+        deep(layers.BatchNormalization(name="norm"), micro_batch_size=2, batch_norm="pooled"),
+        *regression(),
+    ).trusted
     assert (found.op, found.layer, found.file) == ("BatchNormalization", "norm", __file__)
 
 

@@ -7,7 +7,6 @@ import pytest
 from keras import layers, ops
 from models import Graphs, graphs
 from reference import (
-    BACKEND,
     assert_same,
     batch_norm_first,
     cut,
@@ -27,8 +26,6 @@ from keras_accum import AccumulatingOptimizer, AccumulationMixin, verify, with_a
 
 HELD, SPLIT = {"accumulation_steps": 4}, {"micro_batch_size": 4}
 ACROSS = {**HELD, "hold_batches": False}
-# Only TensorFlow streams BatchNormalization and masks.
-STREAMED_OR_HELD = ACROSS if BACKEND == "tensorflow" else HELD
 CROSSENTROPY = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)
 
 
@@ -45,11 +42,6 @@ def assert_blames(report, *causes):
         assert words in found and found in str(report)
 
 
-def diagnosed(words):
-    """Only TensorFlow analyses a streamed step. JAX says that it is streamed."""
-    return words if BACKEND == "tensorflow" else "is streamed"
-
-
 def with_dropout():
     body = [layers.Dropout(0.5), layers.Reshape((2, 2)), layers.GRU(3, dropout=0.5)]
     return keras.Sequential([keras.Input((4,)), *body, layers.GaussianNoise(1), layers.Dense(2)])
@@ -59,7 +51,7 @@ def with_dropout():
 def test_dropout_is_no_false_alarm(options):
     report = verify(compiled(with_dropout(), **options), *regression())
     assert report and not report.causes and report.tolerance == 1e-4
-    assert "Accumulation is exact" in str(report)
+    assert "Accumulation is exact" in str(report) and "Noise was switched off" in str(report)
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
@@ -71,7 +63,7 @@ def test_rounding_is_no_false_alarm(policy):
 def test_all_state_stays_as_it_was(strategy):
     with scope(strategy):
         model = keras.Sequential([keras.Input((4,)), layers.Dropout(0.5), with_statistics()])
-        model = compiled(model, metrics=["mae"], **STREAMED_OR_HELD)
+        model = compiled(model, metrics=["mae"], **ACROSS)
     model.train_on_batch(*regression(8))
     variables = [*model.variables, *model.metrics_variables, *model.optimizer.variables]
     before = values(variables)
@@ -82,17 +74,17 @@ def test_all_state_stays_as_it_was(strategy):
 
 
 def test_batch_normalization():
-    report = verify(compiled(batch_norm_first(name="norm"), **STREAMED_OR_HELD), *regression())
-    assert_blames(report, "BatchNormalization in training mode ('norm')")
+    report = verify(compiled(batch_norm_first(name="norm"), **ACROSS), *regression())
+    assert_blames(report, "is streamed")
     assert report.gradient_error > 0.01 and report.statistics_error < 1e-4
-    assert verify(compiled(batch_norm_first(), **SPLIT, batch_norm="exact"), *regression())
+    assert verify(compiled(batch_norm_first(), **HELD), *regression())
     assert verify(compiled(batch_norm_first(trainable=False), **ACROSS), *regression())
 
 
 def test_a_loss_that_couples_rows():
     x, y = regression()
     model, y = keras.Sequential([mlp(), layers.Activation("sigmoid")]), (y > 0).astype("float32")
-    assert_blames(verify(compiled(model, "dice", **ACROSS), x, y), "`micro_batch_size`")
+    assert_blames(verify(compiled(model, "dice", **ACROSS), x, y), "is streamed")
     assert verify(compiled(model, "dice", **SPLIT), x, y)
 
 
@@ -102,7 +94,7 @@ def test_outputs_with_different_masks():
     model = keras.Model(inputs, [tagger(False)(inputs) for _ in range(2)])
     data, loss = (ids, [labels, labels[::-1]]), [CROSSENTROPY] * 2
     for _ in range(3):  # Eager masks are freed, and their addresses used again.
-        assert_blames(verify(compiled(model, loss, **ACROSS), *data), diagnosed("different masks"))
+        assert_blames(verify(compiled(model, loss, **ACROSS), *data), "is streamed")
     assert verify(compiled(model, loss, **SPLIT), *data)
 
 
@@ -123,27 +115,26 @@ class Center(layers.Layer):
 
 def test_a_layer_that_mixes_rows():
     model = keras.Sequential([mlp(), Center(name="center"), layers.Dense(2)])
-    assert_blames(
-        verify(compiled(model, **ACROSS), *regression()), diagnosed("mixes rows ('center')")
-    )
+    assert_blames(verify(compiled(model, **ACROSS), *regression()), "is streamed")
 
 
 def test_a_wrapper_that_needs_the_mixin():
     model = tagger(False)
     model.compile(AccumulatingOptimizer("adam", 3), CROSSENTROPY)
-    assert_blames(verify(model, *tokens()), diagnosed("needs the mixin"))
+    assert_blames(verify(model, *tokens()), "wrapper alone")
     assert verify(with_accumulation(model), *tokens())
     model = mlp()
     model.compile(AccumulatingOptimizer("adam", 3), "mse")
     assert verify(model, *regression())
 
 
-@pytest.mark.tensorflow
 def test_several_causes_at_once():
     x, y = regression()
     model = keras.Sequential([batch_norm_first(), layers.Activation("sigmoid")])
-    report = verify(compiled(model, "dice", **ACROSS), x, (y > 0).astype("float32"))
-    assert_blames(report, "BatchNormalization", "couples rows")
+    report = verify(
+        compiled(model, "dice", **ACROSS, batch_norm="pooled"), x, (y > 0).astype("float32")
+    )
+    assert_blames(report, "is streamed", "pooled")
 
 
 def test_what_cannot_be_verified():
@@ -172,7 +163,8 @@ class AlwaysNoisy(layers.Layer):
 def test_noise_cannot_hide_an_error():
     body = [layers.Dense(4), layers.BatchNormalization(), AlwaysNoisy(), layers.Dense(2)]
     report = verify(
-        compiled(keras.Sequential([keras.Input((4,)), *body]), **SPLIT), *regression(16)
+        compiled(keras.Sequential([keras.Input((4,)), *body]), **SPLIT, batch_norm="pooled"),
+        *regression(16),
     )
     assert not report and report.tolerance == 1e-4 and "cannot be told" in str(report)
 
@@ -183,11 +175,8 @@ def own(cls, **options):
     return model
 
 
-@pytest.mark.parametrize(
-    ("cls", "cause"),
-    [(models.Gan, "not wrapped"), (models.Dino, "assigned"), (models.ClippedByHand, "not linear")],
-)
-def test_any_step(cls, cause):
+@pytest.mark.parametrize("cls", [models.Gan, models.Dino, models.ClippedByHand])
+def test_any_step(cls):
     data = cls.data() if cls is not models.Gan else (cls.data(),)
     model = own(cls, **SPLIT)
     before = state_of(model)
@@ -195,7 +184,7 @@ def test_any_step(cls, cause):
     assert_same(state_of(model), before)
     assert verify(own(cls, **HELD), *data)
     report = verify(own(cls, **ACROSS), *data)
-    assert not report and diagnosed(cause) in str(report)
+    assert not report and "is streamed" in str(report)
 
 
 @pytest.mark.tensorflow
@@ -210,27 +199,13 @@ def test_it_checks_the_plan_itself(monkeypatch):
 @pytest.mark.parametrize("wrap", [list, lambda parts: dataset(tokens(), (5, 1, 4, 11))])
 def test_ready_made_micro_batches(wrap):
     parts = wrap(cut(tokens(), (5, 1, 4, 11)))
-    assert verify(compiled(tagger(False), CROSSENTROPY, **STREAMED_OR_HELD), parts)
-    assert_blames(verify(own(models.MaskedMean, **ACROSS), parts), diagnosed("count_samples"))
+    assert verify(compiled(tagger(False), CROSSENTROPY, **ACROSS), parts)
+    assert_blames(verify(own(models.MaskedMean, **ACROSS), parts), "is streamed")
 
 
 def test_a_batch_of_graphs_cannot_be_cut():
     with pytest.raises(ValueError, match="ready-made micro-batches"):
         verify(compiled(Graphs(), **ACROSS), *graphs()[0])
-
-
-def test_it_gives_no_advice_that_would_be_refused():
-    class Normalized(Graphs):
-        def __init__(self):
-            super().__init__()
-            self.norm = layers.BatchNormalization()
-
-        def call(self, inputs, training=False):
-            return self.norm(super().call(inputs), training=training)
-
-    report = verify(compiled(Normalized(), **ACROSS), graphs(4))
-    assert_blames(report, "BatchNormalization")
-    assert "micro_batch_size" not in str(report)
 
 
 def test_tensor_float_is_off_while_it_runs():
@@ -241,7 +216,6 @@ def test_tensor_float_is_off_while_it_runs():
     assert seen and not any(seen) and is_enabled()
 
 
-@pytest.mark.filterwarnings("ignore:State is assigned")
 def test_state_that_differs_beside_a_gradient_that_does_not():
     class Counting(keras.Sequential):
         def call(self, x, training=False):

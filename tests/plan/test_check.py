@@ -5,9 +5,8 @@ import dataclasses
 import models
 import pytest
 import tensorflow as tf
-from keras_accum.backend.tensorflow.steps.across import scaling
 from planning import check as check_against_itself
-from reference import assert_same, assert_same_model, fitted, regression, state_of
+from reference import assert_same, regression, state_of
 
 from keras_accum import with_accumulation
 from keras_accum.backend.tensorflow.classify import rule_table
@@ -114,12 +113,3 @@ def test_a_rule_that_raises_leaves_nothing_behind(monkeypatch, caplog):
     planned = check_against_itself(lambda x: tf.tanh(tf.tanh(tf.sin(x))), regression()[0])
     assert "Tanh" in planned.whole
     assert caplog.text.count("The rule for `Tanh` failed") == 1 and "IndexError" in caplog.text
-
-
-@pytest.mark.with_a_bug
-@pytest.mark.untraceable
-def test_a_bug_in_the_diagnosis_does_not_stop_training(monkeypatch, caplog):
-    monkeypatch.delattr(scaling.Scaling, "of")
-    model = fitted(models.Own, sizes=(4, 6), accumulation_steps=2)
-    assert_same_model(model, fitted(models.Own, sizes=(10,)), logs=False)
-    assert "The diagnosis failed" in caplog.text and "Please report" in caplog.text

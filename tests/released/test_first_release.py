@@ -19,7 +19,7 @@ from reference import (
     train_reference,
 )
 
-from keras_accum import AccumulationMixin, with_accumulation
+from keras_accum import AccumulationMixin, row_wise, with_accumulation
 
 EVEN = ((8,), (8,))
 
@@ -40,6 +40,7 @@ def spread_in_numpy(y_true, y_pred):
     return ops.mean(ops.square(y_true - y_pred)) / float(np.std(y_pred.numpy()))
 
 
+@pytest.mark.untraceable
 @pytest.mark.parametrize("batch_norm", ["pooled", "exact"])
 def test_an_eager_loss_that_needs_the_whole_batch(batch_norm):
     make = around(norm, norm) if batch_norm == "exact" else mlp
@@ -55,7 +56,6 @@ class NeedsItsRows(layers.Layer):
         return shape
 
 
-@pytest.mark.untraceable
 @pytest.mark.parametrize("mode", ["split", "across", {"batch_norm": "exact"}], ids=str)
 def test_a_layer_that_needs_its_rows_as_a_number(mode):
     make = around(NeedsItsRows, norm, norm) if isinstance(mode, dict) else around(NeedsItsRows)
@@ -76,23 +76,23 @@ class MadeForFourRows(NeedsItsRows):
         return ops.reshape(x, (4, -1)) * ops.ones((4, 5))
 
 
-@pytest.mark.untraceable
-def test_a_layer_that_holds_the_micro_batch_size():
+def test_a_layer_that_holds_the_micro_batch_size_needs_the_stream():
     reference = train_reference(around(layers.Identity), regression(16), EVEN, loss="mse")
     keras.utils.set_random_seed(0)
     model = with_accumulation(around(MadeForFourRows)())
-    model.compile(sgd(), "mse", micro_batch_size=4)
-    model.fit(*regression(16), batch_size=8, shuffle=False, verbose=0)
+    model.compile(sgd(), "mse", accumulation_steps=2, hold_batches=False)
+    model.fit(*regression(16), batch_size=4, shuffle=False, verbose=0)
     assert_matches(model, reference)
 
 
-def test_a_numpy_function_sees_only_micro_batches():
+def test_a_marked_numpy_function_sees_only_micro_batches():
     seen = []
 
     def in_numpy(x):
         seen.append(len(x))
         return np.sign(x)
 
+    @row_wise
     def call(x):
         return x * tf.ensure_shape(tf.numpy_function(in_numpy, [x], x.dtype), x.shape)
 
@@ -136,14 +136,14 @@ def test_train_step_called_by_hand(traced):
 
 
 @pytest.mark.untraceable
-def test_an_own_test_step_that_cannot_be_traced_runs_on_each_part():
+def test_an_own_test_step_that_cannot_be_traced_runs_whole():
     class Own(keras.Sequential):
         def test_step(self, data):
             return {"rows": tf.constant(float(len(data[0].numpy())))}
 
     model = with_accumulation(Own(mlp().layers))
     model.compile("sgd", "mse", micro_batch_size=4, run_eagerly=True)
-    assert model.test_on_batch(*regression(8), return_dict=True) == {"rows": 4}
+    assert model.test_on_batch(*regression(8), return_dict=True) == {"rows": 8}
 
 
 def ghost_step(model, batch, sizes):
@@ -174,7 +174,7 @@ def ghost_step(model, batch, sizes):
     ],
     ids=str,
 )
-def test_pooled_is_the_default(mode, replicas, options, mirrored):
+def test_pooled_is_as_it_was(mode, replicas, options, mirrored):
     sizes = (4, 3) * 2 if replicas == 2 else (4, 4, 4, 2)
     data, make = regression(28), around(norm)
     reference = make()
@@ -183,5 +183,14 @@ def test_pooled_is_the_default(mode, replicas, options, mirrored):
     for batch in cut(data, (14, 14)):
         ghost_step(reference, batch, sizes)
     strategy = mirrored if replicas == 2 else None
-    model = train_ours(make, data, mode, (sizes,) * 2, strategy=strategy, loss="mse", **options)
+    model = train_ours(
+        make,
+        data,
+        mode,
+        (sizes,) * 2,
+        strategy=strategy,
+        loss="mse",
+        batch_norm="pooled",
+        **options,
+    )
     assert error(model.get_weights(), reference.get_weights(), start) <= FLOAT32

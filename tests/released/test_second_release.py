@@ -30,8 +30,8 @@ def test_what_explain_returns():
     assert (product.op, product.layer, product.file) == ("MatMul", None, models.__file__)
     assert product.size == 64 * 64 * 4 and f"{product.file}:{product.line}" in str(found)
     model = mlp()
-    model.compile("sgd", "mse", run_eagerly=True)
-    assert "eagerly" in keras_accum.explain(model, *regression()).no_plan
+    model.compile("sgd", lambda y, y_pred: y_pred * y.numpy().std())
+    assert "cannot be traced" in keras_accum.explain(model, *regression()).no_plan
 
 
 def test_row_wise_on_a_function_a_layer_and_a_class():
@@ -123,8 +123,7 @@ def test_a_gan_whose_author_wrapped_its_optimizers():
 
     model = keras_accum.with_accumulation(models.Gan())
     model.compile(**arguments())
-    with pytest.warns(UserWarning, match="weights that the step has just updated"):
-        model.fit(models.Gan.data()[:16], batch_size=4, verbose=0)
+    model.fit(models.Gan.data()[:16], batch_size=4, verbose=0)
     assert int(model.critic_optimizer.iterations.numpy()) == 2
     assert int(model.generator_optimizer.iterations.numpy()) == 1
 

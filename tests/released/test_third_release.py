@@ -17,7 +17,7 @@ def load(kind, backend, path):
         return keras.saving.load_model(path)
     if path.suffix == ".pickle":
         return pickle.loads(path.read_bytes())
-    model = third_release.make(kind, backend)
+    model = third_release.make(kind, backend, batch_norm="pooled", embedding_gradient="summed")
     if path.suffix == ".h5":
         model.load_weights(path)
     else:
@@ -36,3 +36,10 @@ def test_a_file_resumes_to_its_pinned_weights(kind, form, backend=BACKEND):
     with np.load(folder / "finished.npz") as finished:
         tolerance = MIXED if kind == "float16" else 1e-4
         assert_close(third_release.state(model), finished.values(), tolerance)
+
+
+@pytest.mark.parametrize("kind", ["tokens", "pooled", "float16", "embedding"])
+@pytest.mark.each_value
+def test_an_open_window_moves_to_the_other_backend(kind):
+    other = "jax" if BACKEND == "tensorflow" else "tensorflow"
+    test_a_file_resumes_to_its_pinned_weights(kind, "model.keras", other)

@@ -503,9 +503,9 @@ class Graphs(keras.Model):
 
     def call(self, inputs):
         atoms, edges, graph = (inputs[name] for name in ("atoms", "edges", "graph"))
-        heard = tf.gather(atoms, edges[:, 0])
-        atoms += tf.math.unsorted_segment_sum(heard, edges[:, 1], tf.shape(atoms)[0])
-        return self.dense(tf.math.segment_mean(tf.tanh(atoms), graph))
+        heard = ops.take(atoms, edges[:, 0], axis=0)
+        atoms += ops.segment_sum(heard, edges[:, 1], ops.shape(atoms)[0])
+        return self.dense(ops.segment_sum(ops.tanh(atoms), graph, ops.shape(inputs["sizes"])[0]))
 
 
 def graphs(count=10):
@@ -514,21 +514,11 @@ def graphs(count=10):
         atoms = random.normal(size=(size * 3 + seed % 2, 6)).astype("float32")
         graph = np.minimum(np.arange(len(atoms)) // 3, size - 1).astype("int32")
         edges = random.integers(0, len(atoms), (8, 2)).astype("int32")
-        return {"atoms": atoms, "edges": edges, "graph": graph}, atoms[:size, :1]
+        return {
+            "atoms": atoms,
+            "edges": edges,
+            "graph": graph,
+            "sizes": np.bincount(graph).astype("int32"),
+        }, atoms[:size, :1]
 
     return [one(seed) for seed in range(count)]
-
-
-class AtMost(layers.Layer):
-    """It cannot be traced for more rows than these, so a stock step with it has no plan."""
-
-    def __init__(self, rows):
-        super().__init__()
-        self.rows = rows
-
-    def call(self, x):
-        assert int(x.shape[0]) <= self.rows
-        return x
-
-    def compute_output_shape(self, shape):
-        return shape

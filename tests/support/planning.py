@@ -28,7 +28,7 @@ class Planned:
             model.compile(jit_compile=xla)
 
             def step(data):
-                with blocks.marking(model, lambda _: blocks.Normalizing.EXACT, rows):
+                with blocks.marking(model, rows=rows):
                     return function(*data)
 
             signature = signature or Signature.of([tensors(inputs)])

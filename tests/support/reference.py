@@ -1,6 +1,7 @@
 """The reference: stock Keras on one device, with each window as one batch."""
 
 import contextlib
+import functools
 import importlib
 import itertools
 import os
@@ -185,20 +186,6 @@ def sgd():
     return keras.optimizers.SGD(0.1, momentum=0.5)
 
 
-def dense_gradients(optimizer):
-    """Keras's optimizers square an embedding's repeated rows one by one."""
-    apply = optimizer.apply
-
-    def densified(grads, trainable_variables=None):
-        return apply(
-            [g if g is None else tf.convert_to_tensor(g) for g in grads], trainable_variables
-        )
-
-    if BACKEND == "tensorflow":
-        optimizer.apply = densified
-    return optimizer
-
-
 def train_reference(make, data, windows=WINDOWS, optimizer=None, fit=None, **compile_args):
     """Returns the trained model, with its first weights as `start`."""
     keras.utils.set_random_seed(0)
@@ -209,7 +196,7 @@ def train_reference(make, data, windows=WINDOWS, optimizer=None, fit=None, **com
     optimizer = (optimizer or sgd)()
     # The reference has few steps, and TensorFlow takes longer to trace them than to run them.
     eagerly = {"run_eagerly": BACKEND != "jax"}
-    model.compile(dense_gradients(optimizer), **eagerly | fresh(compile_args))
+    model.compile(optimizer, **eagerly | fresh(compile_args))
     model.fit(dataset(data, map(sum, windows)), verbose=0, shuffle=False, **(fit or {}))
     vars(model)["start"] = start
     return model
@@ -361,3 +348,24 @@ def assert_same_model(ours, reference, tolerance=FLOAT32, logs=True):
     if logs:
         assert ours.history.history.keys() == reference.history.history.keys()
         assert_close(ours.history.history.values(), reference.history.history.values(), tolerance)
+
+
+reference_of = functools.cache(fitted)
+
+
+def across(cls, *parts, sizes=(5, 1, 4, 3, 6, 2), **options):
+    """Like `fitted`, in the windows that its default sizes stand for."""
+    sized = {} if "samples_per_update" in options else {"accumulation_steps": 3}
+    return fitted(cls, *parts, sizes=sizes, **sized | options)
+
+
+def holder_of(model):
+    return model._current_training().phases["train"].holder
+
+
+def has_held(model):
+    return hasattr(holder_of(model), "plan")
+
+
+def feed(model, batches):
+    return [model.train_on_batch(*batch, return_dict=True) for batch in batches]

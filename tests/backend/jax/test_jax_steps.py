@@ -13,7 +13,6 @@ from keras import layers, ops
 from reference import (
     FLOAT32,
     MIXED,
-    TESTS,
     Batches,
     assert_close,
     assert_same,
@@ -34,6 +33,7 @@ from keras_accum import AccumulatingOptimizer, accumulate, explain, row_wise, ve
 from keras_accum._support import keras_internals
 from keras_accum.backend.jax import devices, internals
 from keras_accum.backend.jax.steps import state as states
+from keras_accum.training import feeding
 
 EVEN = ((8, 8), (8, 8))
 
@@ -47,14 +47,14 @@ def compiled(make, loss="mse", **options):
 
 def step_of(model, data):
     """The compiled `train_step`."""
-    internals.build(model, data)
+    feeding.build(model, data)
     state = states.read(states.variables_of(model))
     return jax.jit(model.train_step, donate_argnums=0).lower(state, data).compile()
 
 
 def test_it_loads_no_other_backend():
     loaded = run_python("-c", "import sys, keras_accum; print(*sys.modules)")
-    assert set(re.findall(r"keras_accum\.backend\.(\w+)", loaded)) == {"defaults", "jax"}
+    assert set(re.findall(r"keras_accum\.backend\.(\w+)", loaded)) == {"protocol", "jax"}
 
 
 def test_a_custom_loop_through_stateless_apply():
@@ -76,7 +76,7 @@ def test_a_custom_loop_through_stateless_apply():
     for batch in cut(data, [*windows[0], *windows[1]]):
         own = step(*own, *batch)
     assert_same(model.get_weights(), before)
-    states.write([model.trainable_variables, optimizer.variables], own)
+    internals.put([*model.trainable_variables, *optimizer.variables], states.flat(own))
     assert optimizer.has_updated and optimizer.gradient_norm > 0
     optimizer.finalize_variable_values(model.trainable_variables)
     assert error(model.get_weights(), reference.get_weights(), reference.start) <= FLOAT32
@@ -171,33 +171,8 @@ def test_auto_goes_by_the_compilers_account(monkeypatch, capsys):
     assert_same(model.get_weights(), start)
 
 
-def test_options_without_a_meaning_say_so(caplog, monkeypatch):
-    monkeypatch.setattr(devices, "free_memory", lambda: None)
-    with pytest.raises(ValueError, match="no meaning on JAX"):
-        compiled(mlp, micro_batch_size=2, embedding_gradient="sparse")
-    compiled(mlp, micro_batch_size="auto", whole_batch_loss=True).train_on_batch(*regression())
-    assert "`whole_batch_loss` has no meaning" in caplog.text and "no limit" in caplog.text
-
-
 def through(function):
     return lambda: models.net(4, 2, layers.Lambda(function, lambda shape: shape))
-
-
-def test_a_step_that_needs_values_is_refused_in_split_mode_and_streamed_across_steps(caplog):
-    class Peeking(layers.Layer):
-        def call(self, h, training=False):
-            return h * 2 if training and h.size > float(jax.lax.stop_gradient(h).mean()) else h
-
-    def make():
-        return models.net(4, 2, Peeking())
-
-    model = compiled(make, micro_batch_size=2)
-    start, model.run_eagerly = model.get_weights(), True
-    with pytest.raises(ValueError, match=r"test_jax_steps.py, line \d+.*AccumulatingOptimizer"):
-        model.fit(*regression(), verbose=0)
-    assert_same(model.get_weights(), start)
-    check(make, regression(), "across", loss="mse", run_eagerly=True, logs=False)
-    assert "are streamed" in caplog.text
 
 
 @pytest.mark.parametrize("mark", [row_wise, whole_batch, lambda f: f], ids=["row", "whole", "none"])
@@ -270,7 +245,9 @@ def test_pooled_normalisation_is_the_stock_layer_on_each_micro_batch():
 
     data = regression(10)
     reference = compiled(functools.partial(make, Ghost))
-    model = compiled(functools.partial(make, layers.BatchNormalization), micro_batch_size=4)
+    model = compiled(
+        functools.partial(make, layers.BatchNormalization), micro_batch_size=4, batch_norm="pooled"
+    )
     start = model.get_weights()
     for each in (model, reference):
         each.train_on_batch(*data)
@@ -284,7 +261,9 @@ def test_pooled_statistics_leave_out_masked_positions_and_keep_their_precision()
     x[np.arange(6) >= rng(1).integers(0, 6, (10, 1))] = 0
     norm = layers.BatchNormalization(momentum=0.0)
     body = [keras.Input((6, 2)), layers.Masking(), norm, layers.Dense(2)]
-    compiled(lambda: keras.Sequential(body), micro_batch_size=3).train_on_batch(x, x)
+    compiled(
+        lambda: keras.Sequential(body), micro_batch_size=3, batch_norm="pooled"
+    ).train_on_batch(x, x)
     valid = x[x.any(-1)].astype("float64")
     assert_close(values(norm.non_trainable_weights), [valid.mean(0), valid.var(0)], 2e-4)
 
@@ -353,41 +332,36 @@ def test_lengths_that_differ_are_the_padded_batch():
     start = model.get_weights()
     assert verify(model, parts)
     logs = [model.train_on_batch(*part) for part in parts]
-    assert_close(logs, [0, reference.train_on_batch(*whole)])
+    assert_close(logs[1:], [reference.train_on_batch(*whole)])
     assert error(model.get_weights(), reference.get_weights(), start) <= FLOAT32
 
 
-def bag_model():
-    body = [layers.Dense(5, "tanh"), layers.GlobalAveragePooling1D(), layers.Dense(1)]
-    return keras.Sequential([keras.Input((None, 4)), *body])
+@pytest.mark.parametrize("name", ["outputs", "mixing", "inputs"])
+@pytest.mark.each_value
+def test_lengths_that_differ_are_refused_where_the_model_cannot_run_on_each_batch(name):
+    class Net(models.Stock):
+        def call(self, x):
+            h = self.net(x - ops.mean(x) if name == "mixing" else x)
+            return h if name == "outputs" else ops.sum(h, 1)
 
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            return ops.std(y_pred) * (ops.mean(x) if name == "inputs" else 1)
 
-def cox(times, risks):
-    at_risk = ops.cast(ops.transpose(times) >= times, "float32")
-    return -ops.mean(risks - ops.log(at_risk @ ops.exp(risks)))
-
-
-def test_bags_that_cannot_be_stacked():
-    bags = [(regression(n)[0][None], np.float32([[n % 3]])) for n in (3, 5, 7)]
-    model = compiled(bag_model, cox, accumulation_steps=3)
-    start, times = model.get_weights(), np.concatenate([time for _, time in bags])
-
-    def loss(weights):
-        return cox(
-            times, jnp.concatenate([model.stateless_call(weights, [], x)[0] for x, _ in bags])
-        )
-
-    expected = [w - 0.1 * g for w, g in zip(start, jax.grad(loss)(start), strict=True)]
-    model.fit(Batches(bags), shuffle=False, verbose=0)
-    assert error(model.get_weights(), expected, start) <= FLOAT32
-
-
-def test_a_window_that_cannot_be_held_is_streamed_with_a_warning():
-    parts = [(np.ones((2, n), "int32"),) * 2 for n in (3, 5)]
-    model = compiled(tagger, lambda y, p: ops.std(p) * ops.mean(y), accumulation_steps=2)
-    with pytest.warns(UserWarning, match="streamed.*Pad the batches"):
+    parts = [(np.ones((2, n, 4), "float32"), np.ones(2, "float32")) for n in (3, 5)]
+    model = compiled(lambda: Net(body=[layers.Dense(2)]), None, accumulation_steps=2)
+    with pytest.raises(ValueError, match=r"one length.*hold_batches=False"):
         model.fit(Batches(parts), shuffle=False, verbose=0)
-    assert int(model.optimizer.iterations) == 1
+    assert int(model.optimizer.iterations) == 0
+
+
+def test_a_streamed_step_is_compiled_once_for_each_length():
+    model = compiled(tagger, "sparse_categorical_crossentropy", accumulation_steps=3)
+    parts = [(np.ones((2, n), "int32"),) * 2 for n in (3, 5, 4, 4, 3, 5, 5, 5, 3)]
+    model.fit(Batches(parts[:3]), shuffle=False, verbose=0)
+    traces, call = [], model.layers[0].call
+    model.layers[0].call = lambda ids: traces.append(ids.shape) or call(ids)
+    model.fit(Batches(parts[3:]), shuffle=False, verbose=0)
+    assert not traces and int(model.optimizer.iterations) == 3
 
 
 def test_a_callback_can_flush_and_set_weights_between_batches():
@@ -414,14 +388,7 @@ def test_several_steps_in_one_execution(mode):
         windows=EVEN,
         loss="mse",
         ours={"steps_per_execution": 2},
-        logs=mode != "streamed",
     )
-
-
-def test_moments_that_tensorflow_saved_are_left_behind_with_a_warning():
-    with pytest.warns(UserWarning, match="only the TensorFlow backend"):
-        model = keras.saving.load_model(TESTS / "saved" / "format_1" / "functional" / "model.keras")
-    assert int(model.optimizer.pending_steps) == 2
 
 
 # Devices
@@ -514,20 +481,39 @@ def test_the_scope_and_the_values_of_variables():
     assert variable.numpy() == 2
 
 
-def test_fit_empties_the_variables_and_takes_them_up_again_once_they_are_synced():
+def test_fit_empties_the_variables_and_shows_when_it_fails():
     model, seen = compiled(mlp), []
 
     def function(state, iterator):
-        seen.append((internals.is_emptied(model.weights[0]), float(state[0][1][0])))
-        states.write(states.variables_of(model), jax.tree.map(lambda value: value + 1, state))
-        internals.mark_as_synced(model)
-        return {}, state
+        seen.append(
+            (internals.values_of(model.weights)[0], len(internals.next_batches(model, iterator)))
+        )
+        internals.put(states.flat(states.variables_of(model)), states.flat(state))
+        raise KeyboardInterrupt
 
-    internals.build(model, regression())
-    assert model.optimizer.built
-    model.train_function = internals.for_each_batch(model, function)
-    model.fit(*regression(4), batch_size=2, verbose=0)
-    assert seen == [(True, 0), (True, 1)]
+    model.train_function, model.steps_per_execution = function, 2
+    model.optimizer.finalize_variable_values = lambda _: seen.append(internals.is_fit_failing())
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(*regression(6), batch_size=2, verbose=0)
+    assert seen[0] == (None, 2) and all(seen[1:]) and not internals.is_fit_failing()
+
+
+def test_the_scope_can_be_left():
+    with keras.StatelessScope() as scope:
+        with internals.without_stateless_scope():
+            assert internals.stateless_scope() is None
+        assert internals.stateless_scope() is scope
+
+
+def test_a_tracer_knows_its_trace():
+    def outer(x):
+        state = jax.extend.core.get_opaque_trace_state()
+        jax.make_jaxpr(lambda inner: seen.append(internals.is_of_trace(inner, state)))(x)
+        seen.append(internals.is_of_trace(x, state))
+
+    seen = []
+    jax.make_jaxpr(outer)(1.0)
+    assert seen == [False, True]
 
 
 def test_the_frames_of_an_op():

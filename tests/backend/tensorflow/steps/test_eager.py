@@ -60,7 +60,7 @@ def programs(monkeypatch):
 def test_its_python_runs_once_for_each_batch(strategy, caplog):
     model = fitted(Changing, sizes=SIZES, strategy=strategy, micro_batch_size=2)
     assert_same_model(model, fitted(Changing, sizes=SIZES))
-    assert model.batches == len(SIZES) and caplog.text.count("this is slow") == 1
+    assert model.batches == len(SIZES) and caplog.text.count("which is slow") == 1
 
 
 def test_a_plan_is_used_again_while_the_trace_stays_the_same(programs):

@@ -1,9 +1,9 @@
-"""`embedding_gradient`, against stock Keras as it is, with its sparse gradients."""
+"""An embedding's gradient reaches the optimizer as stock Keras hands it over."""
 
 import keras
 import pytest
 from keras import optimizers
-from reference import assert_matches, dataset, error, scope, tagger, tokens
+from reference import assert_matches, dataset, error, has_held, scope, tagger, tokens
 
 from keras_accum import AccumulatingOptimizer, accumulate, explain
 
@@ -25,16 +25,17 @@ def trained(optimizer, strategy=None, run_eagerly=False, **options):
         model.compile(optimizer(), LOSS, run_eagerly=run_eagerly)
     vars(model)["start"] = model.get_weights()
     accumulate(model, **options) if options else None
-    model.fit(dataset(tokens(), (10, 11)), verbose=0, shuffle=False)
+    sizes = (4, 6, 8, 3) if "accumulation_steps" in options else (10, 11)
+    model.fit(dataset(tokens(), sizes), verbose=0, shuffle=False)
     return model
 
 
 @pytest.mark.each_value
 @pytest.mark.slow_on_two
+@pytest.mark.parametrize("size", [{"micro_batch_size": 3}, {"accumulation_steps": 2}], ids=str)
 @pytest.mark.parametrize("name", DIFFERING)
-def test_sparse_is_stock_keras(name, strategy, caplog):
-    options = {"micro_batch_size": 3, "embedding_gradient": "sparse"}
-    model = trained(DIFFERING[name], strategy, **options)
+def test_it_is_stock_keras_with_no_option(name, size, strategy, caplog):
+    model = trained(DIFFERING[name], strategy, **size)
     assert_matches(model, trained(DIFFERING[name], run_eagerly=True))
     assert not caplog.text
     assert name not in ("adam", "loss scale") or not explain(model, *tokens()).whole
@@ -55,19 +56,12 @@ def test_sparse_goes_with_the_wrappers_options():
 
 @pytest.mark.each_value
 @pytest.mark.parametrize(
-    ("optimizer", "options", "notices"),
+    ("optimizer", "options", "is_held"),
     [
-        (optimizers.Adam, {"micro_batch_size": 3}, 1),
-        (DIFFERING["clipnorm"], {"accumulation_steps": 2}, 1),
-        (optimizers.Adam, {"micro_batch_size": 3, "embedding_gradient": "summed"}, 0),
-        (lambda: optimizers.SGD(momentum=0.9), {"micro_batch_size": 3}, 0),
+        (optimizers.Adam, {}, True),
+        (optimizers.Adam, {"embedding_gradient": "summed"}, False),
+        (lambda: optimizers.SGD(momentum=0.9), {}, False),
     ],
 )
-def test_one_notice_where_summing_makes_a_difference(optimizer, options, notices, caplog):
-    trained(optimizer, **options)
-    assert caplog.text.count('embedding_gradient="sparse"') == notices
-
-
-def test_sparse_warns_on_the_plain_loop():
-    with pytest.warns(UserWarning, match="needs a plan"):
-        trained(optimizers.Adam, run_eagerly=True, micro_batch_size=3, embedding_gradient="sparse")
+def test_a_window_is_held_only_where_summing_makes_a_difference(optimizer, options, is_held):
+    assert has_held(trained(optimizer, accumulation_steps=2, **options)) == is_held

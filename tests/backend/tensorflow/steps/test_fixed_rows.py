@@ -121,6 +121,7 @@ def test_keras_s_own_steps(batch_size):
 def test_blocks_see_only_a_micro_batch():
     seen = []
 
+    @keras_accum.row_wise
     def in_numpy(x):
         look = tf.numpy_function(lambda a: seen.append(len(a)) or np.sign(a), [x], x.dtype)
         return x * tf.ensure_shape(look, x.shape)
@@ -167,24 +168,30 @@ def test_a_short_last_batch_gets_its_own_plan():
     assert_close(ours.get_weights(), trained(stock, contrastive, ROWS + 7).get_weights(), 1e-4)
 
 
-@pytest.mark.untraceable
-def test_after_a_few_sizes_a_stock_step_takes_the_plain_loop(caplog):
-    model = keras_accum.accumulate(stock(), micro_batch_size=2)
-    model.compile(sgd(), "mse")
-    for rows in (3, 4, 5, 6, 8, 10, 7):
-        assert ("has no plan" in caplog.text) == (rows in (10, 7))
-        model.train_on_batch(*regression(rows))
-    assert "in many sizes" in caplog.text
-
-
-@pytest.mark.untraceable
-def test_so_it_does_if_activations_would_run_whole():
-    each = layers.Lambda(lambda x: tf.map_fn(tf.tanh, x), lambda s: s)
-    model = keras_accum.accumulate(stock(layers.Dense(512), each), micro_batch_size=8)
-    model.compile(sgd(), "mse")
-    assert "would run on all rows" in keras_accum.explain(model, *regression(1024)).no_plan
-
-
 def test_a_constant_that_fits_no_batch_is_an_error():
-    with pytest.raises(ValueError, match=r"cannot be split.*as a constant"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="shapes"):
         fitted(with_objective(noise), sizes=(ROWS - 1,), micro_batch_size=5)
+
+
+def test_a_recurrent_layer_whose_first_state_has_the_rows_as_a_constant():
+    class Started(models.Stock):
+        def __init__(self):
+            super().__init__()
+            self.cell = layers.GRU(2)
+
+        def call(self, x):
+            return self.cell(self.net(x)[:, None], initial_state=ops.ones((6, 2)))
+
+        def build(self, _):
+            self.cell.build((None, 1, 2))
+
+    def train(**options):
+        keras.utils.set_random_seed(0)
+        model = Started()
+        model.build(None)
+        model.compile(sgd(), "mse")
+        model = keras_accum.accumulate(model, **options) if options else model
+        model.fit(*regression(12), batch_size=6, shuffle=False, verbose=0)
+        return model.get_weights()
+
+    assert_close(train(micro_batch_size=4), train())

@@ -160,4 +160,4 @@ def test_a_first_batch_that_is_not_cut_gets_a_notice(rows, notices, caplog):
     model.compile(sgd())
     for count in rows:
         model.train_on_batch(normal(count, 4), normal(count, 2))
-    assert caplog.text.count("cuts nothing") == notices
+    assert caplog.text.count("saves no memory") == notices

@@ -1,13 +1,12 @@
 """What only split mode does. What it shares is tested beside the across-steps step."""
 
-import contextlib
-
 import keras
 import models
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
+from planning import tensors
 from reference import (
     MIXED,
     OLDEST_KERAS,
@@ -32,11 +31,10 @@ from reference import (
 )
 
 from keras_accum import row_wise, with_accumulation
-from keras_accum._support import keras_internals
-
-# The option matters only where there is no plan.
-WHOLE = {"whole_batch_loss": True}
-PLAIN = {"run_eagerly": True}
+from keras_accum._support.settings import Settings
+from keras_accum.backend.tensorflow.steps import auto, planning
+from keras_accum.backend.tensorflow.steps.shares import Layout
+from keras_accum.backend.tensorflow.steps.traces import Tracer
 
 
 class Mixed(keras.Model):
@@ -111,6 +109,7 @@ def test_the_graph_does_not_grow_with_the_number_of_micro_batches():
     assert sizes[1] == sizes[2]
 
 
+@row_wise
 class Counting(layers.Layer):
     """Notes its traces, and the rows that it is run on."""
 
@@ -176,38 +175,34 @@ def sigmoid_mlp():
     return keras.Sequential([*mlp(kernel_regularizer="l2").layers, layers.Activation("sigmoid")])
 
 
-def ways(is_planned, strategy):
-    return "split" if is_planned else {**WHOLE, **PLAIN}, strategy
-
-
-both_ways = pytest.mark.parametrize("is_planned", [True, False], ids=["plan", "plain"])
+both_ways = pytest.mark.parametrize("mode", ["split", {"whole_batch_loss": True}], ids=str)
 
 
 @both_ways
 @pytest.mark.parametrize("loss", ["dice", "tversky"])
 @pytest.mark.slow_on_two
-def test_a_loss_over_the_whole_batch(loss, is_planned, strategy):
+def test_a_loss_over_the_whole_batch(loss, mode, strategy):
     fit = {"validation_data": binary(), "validation_batch_size": 12}
     arguments = {"loss": loss, "metrics": lambda: ["mae"], "fit": fit}
-    check(sigmoid_mlp, binary(), *ways(is_planned, strategy), **arguments)
+    check(sigmoid_mlp, binary(), mode, strategy, **arguments)
 
 
 def test_a_loss_over_the_whole_batch_under_xla():
-    check(sigmoid_mlp, binary(), WHOLE, loss="dice", ours={"jit_compile": True})
+    check(sigmoid_mlp, binary(), "split", loss="dice", ours={"jit_compile": True})
 
 
 @both_ways
-def test_a_loss_over_the_whole_batch_in_mixed_precision(is_planned):
+def test_a_loss_over_the_whole_batch_in_mixed_precision(mode):
     keras.config.set_dtype_policy("mixed_float16")
-    check(sigmoid_mlp, binary(), *ways(is_planned, None), MIXED, loss="dice")
+    check(sigmoid_mlp, binary(), mode, None, MIXED, loss="dice")
 
 
 @both_ways
 @pytest.mark.slow_on_two
-def test_a_loss_over_the_whole_batch_keeps_masks(is_planned, strategy):
+def test_a_loss_over_the_whole_batch_keeps_masks(mode, strategy):
     ids, labels = tokens()
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    check(tagger, (ids, np.abs(labels)), *ways(is_planned, strategy), loss=loss)
+    check(tagger, (ids, np.abs(labels)), mode, strategy, loss=loss)
 
 
 class TwoTowers(keras.Model):
@@ -230,41 +225,8 @@ class TwoTowers(keras.Model):
 
 
 @both_ways
-def test_a_contrastive_loss_with_a_temperature_and_added_losses(is_planned, strategy):
-    check(TwoTowers, regression()[:1], *ways(is_planned, strategy))
-
-
-@pytest.mark.parametrize("seeded", [True, False], ids=["own seed", "global seed"])
-def test_without_a_plan_both_passes_draw_the_same_masks_and_state_counts_once(seeded):
-    """With a loss that does not couple rows, the cached gradient is the ordinary one."""
-
-    def make():
-        dropout = (
-            layers.Dropout(0.5)
-            if seeded
-            else layers.Lambda(lambda x: keras.random.dropout(x, 0.5), lambda s: s)
-        )
-        body = [layers.Dense(8), layers.BatchNormalization(), dropout, layers.Dense(2)]
-        return keras.Sequential([keras.Input((4,)), *body])
-
-    def train(mode):
-        keras.random.dropout(np.ones(2), 0.5)
-        keras_internals.global_seeds()[0].assign([1, 0])
-        model = train_ours(
-            make, regression(16), mode, ((8,), (8,)), loss="mse", metrics=lambda: ["mae"]
-        )
-        return [*values(model.variables), *model.history.history.values()]
-
-    assert_close(train({**WHOLE, **PLAIN}), train(PLAIN))
-
-
-@pytest.mark.untraceable
-def test_without_a_plan_randomness_that_cannot_be_replayed_is_refused():
-    noise = layers.Lambda(lambda x: x + tf.random.normal(list(x.shape)), lambda shape: shape)
-    model = with_accumulation(models.net(4, 2, models.AtMost(4), noise))
-    model.compile("sgd", "mse", micro_batch_size=4, **WHOLE)
-    with pytest.raises(ValueError, match="SeedGenerator"):
-        model.train_on_batch(*regression(8))
+def test_a_contrastive_loss_with_a_temperature_and_added_losses(mode, strategy):
+    check(TwoTowers, regression()[:1], mode, strategy)
 
 
 @row_wise
@@ -307,11 +269,11 @@ def test_auto_leaves_no_trace_of_failed_tries(lazy, capsys, strategy):
         "metrics": lambda: ["mae"],
     }
     fixed = train_ours(make, (x, y), {"micro_batch_size": 2}, **arguments)
-    auto = train_ours(make, (x, y), {"micro_batch_size": "auto"}, **arguments)
-    assert auto.micro_batch_size == 2
+    found = train_ours(make, (x, y), {"micro_batch_size": "auto"}, **arguments)
+    assert found.micro_batch_size == 2
     assert "micro_batch_size=2" in capsys.readouterr().out
-    assert_close(values(auto.variables), values(fixed.variables))
-    assert_close(auto.history.history.values(), fixed.history.history.values())
+    assert_close(values(found.variables), values(fixed.variables))
+    assert_close(found.history.history.values(), fixed.history.history.values())
 
 
 @pytest.mark.slow
@@ -386,20 +348,7 @@ def test_a_step_that_fails_halfway_adds_nothing_to_the_next(strategy):
     ],
 )
 def test_auto_knows_how_a_gpu_runs_out_of_memory(error, words, expected):
-    def limited(x):
-        if len(x) > 3:
-            raise error(None, None, words)
-        return x
-
-    class Limited(Counting):
-        def call(self, x):
-            return limited(x)
-
-    model = with_accumulation(keras.Sequential([keras.Input((4,)), Limited(), layers.Dense(2)]))
-    model.compile("sgd", "mse", micro_batch_size="auto", **PLAIN)
-    with contextlib.nullcontext() if expected else pytest.raises(error):
-        model.train_on_batch(*regression(12))
-    assert model.micro_batch_size == (3 if expected else None)
+    assert auto.is_out_of_memory(error(None, None, words)) == expected
 
 
 @pytest.mark.slow_on_two
@@ -418,3 +367,21 @@ def test_auto_puts_back_the_updates_that_a_failed_try_had_made(strategy):
     model = fitted(Starving, strategy=strategy, micro_batch_size="auto")
     assert model.micro_batch_size == 3
     assert_same_model(model, fitted(Starving, strategy=strategy, micro_batch_size=3))
+
+
+@pytest.mark.parametrize("keep_every", [1, 2, "auto"])
+def test_each_kept_tensor_is_freed_by_its_last_reader(keep_every):
+    model, data = (
+        with_accumulation(models.net(4, 2, *(layers.BatchNormalization() for _ in range(8)))),
+        regression(),
+    )
+    model.compile("sgd", "mse")
+    settings = Settings(micro_batch_size=2, keep_every=keep_every)
+    layout = Layout.of([tensors(data)])
+    tracer = Tracer(model, settings, model.train_step)
+    loops = planning.Traced(tracer, layout.signature, layout).planned().loops
+    held = set()
+    for loop in loops:
+        assert held >= set(loop.reads) >= set(loop.frees)
+        held = held - set(loop.frees) | set(loop.keeps)
+    assert not held and any(loop.keeps for loop in loops)

@@ -1,26 +1,34 @@
 """Held windows: across steps, any step that has a plan gives the large batch's model."""
 
+import logging
+
 import keras
 import models
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers, ops
+from portable import differentiate, stateful
 from reference import (
     FLOAT32,
     MIXED,
     Batches,
+    across,
     assert_close,
     assert_same,
     assert_same_model,
     cut,
     dataset,
     error,
+    feed,
     fitted,
+    has_held,
+    holder_of,
+    reference_of,
     regression,
     rng,
     scope,
     sgd,
+    tf,
     tokens,
 )
 
@@ -28,12 +36,6 @@ import keras_accum
 from keras_accum import AccumulatingOptimizer, accumulate, explain, verify
 
 SIZES = (5, 1, 4, 3, 6, 2)
-HELD = "Each window is held"
-
-
-def across(cls, *parts, sizes=SIZES, **options):
-    sized = {} if "samples_per_update" in options else {"accumulation_steps": 3}
-    return fitted(cls, *parts, sizes=sizes, **sized, **options)
 
 
 def ready(cls=models.BarlowTwins, **options):
@@ -46,36 +48,22 @@ def ready(cls=models.BarlowTwins, **options):
     return accumulate(model, **options or {"accumulation_steps": 3})
 
 
-def feed(model, batches):
-    return [model.train_on_batch(*batch, return_dict=True) for batch in batches]
-
-
 def batches(cls=models.BarlowTwins):
     return cut(cls.data(), SIZES)
 
 
-# These give their own loss no reason to be held, so they are streamed unless asked.
-STREAMED = [models.Own, models.Distiller, models.Vae, models.Ctc, models.PhysicsInformed]
-STREAMED += [models.BatchMetrics, models.ForReplicas]
-
-
 @pytest.mark.parametrize("cls", [*models.OWN_STEPS, *models.STOCK_STEPS])
+@pytest.mark.always_on_one
 @pytest.mark.slow_on_two
-def test_every_step_that_has_a_plan_is_exact(cls, strategy, caplog):
-    options = {"hold_batches": True} if cls in STREAMED else {}
-    assert_same_model(across(cls, strategy=strategy, **options), fitted(cls))
-    assert caplog.text.count(HELD) == 1
-
-
-@pytest.mark.parametrize("cls", [models.Own, models.Stock, models.Vae])
-def test_a_step_that_can_be_streamed_still_is(cls, caplog):
-    model = ready(cls)
-    feed(model, batches(cls)[:2])
-    assert not model._current_step().held.batches and model.optimizer.pending_steps == 2
-    assert HELD not in caplog.text
+def test_every_step_is_exact(cls, strategy, caplog):
+    model = across(cls, strategy=strategy)
+    assert_same_model(model, reference_of(cls))
+    assert has_held(model) or cls is models.Ctc
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("cls", [models.MaskedMean, models.Dino, models.BarlowTwins])
+@pytest.mark.tensorflow
 def test_under_xla(cls):
     assert_same_model(across(cls, jit_compile=True), fitted(cls, jit_compile=True))
 
@@ -105,7 +93,7 @@ def test_samples_per_update(strategy):
 @pytest.mark.slow_on_two
 def test_exact_batch_normalization(strategy):
     norm = layers.BatchNormalization
-    ours = across(models.Stock, norm, strategy=strategy, batch_norm="exact")
+    ours = across(models.Stock, norm, strategy=strategy)
     assert_same_model(ours, fitted(models.Stock, norm))
 
 
@@ -113,13 +101,8 @@ def test_sparse_embedding_gradients():
     def arguments():
         return {"optimizer": keras.optimizers.Adam(0.01)}
 
-    ours = across(models.LossOnTheSpot, arguments=arguments, embedding_gradient="sparse")
+    ours = across(models.LossOnTheSpot, arguments=arguments)
     assert_same_model(ours, fitted(models.LossOnTheSpot, arguments=arguments))
-
-
-def test_a_metric_of_the_whole_batch_names_the_option():
-    with pytest.warns(UserWarning, match="hold_batches=True"):
-        across(models.BatchMetrics)
 
 
 def test_the_window_keeps_its_members():
@@ -131,8 +114,8 @@ def test_the_window_keeps_its_members():
     logs += feed(model, parts[2:3])
     assert optimizer.pending_steps == 0 and optimizer.has_updated and optimizer.iterations == 1
     logs += feed(model, parts[:1])
-    assert not optimizer.has_updated and logs[3] == logs[2]
-    assert all(own.keys() == {"tracked"} and np.isfinite(own["tracked"]) for own in logs)
+    assert not optimizer.has_updated
+    assert [bool(np.isnan(own["tracked"])) for own in logs] == [True, True, False, False]
     optimizer.reset()
     feed(model, parts[3:5])
     optimizer.flush()
@@ -146,7 +129,6 @@ def test_a_short_last_window_with_validation_in_between(partial, sizes):
     model.fit(dataset(data, SIZES), epochs=2, validation_data=data, shuffle=False, verbose=0)
     twice = tuple(np.concatenate([part, part]) for part in data)
     assert_same_model(model, fitted(Dice, sizes=sizes, data=twice), logs=False)
-    assert next(model._current_step().held._batches.step.numbers["train"]) == 1
 
 
 def test_a_scheduler_changes_the_window():
@@ -219,6 +201,21 @@ class Bagged(layers.Layer):
         return tf.reduce_mean(tf.sin(tf.cast(ids, "float32"))[..., None] * [1.0, 2.0], 1)
 
 
+class Neighbours(keras.Model):
+    """Each node hears one other node of its graph. All tensors have one entry for each node."""
+
+    def __init__(self):
+        super().__init__()
+        self.dense = layers.Dense(1)
+
+    def call(self, inputs):
+        return self.dense(inputs[0] * ops.take(inputs[0], inputs[1], axis=0))
+
+
+def neighbours(i):
+    return (normal(i, 4, 3), rng(i).integers(0, 4, 4).astype("int32")), normal(i + 9, 4, 1)
+
+
 UNSTACKABLE = {
     "bags": (attending, cox, lambda i: (normal(i, 1, 3 + i, 3), normal(i + 9, 1, 1))),
     "squeezed bags": (OneBag, cox, lambda i: (normal(i, 1, 3 + i, 3), normal(i + 9, 1, 1))),
@@ -243,6 +240,13 @@ UNSTACKABLE = {
         contrast,
         lambda i: (tf.sparse.from_dense(np.maximum(normal(i, 3, 4), 0)), normal(i + 9, 3, 2)),
     ),
+    "bags whose labels agree": (
+        OneBag,
+        "mse",
+        lambda i: (normal(i, 3 + i, 3), np.ones((1, 1), "float32")),
+    ),
+    "graphs with a mean loss": (models.Graphs, "mse", lambda i: models.graphs(6)[i]),
+    "one index for each node": (Neighbours, "mse", neighbours),
     "graphs": (models.Graphs, cox, lambda i: models.graphs(6)[i]),
 }
 
@@ -250,14 +254,15 @@ UNSTACKABLE = {
 def by_hand(make, loss, parts, steps):
     """The model on each batch, and the loss on all outputs together."""
     keras.utils.set_random_seed(0)
-    model, optimizer = make(), sgd()
+    model = make()
     model(parts[0][0])
+    model.compile(sgd())
+    model.optimizer.build(model.trainable_weights)
     start = model.get_weights()
     for at in range(0, len(parts), steps):
-        window = parts[at : at + steps]
-        with tf.GradientTape() as tape:
-            value = loss([y for _, y in window], [model(x) for x, _ in window])
-        optimizer.apply(tape.gradient(value, model.trainable_weights), model.trainable_weights)
+        xs, ys = zip(*parts[at : at + steps], strict=True)
+        _, gradients = differentiate(model, lambda xs=xs, ys=ys: loss(ys, list(map(model, xs))))
+        model.optimizer.apply(gradients, model.trainable_weights)
     return model.get_weights(), start
 
 
@@ -275,11 +280,11 @@ def compiled(make, loss, parts, strategy=None, **arguments):
 def test_batches_that_cannot_be_stacked(name):
     make, loss, batch = UNSTACKABLE[name]
     parts = list(map(batch, range(6)))
-    model = compiled(make, loss, parts)
-    assert verify(model, parts[:4])
+    model, loss = compiled(make, loss, parts), models.mse if loss == "mse" else loss
+    assert bool(verify(model, parts[:4])) == (name in ("ragged", "sparse"))
     feed(model, parts)
     model.optimizer.flush()
-    expected = by_hand(make, lambda *own: loss(*(tf.concat(t, 0) for t in own)), parts, 4)
+    expected = by_hand(make, lambda *own: loss(*(ops.concatenate(t) for t in own)), parts, 4)
     assert error(model.get_weights(), *expected) <= FLOAT32
 
 
@@ -297,11 +302,12 @@ def test_a_generator_of_batches_that_cannot_be_stacked(name, xla, strategy):
         shuffle=False,
         verbose=0,
     )
-    expected = by_hand(make, lambda *own: loss(*(tf.concat(t, 0) for t in own)), parts, 4)
+    expected = by_hand(make, lambda *own: loss(*(ops.concatenate(t) for t in own)), parts, 4)
     assert error(model.get_weights(), *expected) <= FLOAT32
 
 
 @pytest.mark.parametrize("loss", [models.dice, models.mse])
+@pytest.mark.tensorflow
 def test_sums_and_counts_run_over_the_positions_that_exist(loss):
     make = sequential((None, 2), head)
     parts = [(normal(i, 2, 2 + i, 2), normal(i + 9, 2, 2 + i, 2)) for i in range(4)]
@@ -309,7 +315,7 @@ def test_sums_and_counts_run_over_the_positions_that_exist(loss):
     model.fit((part for part in parts), steps_per_epoch=4, shuffle=False, verbose=0)
 
     def flat(tensors):
-        return tf.concat([tf.reshape(t, [-1]) for t in tensors], 0)
+        return ops.concatenate([ops.reshape(t, [-1]) for t in tensors])
 
     expected = by_hand(make, lambda *own: loss(*map(flat, own)), parts, 4)
     assert error(model.get_weights(), *expected) <= FLOAT32
@@ -321,9 +327,22 @@ def test_a_step_that_needs_its_batches_stacked_says_so():
 
     parts = [(normal(i, 2, 2 + i, 2), normal(i + 9, 2, 2 + i, 2)) for i in range(4)]
     model = compiled(sequential((None, 2), head), loss, parts)
-    with pytest.raises((ValueError, tf.errors.OpError), match=r"(?s)stacked.*reset"):
+    with pytest.raises(Exception, match=r"(?s)(stacked|one length).*reset"):
         feed(model, parts)
     assert model.optimizer.pending_steps == 3
+
+
+class OwnGraphs(models.Graphs):
+    def train_step(self, *given):
+        return super().train_step(*given)
+
+
+def test_an_own_step_cannot_take_graphs_apart():
+    parts = models.graphs(4)
+    model = compiled(OwnGraphs, "mse", parts)
+    with pytest.raises(ValueError, match=r"whole of its own.*hold_batches=False"):
+        feed(model, parts)
+    assert int(model.optimizer.iterations) == 0
 
 
 class Checked(models.Dino):
@@ -349,15 +368,21 @@ def test_a_failure_drops_only_the_batch_that_closed_the_window():
 def test_an_interruption_applies_no_batch_twice(is_after):
     model, parts = ready(), batches()
     feed(model, parts[:2])
-    holder = model._current_step().held
+    function = holder_of(model).plan.__self__._plans
+    for_window = function.for_window
 
     def interrupted(*args):
-        del holder.run_plan
-        if is_after:
-            holder.run_plan(*args)
-        raise KeyboardInterrupt
+        del function.for_window
+        planned = for_window(*args)
 
-    holder.run_plan = interrupted
+        def run():
+            if is_after:
+                planned.run()
+            raise KeyboardInterrupt
+
+        return planned._replace(run=run)
+
+    function.for_window = interrupted
     with pytest.raises(KeyboardInterrupt):
         feed(model, parts[2:3])
     assert model.optimizer.pending_steps == (0 if is_after else 2)
@@ -371,7 +396,8 @@ def overlap(y, y_pred):
 
 
 @pytest.mark.parametrize("kind", ["keras", "weights.h5", "checkpoint"])
-def test_held_batches_go_into_no_file(kind, tmp_path):
+@pytest.mark.each_value
+def test_held_batches_go_into_no_file(kind, tmp_path, caplog):
     def make():
         model = models.net(4, 2)
         model.compile(sgd(), overlap)
@@ -380,11 +406,11 @@ def test_held_batches_go_into_no_file(kind, tmp_path):
 
     model, loaded, path = make(), make(), str(tmp_path / f"model.{kind}")
     feed(model, batches()[:5])
-    with pytest.warns(UserWarning, match="holds 2 batches"):
-        if kind == "checkpoint":
-            tf.train.Checkpoint(model=model).write(path)
-        else:
-            (model.save if kind == "keras" else model.save_weights)(path)
+    if kind == "checkpoint":
+        tf.train.Checkpoint(model=model).write(path)
+    else:
+        (model.save if kind == "keras" else model.save_weights)(path)
+    assert not caplog.text
     feed(loaded, batches()[:1])
     if kind == "checkpoint":
         tf.train.Checkpoint(model=loaded).read(path)
@@ -393,74 +419,58 @@ def test_held_batches_go_into_no_file(kind, tmp_path):
     else:
         loaded.load_weights(path)
     assert (model.optimizer.pending_steps, loaded.optimizer.pending_steps) == (2, 0)
+    assert caplog.text.count("last 2 batches again") == 1
     feed(model, batches()[5:])
     feed(loaded, batches()[3:])
     assert_close(loaded.get_weights(), model.get_weights())
 
 
-def test_a_window_that_is_loaded_with_sums_finishes_streamed(tmp_path, caplog):
-    path, streamed = (
-        tmp_path / "m.weights.h5",
-        ready(Dice, accumulation_steps=3, hold_batches=False),
-    )
-    with pytest.warns(UserWarning):
-        feed(streamed, batches()[:2])
+def test_a_window_that_is_loaded_with_sums_finishes_streamed(tmp_path):
+    path, model = tmp_path / "model.weights.h5", ready(Dice)
+    streamed = ready(Dice, accumulation_steps=3, hold_batches=False)
+    feed(streamed, batches()[:2])
     streamed.save_weights(path)
-    model = ready(Dice)
     model.optimizer.build(model.weights)
     model.load_weights(path)
-    with pytest.warns(UserWarning):
-        feed(model, batches()[2:3])
-    feed(streamed, batches()[2:3])
+    for each in (model, streamed):
+        feed(each, batches()[2:3])
     assert_close(model.get_weights(), streamed.get_weights())
     feed(model, batches()[3:4])
-    assert model._current_step().held.batches and "streamed to its end" in caplog.text
+    assert holder_of(model).batches
 
 
-class Weighing(models.ClippedByHand):
+class Weighing(models.Own):
+    @stateful
     def train_step(self, data):
         loss, gradients = self.gradients(data)
         self.optimizer.apply(gradients, self.trainable_weights, weight=2)
         return self.logs(loss)
 
 
-class Flushing(models.ClippedByHand):
+class Flushing(models.Own):
+    @stateful
     def train_step(self, data):
         logs = super().train_step(data)
         self.optimizer.flush()
         return logs
 
 
-class Summing(models.ClippedByHand):
+class Summing(models.Own):
     @staticmethod
     def arguments():
         return {"optimizer": AccumulatingOptimizer(sgd(), 3, reduction="sum")}
 
 
-class ByItsRows(models.ClippedByHand):
-    def objective(self, x, y):
-        return ops.sum(ops.square(y - self(x))) / 4
-
-
-@pytest.mark.parametrize("cls", [Weighing, Flushing, Summing, ByItsRows])
+@pytest.mark.parametrize("cls", [Weighing, Flushing, Summing])
 @pytest.mark.each_value
-def test_a_step_that_was_written_for_micro_batches_is_streamed(cls, caplog):
-    trained = []
-    for options in ({}, {"hold_batches": False}):
-        with pytest.warns(UserWarning, match="not linear"):
-            trained.append(across(cls, sizes=(4,) * 5, **options).get_weights())
-    assert_same(*trained)
-    assert "streamed and not held" in caplog.text and HELD not in caplog.text
-
-
-@pytest.mark.untraceable
-def test_holding_on_request_needs_a_plan():
-    arguments = lambda: {**Dice.arguments(), "run_eagerly": True}  # noqa: E731
-    with pytest.raises(ValueError, match=r"needs a plan.*eagerly"):
-        across(Dice, arguments=arguments, hold_batches=True)
+def test_a_step_that_was_written_for_micro_batches_is_streamed(cls):
+    model, streamed = (across(cls, **options) for options in ({}, {"hold_batches": False}))
+    assert_same(model.get_weights(), streamed.get_weights())
+    assert not has_held(model)
 
 
 def test_the_notice_says_how_much_the_host_holds(caplog):
+    caplog.set_level(logging.INFO, "keras_accum")
     feed(ready(), cut(regression(100), [100]))
     assert "3 batches" in caplog.text and "7.2 kB" in caplog.text
 
@@ -481,12 +491,48 @@ def test_explain_says_that_a_window_is_streamed():
     assert found.held is None and explain(ready(models.Stock), *regression()).held is None
 
 
-@pytest.mark.parametrize("name", ["squeezed bags", "bare bags", "graphs"])
-def test_whole_batches_with_a_mean_loss_are_streamed(name):
-    make, _, batch = UNSTACKABLE[name]
-    parts = list(map(batch, range(4)))
-    model = compiled(make, "mse", parts)
+def test_no_log_is_made_up_and_early_stopping_keeps_trained_weights():
+    model, seen = ready(Dice, accumulation_steps=9, partial_window="carry"), []
+    callbacks = [
+        keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: seen.append(dict(logs))),
+        keras.callbacks.EarlyStopping("loss", mode="min", restore_best_weights=True),
+    ]
+    with pytest.warns(UserWarning, match="not available"):
+        model.fit(
+            dataset(Dice.data(), SIZES), epochs=3, callbacks=callbacks, verbose=0, shuffle=False
+        )
+    assert seen[:8] == [{}] * 8 and seen[8]["loss"] > 0
+    assert error(model.get_weights(), model.start, [0 * w for w in model.start]) > 0
+
+
+def test_the_validation_loss_is_that_of_the_large_batches(strategy):
+    def trained(sizes, strategy=None, **options):
+        with scope(strategy):
+            keras.utils.set_random_seed(0)
+            model = models.net(4, 2)
+            model.compile(sgd(), contrast)
+        model, data = (
+            accumulate(model, **options) if options else model,
+            dataset(regression(), sizes),
+        )
+        model.fit(data, validation_data=data, shuffle=False, verbose=0)
+        return [*model.history.history.values(), model.evaluate(data, verbose=0)]
+
+    assert_close(trained(SIZES, strategy, accumulation_steps=4), trained((13, 8)), 1e-4)
+
+
+@pytest.mark.parametrize("wrap", [layers.TimeDistributed, lambda layer: layer])
+def test_masked_sequences_of_different_lengths_are_the_padded_batch(wrap):
+    def make():
+        body = [layers.Embedding(9, 4, mask_zero=True), wrap(layers.Dense(3)), layers.GRU(2)]
+        return keras.Sequential([keras.Input((None,), dtype="int32"), *body])
+
+    ids, y = tokens(12)[0], regression(12)[1]
+    ids[:4, 3:] = 0
+    parts = [(ids[:4, :3], y[:4]), (ids[4:], y[4:])]
+    model, reference = compiled(make, contrast, parts), compiled(make, contrast, parts)
+    start = model.get_weights()
     feed(model, parts)
-    expected = by_hand(make, lambda *own: models.mse(*(tf.concat(t, 0) for t in own)), parts, 4)
-    assert error(model.get_weights(), *expected) <= FLOAT32
-    assert not model._current_step().is_held
+    model.optimizer.flush()
+    accumulate(reference).train_on_batch(ids, y)
+    assert error(model.get_weights(), reference.get_weights(), start) <= FLOAT32

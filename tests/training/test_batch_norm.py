@@ -1,16 +1,17 @@
-"""`batch_norm="exact"`."""
+"""BatchNormalization normalises by the large batch, with no option."""
 
 import keras
 import models
 import numpy as np
 import pytest
 from keras import layers, ops
-from planning import tensors
 from reference import (
     FLOAT32,
     FLOAT64,
     MIXED,
+    MODES,
     ROWS,
+    across,
     assert_same_model,
     check,
     error,
@@ -23,13 +24,9 @@ from reference import (
 )
 
 from keras_accum import explain, with_accumulation
-from keras_accum._support.settings import Settings
-from keras_accum.backend.tensorflow.steps import planning
-from keras_accum.backend.tensorflow.steps.shares import Layout
-from keras_accum.backend.tensorflow.steps.traces import Tracer
 
-EXACT = {"batch_norm": "exact"}
-SAME_SIZE = ((10,), (10,))
+both_modes = pytest.mark.parametrize("mode", MODES)
+SAME_SIZE = ((5, 1, 4), (3, 5, 2))
 
 
 def norm(**kwargs):
@@ -50,28 +47,31 @@ def residual(blocks=1):
     [(1, "auto"), *(pytest.param(*case, marks=pytest.mark.slow) for case in ((3, 1), (4, 5)))],
 )
 def test_a_deep_net_in_float64(size, keep_every, float64):
-    options = {**EXACT, "micro_batch_size": size, "keep_every": keep_every}
+    options = {"micro_batch_size": size, "keep_every": keep_every}
     check(lambda: residual(5), regression(), options, None, FLOAT64, windows=SAME_SIZE, loss="mse")
 
 
 def test_pooling_alone_is_far_off():
     reference = train_reference(residual, regression(), loss="mse")
-    pooled = train_ours(residual, regression(), "split", loss="mse")
+    pooled = train_ours(residual, regression(), {"batch_norm": "pooled"}, loss="mse")
     assert error(pooled.get_weights(), reference.get_weights(), reference.start) > 0.1
 
 
-def test_replicas_of_uneven_sizes(mirrored):
-    check(residual, regression(), EXACT, mirrored, windows=((9,), (11,)), loss="mse")
+@both_modes
+def test_replicas_of_uneven_sizes(mode, mirrored):
+    check(residual, regression(), mode, mirrored, windows=((4, 5), (8, 3)), loss="mse")
 
 
 @pytest.mark.parametrize("how", [{"run_eagerly": True}, {"jit_compile": True}], ids=str)
-def test_eager_and_xla(how):
-    check(residual, regression(), EXACT, windows=SAME_SIZE, loss="mse", ours=how)
+@both_modes
+def test_eager_and_xla(mode, how):
+    check(residual, regression(), mode, windows=SAME_SIZE, loss="mse", ours=how)
 
 
-def test_mixed_precision():
+@both_modes
+def test_mixed_precision(mode):
     keras.config.set_dtype_policy("mixed_float16")
-    check(residual, regression(), EXACT, None, MIXED, windows=SAME_SIZE, loss="mse")
+    check(residual, regression(), mode, None, MIXED, windows=SAME_SIZE, loss="mse")
 
 
 def tangled():
@@ -90,11 +90,12 @@ def tangled():
 @pytest.mark.slow_on_two
 def test_a_tangled_graph(run_eagerly, strategy):
     x, y = regression()
-    options = {**EXACT, "run_eagerly": run_eagerly}
+    options = {"run_eagerly": run_eagerly}
     check(tangled, ((x, y), (y, -y)), options, strategy, windows=SAME_SIZE, loss=["mse", "mae"])
 
 
-def test_a_part_that_is_called_with_training_false():
+@both_modes
+def test_a_part_that_is_called_with_training_false(mode):
     """Keras versions differ in what that means. The large batch decides."""
 
     def make():
@@ -102,17 +103,18 @@ def test_a_part_that_is_called_with_training_false():
         base = keras.Sequential([layers.Dense(3), norm()])
         return keras.Model(x, norm()(layers.Dense(2)(base(norm()(x), training=False))))
 
-    check(make, regression(), EXACT, windows=SAME_SIZE, loss="mse")
+    check(make, regression(), mode, windows=SAME_SIZE, loss="mse")
 
 
-def test_masks():
+@both_modes
+def test_masks(mode):
     def make():
         body = [layers.Embedding(9, 4, mask_zero=True), norm(), layers.Dense(5, "tanh"), norm()]
         return keras.Sequential([keras.Input((6,), dtype="int32"), *body, layers.Dense(9)])
 
     ids, labels = tokens()
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    check(make, (ids, np.abs(labels)), EXACT, windows=SAME_SIZE, loss=loss)
+    check(make, (ids, np.abs(labels)), mode, windows=SAME_SIZE, loss=loss)
 
 
 @pytest.mark.parametrize("keep_every", [1, 3])
@@ -125,7 +127,7 @@ def test_every_loop_draws_the_large_batchs_dropout_masks(keep_every):
             x = norm()(dropout(layers.Dense(6, "tanh")(x)))
         return keras.Model(inputs, layers.Dense(2)(dropout(x)))
 
-    check(make, regression(), {**EXACT, "keep_every": keep_every}, windows=SAME_SIZE, loss="mse")
+    check(make, regression(), {"keep_every": keep_every}, windows=SAME_SIZE, loss="mse")
 
 
 def test_a_u_net_with_dice():
@@ -140,7 +142,7 @@ def test_a_u_net_with_dice():
         return keras.Model(inputs, layers.Conv2D(1, 1, activation="sigmoid")(merged))
 
     x = rng().normal(size=(ROWS, 8, 8, 1)).astype("float32")
-    options = {**EXACT, "micro_batch_size": 2}
+    options = {"micro_batch_size": 2}
     check(make, (x, (x > 0.5).astype("float32")), options, windows=SAME_SIZE, loss="dice")
 
 
@@ -150,7 +152,7 @@ def test_resnet_50(float64):
         return keras.applications.ResNet50(weights=None, input_shape=(32, 32, 3), classes=3)
 
     data = rng().normal(size=(6, 32, 32, 3)), np.arange(6) % 3
-    options, loss = {**EXACT, "micro_batch_size": 2}, "sparse_categorical_crossentropy"
+    options, loss = {"micro_batch_size": 2}, "sparse_categorical_crossentropy"
     check(make, data, options, None, FLOAT32 / 100, windows=((6,),), loss=loss)
 
 
@@ -195,14 +197,15 @@ WITH_RENORM = pytest.mark.skipif(not hasattr(norm(), "renorm"), reason="needs a 
 )
 @pytest.mark.slow_on_two
 def test_wherever_the_layer_sits(cls, part, strategy):
-    model = fitted(cls, part, strategy=strategy, micro_batch_size=3, **EXACT)
+    model = fitted(cls, part, strategy=strategy, micro_batch_size=3)
     assert_same_model(model, fitted(cls, part))
     assert not explain(model, *cls.data()).whole
+    assert_same_model(across(cls, part, strategy=strategy), fitted(cls, part))
 
 
 def test_a_frozen_layer_needs_no_further_loop():
     model = with_accumulation(models.Stock(Residual()))
-    model.compile("sgd", "mse", micro_batch_size=2, **EXACT)
+    model.compile("sgd", "mse", micro_batch_size=2)
     assert explain(model, *regression()).loops > 2
     model.net.layers[1].norm.trainable = False
     assert explain(model, *regression()).loops == 1
@@ -214,19 +217,8 @@ def test_a_gan_whose_critic_normalises_real_and_fake_rows_together():
             super().__init__()
             self.critic = models.net(4, 1, norm())
 
-    assert_same_model(fitted(Normalized, micro_batch_size=3, **EXACT), fitted(Normalized))
+    assert_same_model(fitted(Normalized, micro_batch_size=3), fitted(Normalized))
 
 
-@pytest.mark.parametrize("keep_every", [1, 2, "auto"])
-def test_each_kept_tensor_is_freed_by_its_last_reader(keep_every):
-    model, data = with_accumulation(residual(4)), regression()
-    model.compile("sgd", "mse")
-    settings = Settings(micro_batch_size=2, keep_every=keep_every, **EXACT)
-    layout = Layout.of([tensors(data)])
-    tracer = Tracer(model, settings, "train", model.train_step, False)
-    loops = planning.Traced(tracer, layout.signature, layout).planned().loops
-    held = set()
-    for loop in loops:
-        assert held >= set(loop.reads) >= set(loop.frees)
-        held = held - set(loop.frees) | set(loop.keeps)
-    assert not held and any(loop.keeps for loop in loops)
+def test_a_single_row_at_a_time():
+    check(residual, regression(), {"micro_batch_size": 1}, loss="mse")

@@ -8,14 +8,11 @@ from reference import (
     MODES,
     ROWS,
     check,
-    error,
     mlp,
     regression,
     rng,
     tagger,
     tokens,
-    train_ours,
-    train_reference,
 )
 
 import keras_accum
@@ -26,15 +23,6 @@ L2 = keras.regularizers.L2(0.05)
 
 def crossentropy(**kwargs):
     return losses.SparseCategoricalCrossentropy(from_logits=True, **kwargs)
-
-
-def assert_warns_and_differs(make, data, strategy, **arguments):
-    reference = train_reference(make, data, **arguments)
-    with pytest.warns(UserWarning, match="micro_batch_size") as seen:
-        model = train_ours(make, data, "streamed", strategy=strategy, **arguments)
-    assert len(seen) == 1
-    assert error(model.get_weights(), reference.get_weights(), reference.start) > 0.01
-    check(make, data, "across", strategy, **arguments)
 
 
 def row_weights(*shape):
@@ -120,10 +108,7 @@ def test_outputs_that_need_a_weight_each(mode, strategy, second):
     arguments = (lambda: two_heads(mask_zero=False), (ids, (labels, ids)), mode, strategy)
     loss = [crossentropy(ignore_class=-1), crossentropy(**second)]
     windows = ((5, 1, 4), (3, 6, 1))
-    if mode == "split":
-        check(*arguments, windows=windows, loss=loss)
-    else:
-        assert_warns_and_differs(*arguments[:2], strategy, windows=windows, loss=loss)
+    check(*arguments, windows=windows, loss=loss)
 
 
 class Penalty(layers.Layer):
@@ -140,11 +125,8 @@ def test_add_loss(mode, strategy):
     check(make, regression(), mode, strategy, loss="mse")
 
 
-@pytest.mark.filterwarnings("ignore:The loss has terms")
 def test_activity_regularizer(mode):
-    # Keras 3.10 sums it over rows, which is exact across steps only for even micro-batches.
-    windows = ((4, 4), (4, 4)) if mode == "across" else ((5, 1, 4), (3, 6, 2))
-    check(lambda: mlp(activity_regularizer=L2), regression(), mode, windows=windows, loss="mse")
+    check(lambda: mlp(activity_regularizer=L2), regression(), mode, loss="mse")
 
 
 class OwnLoss(keras.Model):
@@ -222,7 +204,17 @@ def test_two_and_fourteen_tokens_give_the_mean_over_sixteen(mode):
 def test_a_loss_that_couples_rows(mode):
     x, y = regression()
     data = x, (y > 0).astype("float32")
-    if mode == "split":
-        check(mlp, data, mode, loss="dice")
-    else:
-        assert_warns_and_differs(mlp, data, None, loss="dice")
+    check(mlp, data, mode, loss="dice")
+
+
+def test_sample_weights_that_cancel_in_one_batch(mode):
+    weights = row_weights()
+    weights[6:10] = 1, -1, 2, -2
+    loss = losses.MeanSquaredError(reduction="mean_with_sample_weight")
+    check(mlp, (*regression(), weights), mode, loss=loss)
+
+
+def test_hinge_labels_that_are_binary_in_one_batch_only(mode):
+    x, y = regression()
+    y[:5] = y[:5] > 0
+    check(mlp, (x, y), mode, loss="squared_hinge")
