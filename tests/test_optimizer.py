@@ -93,12 +93,10 @@ def test_one_step_is_the_inner_optimizer():
     check_wrapper(windows=((6,), (4,)))
 
 
-def test_sparse_gradients_are_dense_ones(strategy):
+def test_sparse_gradients(strategy):
     ids, _ = tokens()
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    check_wrapper(
-        lambda: tagger(mask_zero=False), (ids, ids), strategy, loss=loss, optimizer=optimizers.Adam
-    )
+    check_wrapper(lambda: tagger(mask_zero=False), (ids, ids), strategy, loss=loss)
 
 
 class Unused(keras.Model):

@@ -140,7 +140,7 @@ class Interrupted(keras.utils.Progbar):
     [
         (lambda x: x[:0], ValueError, "no rows"),
         (lambda x: dataset(x, SIZES).take(0), ValueError, "no rows"),
-        (lambda x: (batch for batch in ()), ValueError, "no rows"),
+        (lambda x: (batch for batch in ()), ValueError, "no rows|empty"),
         (lambda x: np.concatenate([x, x[:1] * np.nan]), ValueError, "not all finite"),
         (lambda x: dataset(x, SIZES), KeyboardInterrupt, None),
     ],

@@ -56,6 +56,7 @@ class Trials:
         self._model = model
         # What the loss scales are divided by, so that the unsplit step does not overflow.
         self._scale_divisor = 1.0
+        self._used: Sequence[Variable] | None = None
 
     def unsplit(self, batch: Data, seed: int = 0) -> Outcome:
         """Runs the whole batch as Keras would. Another `seed` gives other random numbers."""
@@ -77,9 +78,12 @@ class Trials:
             stack.enter_context(backend.for_comparing(model))
             for layer in noise_layers(model):
                 stack.enter_context(model_state.in_mode(layer, training=False))
+            if self._used is None:  # With stand-ins of their own, which no trial then changes.
+                with self._stand_ins(1):
+                    self._used = _used_by_step(model, batches[0])
             stand_ins = stack.enter_context(self._stand_ins(len(batches)))
             step, runner = _step_of(model, settings)
-            snapshot = backend.snapshot(_all_state(model, batches[0]), model)
+            snapshot = backend.snapshot([*self._used, *_state_of(model)], model)
             stack.callback(snapshot.restore)
             # The backend's own generators give other numbers in the second run of a trace.
             for _ in range(1 + seed):
@@ -124,7 +128,7 @@ class Trials:
                 if old.built:
                     new.build(old.targets)
                 updating.append(inner)
-            stand_ins = list(map(_StandIn, updating))
+            stand_ins = [_StandIn(optimizer, self._model) for optimizer in updating]
             for optimizer, stand_in in zip(updating, stand_ins, strict=True):
                 stack.enter_context(hooks.replacing(optimizer, "apply", stand_in.apply))
             yield stand_ins
@@ -141,14 +145,16 @@ def _step_of(model: keras.Model, settings: Settings | None) -> tuple[Step, Runne
     return runner.feed, runner
 
 
-def _all_state(model: keras.Model, batch: Data) -> list[Variable]:
-    """Returns all that a trial may change, also outside the model."""
-    step = methods.as_written(model, "train", model.train_step)
-    sketch = backend.sketch(model, step, batch)
-    used = sketch.variables if isinstance(sketch, Sketch) else ()
+def _used_by_step(model: keras.Model, batch: Data) -> Sequence[Variable]:
+    """Returns the variables that a trace uses, which may lie outside the model."""
+    sketch = backend.sketch(model, methods.as_written(model, "train", model.train_step), batch)
+    return sketch.variables if isinstance(sketch, Sketch) else ()
+
+
+def _state_of(model: keras.Model) -> list[Variable]:
     optimizers = model_state.held(model, keras.Optimizer)
     counters = [v for optimizer in optimizers for v in optimizer.variables if not v.shape]
-    return [*used, *model_state.held(model, backend.variable_type), *model.variables, *counters]
+    return [*model_state.held(model, backend.variable_type), *model.variables, *counters]
 
 
 def _not_compared(model: keras.Model) -> list[Variable]:
@@ -185,8 +191,9 @@ class _StandIn:
     errors of gradients near zero, and its state would have to be put back.
     """
 
-    def __init__(self, optimizer: keras.Optimizer) -> None:
+    def __init__(self, optimizer: keras.Optimizer, model: keras.Model) -> None:
         self._optimizer, self._updates = optimizer, backend.running_total(())
+        self._dense = backend.runtime(model).dense
         self._sums: dict[Hashable, Any] = {}
 
     def totals(self, runs: int) -> tuple[int, dict[Hashable, np.ndarray]]:
@@ -197,7 +204,7 @@ class _StandIn:
         variables = trainable_variables or keras_internals.optimized_variables(self._optimizer)
         scale = self._optimizer.loss_scale_factor or 1
         pairs = [
-            (ops.cast(ops.convert_to_tensor(gradient, sparse=False), wide()) / scale, variable)
+            (ops.cast(self._dense(gradient), wide()) / scale, variable)
             for gradient, variable in zip(grads, variables, strict=True)
             if gradient is not None and not is_overwritten(variable)
         ]

@@ -23,6 +23,7 @@ class Role(enum.Enum):
     DIVIDE = "divides its first input by its second"
     SUM = "sums over the first axis, and perhaps over others"
     MEAN = "averages in the same way"
+    SUM_IN_ROW = "sums over other axes alone"
     NOISE = "draws random numbers"
     PICK = "reads or writes along an axis, at the positions that its first input holds"
     OTHER = "does anything else, or is part of a gradient"
@@ -35,7 +36,7 @@ class Term:
     Attributes:
         place: Returns the user's line that made it.
         number: Its value, if it is a constant scalar.
-        length: For a pick, the length of that axis.
+        length: For a pick, the length of that axis. For a sum within rows, its number of terms.
     """
 
     role: Role
@@ -119,7 +120,8 @@ def _as_quotient(term: Term) -> tuple[Term, float, bool] | None:
         return None
     first, second = (operand.source for operand in term.inputs)
     if term.role is Role.DIVIDE:
-        return (first, second.number, False) if second.number else None
+        is_mean = first.role is Role.SUM_IN_ROW and first.length == second.number
+        return (first, second.number, False) if second.number and not is_mean else None
     factor, other = (first, second) if first.number else (second, first)
     return (other, 1 / factor.number, True) if factor.number else None
 

@@ -44,10 +44,3 @@ def of(values: Any, axes: Sequence[int], mask: Any = None) -> Any:
     mean = ops.divide_no_nan(ops.sum(ops.where(valid, values, 0), axes, keepdims=True), count)
     squares = ops.sum(ops.where(valid, ops.square(values - mean), 0), axes, keepdims=True)
     return pack(ops.reshape(count, (-1,)), mean, ops.divide_no_nan(squares, count))
-
-
-def pool_gradient(part: Any, whole: Any, gradient: Any) -> Any:
-    """Turns a gradient with respect to the pooled moments into one for a part's."""
-    share = ops.divide_no_nan(part[0], whole[0])
-    mean = gradient[1] + 2 * (part[1] - whole[1]) * gradient[2]
-    return ops.where(part[0] > 0, share * ops.stack([ops.zeros_like(mean), mean, gradient[2]]), 0)

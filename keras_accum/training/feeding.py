@@ -1,5 +1,6 @@
 """Reads users' data as a model's `fit` would, also for the tools that run outside it."""
 
+import contextlib
 import itertools
 import types
 from collections.abc import Iterator
@@ -75,4 +76,5 @@ def build(model: keras.Model, data: Data) -> None:
         if "state" in backend.step_arguments:
             keras_internals.build_for(model, data, with_optimizer=True)
         elif not methods.has_own_step(model):
-            keras_internals.build_for(model, data)
+            with contextlib.suppress(Exception):  # The step's own trace will say what is wrong.
+                keras_internals.build_for(model, data)

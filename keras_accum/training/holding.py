@@ -34,7 +34,7 @@ class Holder(Held):
 
     Attributes:
         plan: Returns the run of a window's pieces.
-        latest: The logs of the last window that ran, until the metrics are reset.
+        latest: The logs of the last window that ran, until an epoch starts.
     """
 
     def __init__(self, model: keras.Model, messages: Messages, phase: str) -> None:

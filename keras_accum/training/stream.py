@@ -197,8 +197,9 @@ class _Batch:
         """Returns the weight that goes with the first loss since the last `apply`."""
         recent = (self._weights[self._used :] or self._weights or [None])[0]
         weighing = self._stream.weighing
-        if accumulator and accumulator.options.reduction == "sum" and recent is not _OF_A_SUM:
-            return Weight(None, ops.cast(1 / self._runtime.replicas, wide()))
+        if accumulator and accumulator.options.reduction == "sum":
+            of_mean = Weight(None, ops.cast(1 / self._runtime.replicas, wide()))
+            return _OF_A_SUM if recent is _OF_A_SUM else of_mean
         if recent is None and weighing == "sum":
             return _OF_A_SUM
         if recent is None or weighing == "samples":

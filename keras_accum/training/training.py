@@ -98,4 +98,5 @@ class Training:
         """Forgets what the open windows have logged, as Keras does with its metrics."""
         for phase in self.phases.values():
             phase.log.reset()
-            phase.holder.latest = None
+            if phase.epoch:
+                phase.holder.latest = None

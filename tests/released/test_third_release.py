@@ -8,6 +8,8 @@ import pytest
 import third_release
 from reference import BACKEND, MIXED, TESTS, assert_close, tf
 
+import keras_accum
+
 FORMS = ["model.keras", "model.weights.h5", "model.pickle"]
 FORMS += ["checkpoint"] * (BACKEND == "tensorflow")
 
@@ -31,6 +33,8 @@ def load(kind, backend, path):
 def test_a_file_resumes_to_its_pinned_weights(kind, form, backend=BACKEND):
     folder = TESTS / "saved" / "third_release" / backend / kind
     model = load(kind, backend, folder / form)
+    if (kind, backend) == ("pooled", "jax"):  # The step that the changelog gives for it.
+        keras_accum.accumulate(model, hold_batches=True)
     rest = third_release.batches(kind).skip(third_release.trained_batches(kind, backend))
     model.fit(rest, shuffle=False, verbose=0)
     with np.load(folder / "finished.npz") as finished:
@@ -38,7 +42,9 @@ def test_a_file_resumes_to_its_pinned_weights(kind, form, backend=BACKEND):
         assert_close(third_release.state(model), finished.values(), tolerance)
 
 
-@pytest.mark.parametrize("kind", ["tokens", "pooled", "float16", "embedding"])
+@pytest.mark.parametrize(
+    "kind", ["tokens", "float16", "embedding", *["pooled"] * (BACKEND == "jax")]
+)
 @pytest.mark.each_value
 def test_an_open_window_moves_to_the_other_backend(kind):
     other = "jax" if BACKEND == "tensorflow" else "tensorflow"

@@ -121,7 +121,7 @@ class Rematerialized(Lazy):
 def test_rematerialisation_counts_once():
     model, x = with_accumulation(Rematerialized()), normal(4)
     model(x)
-    model.compile("sgd", "mse", accumulation_steps=3)
+    model.compile("sgd", "mse", accumulation_steps=3, hold_batches=False)
     model.fit(x, x, batch_size=7, verbose=0)
     assert_close(values(statistics(model)), [x.mean(0) / 2, (1 + x.var(0)) / 2])
 
@@ -169,10 +169,10 @@ class InCond(layers.Layer):
 
 
 @pytest.mark.tensorflow
-@pytest.mark.parametrize(("layer", "cause"), [(OwnUpdate, "super"), (InCond, "inside a `cond`")])
+@pytest.mark.parametrize(("layer", "cause"), [(OwnUpdate, "super"), (InCond, "within a `cond`")])
 def test_statistics_out_of_reach_are_refused_and_layers_left_as_they_were(layer, cause):
     model = with_accumulation(keras.Sequential([keras.Input((4,)), layer(), layers.Dense(2)]))
-    model.compile("sgd", "mse", accumulation_steps=2)
+    model.compile("sgd", "mse", accumulation_steps=2, hold_batches=False)
     with pytest.raises(ValueError, match=cause):
         model.train_on_batch(*regression())
     assert type(model.layers[0]) is layer

@@ -109,8 +109,8 @@ SECOND = {
 
 
 def needs_its_backend(kind):
-    """Only TensorFlow pools moments in a window that is streamed, and so can be saved."""
-    if kind not in ("wrapper", "norm", "marked", "auto", *SPLIT):
+    """Their own `train_step` is written for TensorFlow."""
+    if kind.startswith("own_"):
         needs_tensorflow()
 
 
@@ -124,7 +124,10 @@ def make(kind, inner=keras.optimizers.Nadam):
         more = {"track_norm": True, "adaptive_clip": 0.5} if kind == "norm" else {}
         model.compile(keras_accum.AccumulatingOptimizer(optimizer, 4, **more), "mse")
     else:
-        model.compile(optimizer, "mse", **(options or {"accumulation_steps": 4}))
+        options = {"batch_norm": "pooled", **(options or {"accumulation_steps": 4})}
+        model.compile(
+            optimizer, "mse", **options, **{"hold_batches": False} if kind == "own_across" else {}
+        )
     return model
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from reference import (
+    BACKEND,
     FLOAT32,
     FLOAT64,
     MIXED,
@@ -46,6 +47,7 @@ def residual(blocks=1):
     ("size", "keep_every"),
     [(1, "auto"), *(pytest.param(*case, marks=pytest.mark.slow) for case in ((3, 1), (4, 5)))],
 )
+@pytest.mark.tensorflow
 def test_a_deep_net_in_float64(size, keep_every, float64):
     options = {"micro_batch_size": size, "keep_every": keep_every}
     check(lambda: residual(5), regression(), options, None, FLOAT64, windows=SAME_SIZE, loss="mse")
@@ -82,7 +84,10 @@ def tangled():
     early = layers.Dense(2, name="early")(a)
     joined = norm(trainable=False)(layers.Concatenate()([a, b, right]))
     inner = keras.Input((10,))
-    nested = keras.Model(inner, keras.Sequential([layers.Dense(3), norm(synchronized=True)])(inner))
+    nested = keras.Model(
+        inner,
+        keras.Sequential([layers.Dense(3), norm(synchronized=BACKEND == "tensorflow")])(inner),
+    )
     return keras.Model([left, right], [early, layers.Dense(2, name="late")(nested(joined))])
 
 

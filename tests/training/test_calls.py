@@ -54,7 +54,7 @@ class Calls:
             self.expected.train(batch)
 
     def fit(self, stop=None):
-        def interrupt(batch, _):
+        def interrupt(batch, logs=None):
             if batch == stop:
                 raise KeyboardInterrupt
 

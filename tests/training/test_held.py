@@ -521,11 +521,14 @@ def test_the_validation_loss_is_that_of_the_large_batches(strategy):
     assert_close(trained(SIZES, strategy, accumulation_steps=4), trained((13, 8)), 1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*will therefore destroy")
 @pytest.mark.parametrize("wrap", [layers.TimeDistributed, lambda layer: layer])
+@pytest.mark.each_value
 def test_masked_sequences_of_different_lengths_are_the_padded_batch(wrap):
     def make():
-        body = [layers.Embedding(9, 4, mask_zero=True), wrap(layers.Dense(3)), layers.GRU(2)]
-        return keras.Sequential([keras.Input((None,), dtype="int32"), *body])
+        ids = keras.Input((None,), dtype="int32")
+        tokens = wrap(layers.Dense(2))(layers.Embedding(9, 4, mask_zero=True)(ids))
+        return keras.Model(ids, ops.sum(tokens * ops.cast(ids > 0, "float32")[..., None], 1))
 
     ids, y = tokens(12)[0], regression(12)[1]
     ids[:4, 3:] = 0

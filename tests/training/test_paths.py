@@ -54,7 +54,16 @@ def sign(x):
     return in_numpy(np.sign, x)
 
 
+@ops.custom_gradient
+def with_clipped_gradient(h):
+    def gradient(*args, upstream=None):
+        return ops.clip(args[0] if upstream is None else upstream, -0.01, 0.01)
+
+    return h * 1.0, gradient
+
+
 ROW_WISE = {
+    "gradients of the framework's own": (through(lambda h: ops.silu(h) + ops.relu(h)), "mse"),
     "plain": (mlp, "mse"),
     "penalised": (lambda: mlp(kernel_regularizer="l2"), keras.losses.Huber(reduction="sum")),
     "a sort within each row": (through(lambda h: ops.sort(h, 1)), "mse"),
@@ -74,6 +83,7 @@ NOT_ROW_WISE = {
         ),
     ),
     "sorted": (mlp, lambda y, p: (y - ops.take(p, ops.argsort(y[:, 0]), 0)) ** 2),
+    "a gradient of its own": (through(with_clipped_gradient), "mse"),
     "the first row": (through(lambda h: h + h[0]), "mse"),
     "the number of rows": (through(lambda h: h / ops.sqrt(rows_of(h))), "mse"),
     "unmarked": (mlp, lambda y, p: (in_numpy(lambda a: a / a.max(), y) - p) ** 2),
@@ -142,7 +152,9 @@ def test_the_rows_of_one_batch_as_a_constant_are_refused(name):
 @pytest.mark.parametrize("rows", [2, 4])
 def test_a_count_that_follows_the_batch_is_no_constant(rows):
     cls = with_objective(
-        lambda self, x, y: ops.sum((y - self(x)) ** 2) / rows_of(x) + 0.5 * ops.mean(self(x))
+        lambda self, x, y: (
+            ops.sum((y - self(x)) ** 2) / rows_of(x) + 0.5 * ops.mean(ops.mean(self(x), 1))
+        )
     )
     assert_same_model(across(cls, sizes=[rows] * 3), fitted(cls, sizes=[3 * rows]))
 
@@ -177,11 +189,15 @@ def test_a_masked_mean_under_run_eagerly(mode):
 @pytest.mark.untraceable
 @pytest.mark.parametrize("mode", ["across", "split"])
 @pytest.mark.each_value
-def test_a_loss_that_needs_values_runs_on_the_whole_batch(mode, caplog):
-    def loss(y, y_pred):
-        return (y - y_pred) ** 2 / float(np.std(np.asarray(y)))
+def test_a_step_that_needs_values_runs_on_the_whole_batch(mode, caplog):
+    class Peeking(layers.Layer):
+        def call(self, h, training=False):
+            return h / float(np.std(np.asarray(ops.stop_gradient(h)))) if training else h
 
-    model = check(mlp, regression(), mode, loss=loss, run_eagerly=True)
+    def make():
+        return models.net(4, 2, Peeking())
+
+    model = check(make, regression(), mode, loss="mse", run_eagerly=True)
     assert len(caplog.records) == 1
     for words in ("test_paths.py", "row_wise", "hold_batches=False"):
         assert words in caplog.text

@@ -73,7 +73,10 @@ def test_reductions_with_masks_and_weights(mode, strategy, reduction):
     )
 
 
-@pytest.mark.parametrize("reduction", ["mean", "mean_with_sample_weight", None])
+@pytest.mark.parametrize(
+    "reduction",
+    ["mean", "mean_with_sample_weight", pytest.param(None, marks=pytest.mark.tensorflow)],
+)
 def test_reductions_with_row_weights(mode, reduction):
     loss = losses.MeanSquaredError(reduction=reduction)
     check(mlp, (*regression(), row_weights()), mode, loss=loss)

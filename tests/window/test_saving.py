@@ -117,7 +117,8 @@ def test_a_float16_model_under_the_default_policy(kind, tmp_path):
     resumable.needs_its_backend(kind)
     keras.config.set_dtype_policy("mixed_float16")
     model = KINDS[kind]()
-    model.compile(AccumulatingOptimizer("sgd", 4), "mse")
+    options = {} if kind == "wrapper" else {"batch_norm": "pooled"}
+    model.compile(AccumulatingOptimizer("sgd", 4), "mse", **options)
     expected = run_and_save(model, tmp_path)
     keras.config.set_dtype_policy("float32")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
@@ -257,7 +258,7 @@ class Kill(keras.callbacks.Callback):
 def train(*callbacks):
     keras.utils.set_random_seed(0)
     model = resumable.KINDS["functional"]()
-    model.compile("nadam", "mse", accumulation_steps=5, partial_window="carry")
+    model.compile("nadam", "mse", accumulation_steps=5, partial_window="carry", batch_norm="pooled")
     model.fit(resumable.batches(), epochs=3, shuffle=False, verbose=0, callbacks=callbacks)
     return resumable.state(model), model.history.epoch
 

@@ -56,6 +56,8 @@ WITHOUT_A_RULE = {
         dot_product_attention_fp8_bwd_wrapper dot_product_attention_fp8_fwd
         dot_product_attention_fp8_fwd_wrapper ragged_dot_general scaled_dot scaled_matmul
         scaled_matmul_wrapper""",
+    "It moves a whole array between processes.": """global_array_to_host_local_array
+        host_local_array_to_global_array""",
     "It takes one matrix, and mixes its rows.": "cholesky_update symmetric_product",
 }
 # These have rules, and JAX 0.10 does not have them yet.

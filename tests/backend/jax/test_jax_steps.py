@@ -328,7 +328,10 @@ def test_lengths_that_differ_are_the_padded_batch():
     whole = ids, np.maximum(labels, 0), np.repeat(weights[:, None], 6, 1)
     first, second = cut(whole, (4, 8))
     parts = [tuple(array[:, :3] for array in first), second]
-    model, reference = compiled(tagger, loss, accumulation_steps=2), compiled(tagger, loss)
+    model, reference = (
+        compiled(tagger, loss, accumulation_steps=2, hold_batches=True),
+        compiled(tagger, loss),
+    )
     start = model.get_weights()
     assert verify(model, parts)
     logs = [model.train_on_batch(*part) for part in parts]

@@ -135,10 +135,15 @@ class _LstmGradient(Op):
 
 
 class Graph:
-    """The ops that a closed jaxpr's results and effects need, in order."""
+    """The ops that a closed jaxpr's results and effects need, in order.
+
+    Attributes:
+        with_own_gradient: The calls that were inlined and had a rule of their own for gradients.
+    """
 
     def __init__(self, closed: Any, sources: tuple[Any, ...] = ()) -> None:
         self.ops: list[Op] = []
+        self.with_own_gradient: list[Op] = []
         self.ins = [Value(variable.aval) for variable in closed.jaxpr.invars]
         self.keep_only(self._inline(closed, self.ins, sources))
 
@@ -191,6 +196,8 @@ class Graph:
             args = [barrier.outs[0] for barrier in barriers]
         if name in (BARRIER, "reshard"):
             return args
+        if name in ("custom_jvp_call", "custom_vjp_call"):
+            self.with_own_gradient.append(Op(equation, args, sources))
         if _CALLS.get(name) in params:
             return self._inline(params[_CALLS[name]], args, sources)
         if name == "call_hi_primitive":  # It stands for other primitives, as `searchsorted` does.

@@ -5,6 +5,7 @@ with a symbol in its place shows that it has not.
 """
 
 import functools
+import inspect
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -92,11 +93,16 @@ class RowWiseProof:
 
 
 def _counting_rows(graph: Graph) -> _Obstacles:
-    """Yields each op of a symbolic trace whose results depend on the number of rows."""
+    """Yields each op of a symbolic trace whose results or gradients may depend on other rows."""
 
     def axes_of_rows(value: Value) -> int:
         return sum(map(jax.export.is_symbolic_dim, value.shape))
 
+    for op in graph.with_own_gradient:
+        # The gradients that JAX and Keras define are true derivatives, and so linear in each row.
+        file = op.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
+        if not file.startswith(findings.LIBRARIES) or file == inspect.getfile(jax.custom_gradient):
+            yield op, Reason.OWN_GRADIENT
     for op in graph.ops:
         loses_rows = any(map(axes_of_rows, op.ins)) and not any(map(axes_of_rows, op.outs))
         counts = op.name == "dim_as_value" or jax.export.is_symbolic_dim(op.params.get("length", 0))

@@ -94,7 +94,9 @@ def _visit(graph: Graph, arguments: Sequence[Term], terms: list[Term]) -> list[T
     known = dict(zip(graph.ins[::-1], arguments[::-1], strict=False))
 
     def read(value: Value) -> Term:
-        is_number = not value.shape and not isinstance(value.constant, jax.core.Tracer | None)
+        is_number = not value.shape and not isinstance(
+            value.constant, jax.core.Tracer | jax.Ref | None
+        )
         number = float(value.constant) if is_number and _is_real(value) else None
         return known.get(value) or Term(Role.OTHER, (), value.shape, number=number)
 
@@ -121,6 +123,8 @@ def _term(op: Op, value: Value, inputs: list[Term]) -> Term:
         return make(role, inputs[used])
     if op.name == "reduce_sum" and 0 in op.params["axes"]:
         return make(Role.SUM, inputs)
+    if op.name == "reduce_sum":
+        return make(Role.SUM_IN_ROW, inputs, length=op.ins[0].size // max(value.size, 1))
     if op.name == "gather" or op.name.startswith("scatter"):
         _, _, addressed, paired, _ = op.params["dimension_numbers"]
         if addressed and not paired:  # Or each row reads from its own entries.

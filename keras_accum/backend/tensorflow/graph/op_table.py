@@ -43,18 +43,10 @@ LINEAR = _ops(
 PRODUCTS = _ops("Mul MulNoNan MatMul BatchMatMulV2 BatchMatMulV3 Einsum")
 # They are linear in their first input.
 QUOTIENTS = _ops("RealDiv DivNoNan Div Xdivy")
-# They hand on what they are given, within lists or through a `while` that a gradient has made.
-PASSING_ON = _ops(
-    """OptionalFromValue OptionalGetValue TensorListFromTensor TensorListGetItem TensorListSetItem
-    TensorListStack IdentityN EagerPyFunc"""
-)
 
 # Numbers
 
 COMPARISONS = _ops("Equal NotEqual Greater GreaterEqual Less LessEqual")
-# They are the comparisons by which a step asks whether a count is zero.
-ZERO_TESTS = _ops("Equal NotEqual Greater Less")
-FINITE_TESTS = _ops("IsFinite IsInf IsNan")
 # Each entry of their result has the digits of an entry of their input.
 WITHOUT_ROUNDING = _ops("Reshape ExpandDims Squeeze Transpose Neg Abs Cast Max Min")
 

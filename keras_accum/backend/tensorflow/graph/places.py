@@ -1,7 +1,6 @@
 """Where in the user's code a traced op was made, and the errors that point there."""
 
 import functools
-import inspect
 import itertools
 import os
 import re
@@ -89,16 +88,6 @@ def escaped(op: tf.Operation | None) -> Refused:
         "or use a differentiated tensor that is not among its arguments. Move that part out of "
         "`row_wise`, or pass the tensor in."
     )
-
-
-def has_users_frame(files: Iterable[str]) -> bool:
-    return not all(file.startswith(_LIBRARIES) for file in files)
-
-
-def is_made_by(op: tf.Operation, *examples: type) -> bool:
-    """Whether the op was made within the package of Keras that one of these classes is from."""
-    folders = tuple(os.path.dirname(inspect.getfile(example)) + os.sep for example in examples)
-    return any(frame.filename.startswith(folders) for frame in op.traceback.get_user_frames())
 
 
 def is_within(op: tf.Operation, function: str) -> bool:

@@ -12,7 +12,7 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.distribute import distribute_lib, distribute_utils
 from tensorflow.python.eager import context, execute
 from tensorflow.python.eager.polymorphic_function import atomic_function
-from tensorflow.python.framework import auto_control_deps_utils
+from tensorflow.python.framework import auto_control_deps_utils, ops
 from tensorflow.python.ops import control_flow_util_v2, resource_variable_ops, script_ops
 from tensorflow.python.saved_model import save_context
 from tensorflow.python.util import _pywrap_util_port
@@ -213,3 +213,13 @@ def python_function(token: bytes) -> PythonFunction:
         widths = [len(tf.nest.flatten(own, expand_composites=True)) for own in given]
         closure = inspect.getclosurevars(inspect.unwrap(closure["func"])).nonlocals
     return PythonFunction(held._func, held._support_graph_mode_gradient, closure["token"], widths)
+
+
+def custom_gradient_of(op: tf.Operation) -> Callable[..., Any] | None:
+    """Returns the function that gives the op's gradient, if that is not the usual one."""
+    if "_gradient_op_type" not in op.node_def.attr:
+        return None
+    function = ops.get_gradient_function(op)
+    for wrapped in ("tape_grad_fn", "grad_fn"):  # `tf.custom_gradient` wraps it twice.
+        function = inspect.getclosurevars(function).nonlocals.get(wrapped, function)
+    return function

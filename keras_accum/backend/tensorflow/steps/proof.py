@@ -13,8 +13,9 @@ from keras_accum.backend.protocol import Untraceable
 from keras_accum.backend.tensorflow.classify import classifier
 from keras_accum.backend.tensorflow.classify.builder import Target
 from keras_accum.backend.tensorflow.classify.rules import random
-from keras_accum.backend.tensorflow.graph import places
-from keras_accum.backend.tensorflow.runtime import distribute, keras_on_tf
+from keras_accum.backend.tensorflow.graph import op_table, places
+from keras_accum.backend.tensorflow.graph.traced_ops import nested_ops
+from keras_accum.backend.tensorflow.runtime import distribute, keras_on_tf, tf_internals
 from keras_accum.backend.tensorflow.schedule.findings import finding
 from keras_accum.backend.tensorflow.steps.shares import Layout, Reader
 from keras_accum.backend.tensorflow.steps.traces import Tracer
@@ -24,6 +25,9 @@ from keras_accum.plan.assumptions import Everything
 from keras_accum.plan.errors import Refused
 from keras_accum.plan.nodes import Kind, ancestry
 from keras_accum.plan.report import Finding, Reason
+
+# The gradients that these packages define are true derivatives, and so linear in each row.
+_FRAMEWORKS = ("tensorflow.", "keras.")
 
 
 class RowWiseProof:
@@ -79,6 +83,10 @@ def _obstacles(
 ) -> Iterator[tuple[tf.Operation, Reason]]:
     """Yields each op that may do something else on a batch than on its rows of the large one."""
     seed_handles = {handle for handle, v in step.variables.items() if id(v.handle) in seeds}
+    for op in (op for top in step.function.graph.get_operations() for op in nested_ops(top)):
+        gradient = op.type not in op_table.CALLING and tf_internals.custom_gradient_of(op)
+        if gradient and not getattr(gradient, "__module__", "").startswith(_FRAMEWORKS):
+            yield op, Reason.OWN_GRADIENT
     for node in step.nodes:
         is_harmless = node.writes and set(node.writes) <= seed_handles
         is_drawing = getattr(node.origin, "type", None) in random.RULES

@@ -51,7 +51,11 @@ class OnReplicas:
                 return self._run(data)
 
     def _run(self, data: Data) -> Logs:
-        logs = self._strategy.run(lambda own: self._step(batching.as_tensors(own)), args=(data,))
+        def step(own: Data) -> Logs:
+            return self._step(batching.as_tensors(own))
+
+        is_alone = distribute.is_default(self._strategy)
+        logs = step(data) if is_alone else self._strategy.run(step, args=(data,))
         if self._strategy.num_replicas_in_sync > 1:
             with distribute.scope(self._strategy):
                 is_output = self._phase == "predict"

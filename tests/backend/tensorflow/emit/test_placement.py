@@ -85,7 +85,7 @@ def test_a_backup_is_one_copy_in_host_memory(mirrored):
     with mirrored.scope():
         model = mlp()
     backup = Snapshot(model.weights)
-    assert [value.device[-5:] for _, value in backup._saved] == [HOST] * 4
+    assert [value.device[-5:] for ((_, value),) in backup._saved.values()] == [HOST] * 4
 
 
 def test_auto_backs_up_only_what_a_failed_try_could_have_changed(monkeypatch):

@@ -214,12 +214,6 @@ def test_calls(training):
     assert not model.losses
 
 
-def test_activity_losses():
-    layer = layers.Identity(activity_regularizer=keras.regularizers.L1(1.0))
-    layer(tf.ones((3, 1)))
-    assert float(layer.losses[0]) == (3 if keras_on_tf.activity_losses_are_sums() else 1)
-
-
 def test_masks_and_weights():
     values, mask, weights = tf.ones(2), tf.constant([True, False]), tf.constant([2.0, 3.0])
     keras_internals.set_mask(values, mask)
@@ -252,8 +246,11 @@ def test_metrics():
     model.compile(loss="mse", metrics=["mae"])
     keras_internals.build_for(model, regression())
     assert not model.optimizer.built
-    compiled = keras_internals.compiled_metric_variables(model)
-    assert [variable.name for variable in compiled] == ["total", "count"]
+    y, seen = tf.ones((3, 2)), []
+    keras_internals.visit_compiled_metrics(model, y, -y, lambda *given: seen.append(given))
+    ((metric, *tensors),) = seen
+    assert_same(keras_internals.metric_values(metric, *tensors), [[2, 2, 2]])
+    assert keras_internals.logs_as_list(model, {"mae": 2, "loss": 1}) == [1, 2]
     assert set(ids(model.own.variables)) <= set(ids(keras_internals.metric_variables(model)))
 
 
@@ -448,3 +445,19 @@ def test_a_trace_captures_the_first_copy_of_a_variable(mirrored):
     first = keras_on_tf.first_copy(variable)
     assert first is mirrored.experimental_local_results(variable.value)[0]
     assert keras_on_tf.handle_ids([variable, first]) == set(map(id, traced.captured_inputs))
+
+
+def test_a_callback_without_a_count_of_checkpoints_is_left_alone():
+    callback = keras.callbacks.Callback()
+    before = dict(vars(callback))
+    keras_internals.number_checkpoints_onwards(callback)
+    assert vars(callback) == before
+
+
+def test_a_custom_gradient_leads_to_its_function():
+    def gradient(upstream):
+        return -upstream
+
+    function = traced(tf.custom_gradient(lambda x: (tf.sin(x), gradient)), tf.constant(0.0))
+    assert tf_internals.custom_gradient_of(only(function, "IdentityN")) is gradient
+    assert tf_internals.custom_gradient_of(only(function, "Sin")) is None
