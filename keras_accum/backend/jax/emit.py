@@ -1,6 +1,8 @@
 """Runs a plan's loops. Each device goes through its own rows, and they exchange at a loop's end."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from keras_accum._support.aliases import Tensor
+from keras_accum._support.aliases import Run, Tensor
 from keras_accum.backend.jax import devices
 from keras_accum.backend.jax.classify.lowering import Lowered, Meet, Take, run_nodes
 from keras_accum.backend.jax.graph.forms import Along, Combined, Cutting, Form, Part
@@ -29,12 +31,17 @@ _ADD: dict[Combined, Callable[[Tensor, Tensor], Tensor]] = {
 
 @dataclasses.dataclass(eq=False)
 class Program:
-    """A checked plan. Calling it on a graph's inputs gives that graph's results."""
+    """A checked plan. Calling it on a graph's inputs gives that graph's results.
+
+    Attributes:
+        run_body: Calls a function of a micro-batch's slices, and of what all micro-batches share.
+    """
 
     lowered: Lowered
     cutting: Cutting
     loops: Sequence[Loop]
     rest: Sequence[Node]
+    run_body: Callable[[Run, Any, Any], Any] = operator.call
 
     def __call__(self, *args: Tensor, idle: Mapping[int, int] | None = None) -> list[Tensor]:
         """`idle` has inputs that are zeros and only passed on, each with the result that it is.
@@ -44,12 +51,12 @@ class Program:
         known: dict[Port, Tensor] = {}
         free = {result: args[given] for given, result in (idle or {}).items()}
         used: dict[int, Tensor] = {}
-        done = jnp.int32(0)
+        zero = jnp.int32(0)
         for loop in self.loops:
             run_nodes(loop.before, known, args, None)
             own = _Pass(self, loop)
             buffers = own.take_buffers(free)
-            done = own.run(known, done)
+            zero = own.run(known, zero)
             used.update({result: own.totals[port] for port, result in buffers.items()})
         run_nodes(self.rest, known, args, None)
         return _cleared([known[port] for port in self.lowered.results], used, idle or {})
@@ -71,6 +78,7 @@ class _Pass:
 
     def __init__(self, program: Program, loop: Loop) -> None:
         self.cutting, self.meaning = program.cutting, program.lowered.meaning
+        self.run_body = program.run_body
         self.mesh_axis = devices.batch_axis() if self.cutting.devices > 1 else None
         rows = [node for node in loop.nodes if node.kind is Kind.ROW]
         # For each tensor of which a micro-batch gets a slice, where the whole is found.
@@ -89,6 +97,16 @@ class _Pass:
         for node in loop.meets:
             assert isinstance(node.action, Meet)
             self.results[Port(node)] = node.inputs[0], node.action.form
+        # For some kept tensors, one that no later loop reads, and that they overwrite as they go.
+        self.overwrites: dict[Port, Port] = {}
+        for port in (port for port in loop.keeps if len(self.meaning[port][1].segments) == 1):  # type: ignore[union-attr]
+            alike = (old for old in loop.frees if self._layout(old) == self._layout(port))
+            if old := next((old for old in alike if old not in self.overwrites.values()), None):
+                self.overwrites[port] = old
+
+    def _layout(self, port: Port) -> tuple[Any, ...]:
+        value, form = self.meaning[port]
+        return value.shape, value.aval.dtype, form
 
     def take_buffers(self, free: dict[int, Tensor]) -> dict[Port, int]:
         """Starts large sums from arrays of zeros, which it takes out of `free`."""
@@ -102,8 +120,12 @@ class _Pass:
                     taken[port], self.totals[port] = key, free.pop(key).reshape(aval.shape)
         return taken
 
-    def run(self, known: dict[Port, Tensor], done: Tensor) -> Tensor:
-        """Adds the results to what is `known`. `done` is a number that the last loop has given."""
+    def run(self, known: dict[Port, Tensor], zero: Tensor) -> Tensor:
+        """Adds the results to what is `known`.
+
+        It takes and returns a zero that XLA cannot foresee. Otherwise XLA would make the buffers
+        of all loops before the first one, and reuse none of them.
+        """
         forms = [self.meaning[port][1] for port in self.sliced]
         wholes = [jnp.asarray(known[port]) for port in self.sliced.values()]
         own = [self._by_device(*pair) for pair in zip(wholes, forms, strict=True)]
@@ -112,14 +134,14 @@ class _Pass:
             specs = [[*map(self._spec, forms)], jax.P(), jax.P()]
             results = [*map(self._spec, outs)], jax.P()
             on_device = devices.on_each(on_device, [self.mesh_axis], specs, results)
-        totals, done = on_device(own, [known[port] for port in self.shared], done)
+        totals, zero = on_device(own, [known[port] for port in self.shared], zero)
         for port, form, total in zip(self.results, outs, totals, strict=True):
             if isinstance(form, Combined):
                 self.totals[port] = total = form.value(total) if self.mesh_axis else total
                 known[port] = total.astype(self.meaning[port][0].aval.dtype)
             else:
                 known[port] = self._by_device(total, form, undo=True)
-        return done
+        return zero
 
     def _spec(self, form: Form) -> Any:
         """Each device's total is returned along a new first axis."""
@@ -134,55 +156,77 @@ class _Pass:
         order = np.concatenate([Part(i, 1, count).positions(form) for i in range(count)])
         return jnp.take(whole, np.argsort(order) if undo else order, form.axis, mode="clip")
 
-    def _on_device(self, own: Sequence[Tensor], shared: Sequence[Tensor], done: Tensor) -> Any:
+    def _on_device(self, own: Sequence[Tensor], shared: Sequence[Tensor], zero: Tensor) -> Any:
         cutting, units = self.cutting, self.cutting.units // self.cutting.devices
         first = lax.axis_index(self.mesh_axis) * units if self.mesh_axis else 0
+        shares, overwritten = dict(zip(self.sliced, own, strict=True)), self.overwrites.values()
 
-        def add_part(start: Tensor, size: int, totals: Sequence[Tensor]) -> list[Tensor]:
-            local, known = Part(start, size, units), dict(zip(self.shared, shared, strict=True))
-            for port, share in zip(self.sliced, own, strict=True):
-                known[port] = local.take(share, self._local(self.meaning[port][1]))
-            run_nodes(self.ops, known, (), Part(first + start, size, cutting.units, self.mesh_axis))
+        def body(size: int, slices: Sequence[Tensor], given: Any) -> list[Tensor]:
+            start, *others = given
+            known = dict(zip([*self.sliced, *self.shared], [*slices, *others], strict=True))
+            run_nodes(self.ops, known, (), Part(start, size, cutting.units, self.mesh_axis))
+            return [known[port] for port, _ in self.results.values()]
+
+        def take(port: Port, whole: Tensor, start: Tensor, size: int = cutting.size) -> Tensor:
+            return Part(start, size, units).take(whole, self._local(self.meaning[port][1]))
+
+        def read_ahead(totals: Sequence[Tensor], start: Tensor) -> list[Tensor]:
+            """XLA writes into a buffer in place only if each read of it follows from a write."""
+            buffers = dict(zip(self.results, totals, strict=True))
+            return [take(old, buffers[new], start) for new, old in self.overwrites.items()]
+
+        def add_part(start: Tensor, size: int, totals: Any, ahead: Any) -> list[Tensor]:
+            local, read = Part(start, size, units), dict(zip(overwritten, ahead, strict=True))
+            slices = [read[p] if p in read else take(p, t, start, size) for p, t in shares.items()]
+            parts = self.run_body(functools.partial(body, size), slices, [first + start, *shared])
             return [
-                _ADD[form](total, jnp.asarray(known[port], total.dtype))
+                _ADD[form](total, jnp.asarray(part, total.dtype))
                 if isinstance(form, Combined)
-                else local.put(total, known[port], self._local(form))
-                for total, (port, form) in zip(totals, self.results.values(), strict=True)
+                else local.put(total, part, self._local(form))
+                for total, part, (_, form) in zip(totals, parts, self.results.values(), strict=True)
             ]
 
         def step(carry: Any, _: None) -> Any:
-            return (carry[0] + cutting.size, add_part(carry[0], cutting.size, carry[1])), None
+            start, totals, ahead = carry
+            totals = add_part(start, cutting.size, totals, ahead)
+            start = jnp.minimum(start + cutting.size, units)
+            return (start, totals, read_ahead(totals, start)), None
 
         count, left = divmod(units, cutting.size)
+        started = self.totals | {new: shares[old] for new, old in self.overwrites.items()}
         totals = [
-            self.totals[port]
-            if port in self.totals
-            else self._empty(self.meaning[port][0], form, done)
+            started[port] if port in started else self._empty(self.meaning[port][0], form, zero)
             for port, (_, form) in self.results.items()
         ]
-        (done, totals), _ = lax.scan(step, (jnp.int32(0), totals), length=count)
+        carry = zero, totals, read_ahead(totals, zero)
+        (done, totals, ahead), _ = lax.scan(step, carry, length=count)
         if left:
+            # A read past a buffer's end has moved back, so the rows that are left come last in it.
+            tail = Part(cutting.size - left, left, cutting.size)
+            axes = [self._local(self.meaning[port][1]).axis for port in overwritten]
+            ahead = [
+                tail.take(t, Along(a, (t.shape[a],))) for t, a in zip(ahead, axes, strict=True)
+            ]
             # It starts where the loop says that it has ended, so that it reuses the loop's memory.
-            totals = add_part(done, left, totals)
+            totals = add_part(done, left, totals, ahead)
         if self.mesh_axis:
             pairs = zip(totals, self.results.values(), strict=True)
             totals = [t[None] if isinstance(form, Combined) else t for t, (_, form) in pairs]
-        return totals, done
+        return totals, done - count * cutting.size
 
     def _local(self, form: Form) -> Along:
         """Returns the form that a tensor has within one device's share."""
         assert isinstance(form, Along)
         return Along(form.axis, tuple(n // self.cutting.devices for n in form.segments))
 
-    def _empty(self, value: Value, form: Form, done: Tensor) -> Tensor:
+    def _empty(self, value: Value, form: Form, zero: Tensor) -> Tensor:
         """Returns what a total starts from."""
         dtype = value.aval.dtype
         if isinstance(form, Along):
             shape = Part(0, 1, self.cutting.devices).shape(value.shape, form)
             if jnp.issubdtype(dtype, jax.dtypes.prng_key):
                 return jnp.zeros(shape, dtype)
-            # XLA would make a buffer of zeros before the first loop. This one waits for the last.
-            return jnp.full(shape, done.astype(dtype))
+            return jnp.full(shape, zero.astype(dtype))
         is_float = jnp.issubdtype(dtype, jnp.inexact)
         if form not in (Combined.MAX, Combined.MIN):
             return jnp.full(value.shape, form is Combined.PRODUCT, _sum_type(dtype))
