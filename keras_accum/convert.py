@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_accum._support import checks, messages
-from keras_accum._support.settings import OPTIONS, Settings
+from keras_accum._support.settings import Settings, checked_names
 from keras_accum.layers import references
 from keras_accum.mixin import AccumulationMixin, add_mixin, copy_with_mixin, plain_with_optimizer
 from keras_accum.training import compiling
@@ -29,12 +29,7 @@ def accumulate(model: keras.Model, **options: Any) -> Any:
     """
     checks.require_supported_backend()
     checks.is_model(model)
-    if unknown := sorted(options.keys() - set(OPTIONS)):
-        raise TypeError(
-            f"`accumulate` takes the options {', '.join(OPTIONS)}. Received: {', '.join(unknown)}. "
-            "Pass anything else to `compile`."
-        )
-    cls, settings = model.__class__, Settings(**options)
+    cls, settings = model.__class__, Settings(**checked_names("accumulate", options))
     if options and isinstance(model, AccumulationMixin):
         standing = compiling.settings_of(model)
         standing = standing if standing.size_option else model._accumulate_options
@@ -43,6 +38,8 @@ def accumulate(model: keras.Model, **options: Any) -> Any:
         settings = standing.overridden(options)
     if settings.size_option:
         checks.require_stream_or_trace(settings.hold_batches)
+    if settings.memory_limit:
+        checks.require_trace("`memory_limit`")
     add_mixin(model)
     try:
         if model.compiled:

@@ -69,6 +69,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         keep_every: int | str = "auto",
         embedding_gradient: str | None = None,
         hold_batches: bool | str = "auto",
+        memory_limit: int | str | None = None,
         **kwargs: Any,
     ) -> None:
         """Compiles the model with these further options. The first three exclude one another.
@@ -78,7 +79,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
             samples_per_update: Update once the window holds this many rows over all replicas, or
                 this much of what `count_samples` counts.
             micro_batch_size: Cut each batch into parts of this many rows for each replica, and
-                update once for each batch. `"auto"` halves the batch until it fits.
+                update once for each batch. `"auto"` chooses by the memory that is free.
             partial_window: Whether an epoch's end applies an unfinished window (`"flush"`) or
                 leaves it to the next epoch (`"carry"`).
             whole_batch_loss: Whether to mark the loss `whole_batch`.
@@ -93,6 +94,9 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
             hold_batches: Across steps, whether to keep a window's batches in host memory and run
                 them together when it is full. `"auto"` does so unless adding up their gradients
                 as they come is proved to give the large batch's result.
+            memory_limit: What the step's tensors may take on one device, in bytes or as a string
+                such as `"8GB"`. Alone it chooses the size of micro-batch. Beside another size, it
+                cuts further where that does not fit, if need be within a row.
         """
         given = locals()
         options = named_among({name: given[name] for name in OPTIONS})

@@ -48,6 +48,12 @@ class Messages:
         """Tells of something that the user need not act on."""
         self._tell(logging.INFO, text, key)
 
+    def announce(self, text: str | None) -> None:
+        """Prints a choice that was made for the user, such as the size of micro-batch."""
+        if text and not self._is_silent:
+            print(f"keras_accum: {text}", flush=True)
+            self._has_printed = True
+
     def has_told(self, key: Hashable) -> bool:
         return key in self._told
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from keras_accum._support import checks
+from keras_accum._support import checks, memory
 
 SIZES = ("accumulation_steps", "samples_per_update", "micro_batch_size")
 # What a model was trained with if its file does not say. Format 1 left these defaults out.
@@ -24,9 +24,13 @@ class Settings:
     keep_every: int | str = "auto"
     embedding_gradient: str | None = None
     hold_batches: bool | str = "auto"
+    memory_limit: Any = None
 
     def __post_init__(self) -> None:
         self._check_each()
+        if self.memory_limit is not None:
+            self.memory_limit = memory.parse_limit(self.memory_limit)
+            self.micro_batch_size = self.micro_batch_size if self.size_option else "auto"
         self._check_together()
 
     def _check_each(self) -> None:
@@ -73,6 +77,17 @@ class Settings:
     @property
     def split(self) -> bool:
         return self.micro_batch_size is not None
+
+    @property
+    def has_budget(self) -> bool:
+        """Whether the size of a micro-batch is chosen by the memory that there is."""
+        return self.micro_batch_size == "auto" or self.memory_limit is not None
+
+    @property
+    def keeps(self) -> tuple[int | str, ...]:
+        """The values of `keep_every` that such a choice may take, the fastest first."""
+        is_open = self.micro_batch_size == self.keep_every == "auto"
+        return (1, "auto") if is_open else (self.keep_every,)
 
     @property
     def pools(self) -> bool:
@@ -138,6 +153,16 @@ def _is_auto(value: Any) -> bool:
 
 
 OPTIONS = tuple(field.name for field in dataclasses.fields(Settings))
+
+
+def checked_names(function: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options that a function was given, or raises if it knows none by that name."""
+    if unknown := sorted(options.keys() - set(OPTIONS)):
+        raise TypeError(
+            f"`{function}` takes the options {', '.join(OPTIONS)}. Received: {', '.join(unknown)}. "
+            "Pass anything else to `compile`."
+        )
+    return options
 
 
 def named_among(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -55,12 +55,16 @@ class Planned(NamedTuple):
         report: What there is to tell of the plan.
         at_risk: The variables that the run may have changed if it fails before any update.
         constants: Returns the numbers in the step that may count rows or replicas.
+        is_whole: Whether the batch fits into the memory that there is without being cut.
+        needs_stacking: Whether it would fail on pieces that differ in their lengths.
     """
 
     run: Callable[[], Logs]
     report: PlanReport | None = None
     at_risk: Sequence[Variable] = ()
     constants: Callable[[], Sequence[Constant]] = list
+    is_whole: bool = False
+    needs_stacking: bool = False
 
 
 class PlannedStep(Protocol):
@@ -84,11 +88,17 @@ class Planner(Protocol):
         """The rows in a micro-batch, once they are known."""
 
     def plans_for(
-        self, phase: str, step: Step, accumulators: Sequence[Accumulator], is_eager: bool
+        self,
+        phase: str,
+        step: Step,
+        accumulators: Sequence[Accumulator],
+        is_eager: bool,
+        more_state: Sequence[keras.Variable] = (),
     ) -> PlannedStep:
         """Returns the plans of a step, within which these `accumulators` update at once.
 
-        If it `is_eager`, its Python must run anew for each batch.
+        If it `is_eager`, its Python must run anew for each batch. `more_state` lists variables of
+        ours that it assigns.
         """
 
 
@@ -133,6 +143,10 @@ class Backend(Protocol):
 
     def runtime(self, model: keras.Model) -> Runtime:
         return Runtime()
+
+    def data_replicas(self, model: keras.Model) -> int:
+        """Returns how many devices share the rows of a batch."""
+        return self.runtime(model).replicas_in_all
 
     def scope(self, owner: keras.Model | keras.Optimizer) -> Context:
         """Enters the scope of the devices that a model or an optimizer runs on."""

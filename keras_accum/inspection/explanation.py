@@ -9,14 +9,17 @@ import rich.console
 import rich.table
 from rich import filesize
 
-from keras_accum._support import checks
+from keras_accum._support import batches, checks, keras_internals
+from keras_accum._support.aliases import Data
+from keras_accum._support.settings import Settings, checked_names
+from keras_accum.backend import backend
 from keras_accum.backend.protocol import Untraceable
 from keras_accum.mixin import copy_with_mixin
 from keras_accum.plan.report import Finding, PlanReport
-from keras_accum.training import feeding
-from keras_accum.training.compiling import settings_of
+from keras_accum.training import compiling, counting, feeding, methods
 from keras_accum.training.paths import Path
 from keras_accum.training.training import Training
+from keras_accum.window.accumulator import is_wrapper
 
 # A tensor of less than this share of the peak is not worth a line in the table.
 _SMALL = 0.01
@@ -31,9 +34,8 @@ class Explanation:
         whole: What runs on all rows at once, each with `op`, `layer`, `file`, `line` and `size`.
         trusted: The same for what runs on each micro-batch without a proof that it may.
         no_plan: Why the step has no plan, and so runs on the whole batch, if it does.
-        peak: An estimate of the step's tensors at their peak on one device, in bytes. It is for
-            the model's `micro_batch_size`, or else for one row at a time. It is None without a
-            plan.
+        peak: An estimate of the step's tensors at their peak on one device, in bytes. A model
+            without a size is estimated at one row at a time. It is None without a plan.
         unsplit_peak: The same for the whole batch at once.
         held: Across steps, why each window is held and then runs on this plan. It is None if
             windows are streamed, and in split mode.
@@ -69,8 +71,10 @@ class Explanation:
         console = rich.console.Console(width=1000, color_system=None, markup=False)
         with console.capture() as captured:
             console.print(table)
+            cut = memory.within_row
+            within = f" and {cut[0]} of a row's {cut[1]} positions at a time" if cut else ""
             console.print(
-                f"In micro-batches of {memory.micro_batch_size}, the tensors take about "
+                f"In micro-batches of {memory.micro_batch_size}{within}, the tensors take about "
                 f"{filesize.decimal(memory.peak)} at their peak, and unsplit "
                 f"{filesize.decimal(memory.unsplit_peak)}."
             )
@@ -79,31 +83,66 @@ class Explanation:
         return "\n".join(line.rstrip() for line in captured.get().splitlines())
 
 
-def explain(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) -> Explanation:
-    """Returns the plan that `micro_batch_size` or a held window makes of `train_step`.
+def explain(
+    model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None, **options: Any
+) -> Explanation:
+    """Returns the plan that `fit` would run `train_step` on, for batches like this one.
 
-    It builds what is unbuilt, and trains nothing.
+    It builds what is unbuilt, trains nothing, and leaves the model's options as they are.
 
     Args:
-        model: A compiled model. It needs neither the mixin nor the option.
-        x: One batch of inputs, or a `tf.data.Dataset` of batches. Sizes are for this many rows.
+        model: A compiled model. It needs neither the mixin nor a size.
+        x: One batch of inputs, or a `tf.data.Dataset` of batches.
         y: The targets.
         sample_weight: As for `fit`.
+        **options: Those of `accumulate`, to see what they would give.
     """
     checks.require_trace("`explain`")
     checks.is_model(model)
-    model = copy_with_mixin(model)
     if not model.compiled:
         raise ValueError("`explain` needs a compiled model. Call `compile` first.")
-    (data,), settings = feeding.first_batches(model, (x, y, sample_weight)), settings_of(model)
+    model, settings = _copy_with(model, checked_names("explain", options))
+    (data,) = feeding.first_batches(model, (x, y, sample_weight))
     feeding.build(model, data)
-    if settings.micro_batch_size == "auto":
-        settings = dataclasses.replace(settings, micro_batch_size=model.micro_batch_size or 1)
+    held = None
+    if not settings.split:
+        data, settings, held = _as_one_batch(model, settings, data)
     runner = Training(model, settings, is_silent=True).runner("train", model.train_step)
-    choice = runner.paths.choose(data) if model._current_training() else None
-    held = choice.reason if choice and choice.path is Path.HELD else None
     if isinstance(report := runner.large_batch.explain(data), Untraceable):
         return Explanation(1, no_plan=f"it cannot be traced at {report.place}", held=held)
     found, memory = (tuple(report.whole), tuple(report.trusted)), report.memory
     peaks = memory.peak, memory.unsplit_peak
     return Explanation(len(report.loops), *found, None, *peaks, report, held)
+
+
+def _copy_with(model: keras.Model, options: dict[str, Any]) -> tuple[keras.Model, Settings]:
+    """Returns a copy that shares the model's state, and has the optimizer that the options need."""
+    copy = keras_internals.copy_as(own := copy_with_mixin(model), type(own))
+    settings = compiling.settings_of(copy).overridden(options)
+    if not methods.wrappers(copy) and not settings.size_option:
+        settings = dataclasses.replace(settings, micro_batch_size=1)
+    optimizer = getattr(copy, "optimizer", None)
+    if options and optimizer is not None and not is_wrapper(optimizer):
+        with backend.scope(copy):
+            keras_internals.set_optimizer(copy, compiling.wrap(copy, optimizer, settings))
+    return copy, settings
+
+
+def _as_one_batch(
+    model: keras.Model, settings: Settings, data: Data
+) -> tuple[Data, Settings, str | None]:
+    """Returns a batch and split settings that take as much as a window, and why that is held.
+
+    A streamed batch is one micro-batch. A held window is so many of them.
+    """
+    paths = Training(model, settings, is_silent=True).runner("train", model.train_step).paths
+    choice, count = paths.choose(data), 1
+    if choice.path is Path.HELD:
+        length = settings.accumulation_steps or max(counting.lengths(settings, paths.applied))  # type: ignore[type-var]
+        count = counting.Filling(model, settings, length).after([data]).expected_batches
+    rows = -(-batches.most_rows(data) // backend.data_replicas(model))
+    across = {"accumulation_steps": None, "samples_per_update": None, "hold_batches": "auto"}
+    changes: Any = {**across, "partial_window": "flush", "micro_batch_size": rows}
+    window = batches.stacked([data] * count, backend.concatenate)
+    held = choice.reason if choice.path is Path.HELD else None
+    return window, dataclasses.replace(settings, **changes), held

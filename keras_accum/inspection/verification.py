@@ -147,7 +147,8 @@ class _Examination:
         """Returns the batches that make one window, and the settings under which they do."""
         settings = self._settings
         if settings and settings.split:
-            if (half := (batches.most_rows(whole) + 1) // 2) == batches.most_rows(whole):
+            half = (batches.most_rows(whole) + 1) // 2
+            if half == batches.most_rows(whole) and not settings.memory_limit:
                 windows.cut(whole, steps)  # It says why one row is not enough.
             size = min(self._model.micro_batch_size or half, half)
             return [whole], dataclasses.replace(settings, micro_batch_size=size)

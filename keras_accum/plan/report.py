@@ -152,6 +152,7 @@ class MemoryUse:
         expected_saving: What micro-batches would save if all that has rows were cut into them.
         accumulators: What the plan holds all the time, and the unsplit step does not.
         largest: The few tensors that weigh most at the plan's peak.
+        within_row: If a row is cut too, the positions in one pass and in the row.
     """
 
     peak: int
@@ -160,6 +161,7 @@ class MemoryUse:
     expected_saving: int
     accumulators: int
     largest: Sequence[Finding]
+    within_row: tuple[int, int] | None = None
 
     @property
     def saves_too_little(self) -> bool:
@@ -185,7 +187,7 @@ class PlanReport:
     obstacle: Finding | None
     memory: MemoryUse
 
-    def notices(self) -> Iterator[tuple[Hashable, str]]:
+    def memory_notices(self) -> Iterator[tuple[Hashable, str]]:
         """Yields each notice with a key that stays the same from plan to plan."""
         memory = self.memory
         for found in sorted(self.whole, key=lambda found: -found.size):
@@ -205,6 +207,8 @@ class PlanReport:
                 "what is needed for all rows at once."
             )
             yield "saves little", text
+
+    def time_notices(self) -> Iterator[tuple[Hashable, str]]:
         if obstacle := self.obstacle:
             text = (
                 f"The step runs without XLA, because {obstacle} {obstacle.reason}. To have it "

@@ -60,7 +60,7 @@ class LargeBatch:
         planned = self._plans.for_batch(data)
         if isinstance(planned, Untraceable):
             return self._unplanned(planned, backend.pieces(self._model, data))
-        if self.accepted is None and self._phase == "train":
+        if self.accepted is None and self._phase == "train" and not self._settings.has_budget:
             self._tell_if_uncut(backend.pieces(self._model, data))
         return self._accept(planned)
 
@@ -68,6 +68,13 @@ class LargeBatch:
         """Returns the run of held batches."""
         is_by_batch = self.stacking.is_by_batch(pieces)
         planned = self._plans.for_window(pieces, is_by_batch)
+        is_stuck = isinstance(planned, Planned) and planned.needs_stacking and not is_by_batch
+        if (
+            is_stuck
+            and batches.differ_in_length(pieces)
+            and not self.stacking.why_not_apart(pieces)
+        ):
+            planned = self._plans.for_window(pieces, is_by_batch := True)
         if isinstance(planned, Untraceable):
             if len(pieces) > 1 and isinstance(self._sketch(pieces[0]), Sketch):
                 raise _fails_when_stacked(planned, pieces, is_by_batch) from planned.error
@@ -88,7 +95,9 @@ class LargeBatch:
         if planned.report and planned.report is not self.accepted:
             if backend.runtime(self._model).replicas_in_all > 1:
                 constants.check_replicas(self._model, planned.constants())
-            for key, text in planned.report.notices():
+            # A plan that has been chosen to fit leaves no memory to act on.
+            of_memory = () if self._settings.has_budget else planned.report.memory_notices()
+            for key, text in (*of_memory, *planned.report.time_notices()):
                 self._messages.notice(text, key)
             if self._is_eager:
                 self._messages.notice(
@@ -163,6 +172,10 @@ class LargeBatch:
             f"{backend.python_callback} within a function that is marked `keras_accum.row_wise`. "
             f"Or feed small batches with `accumulation_steps`, and {stacking.STREAM_INSTEAD}."
         )
+        if self._settings.memory_limit:
+            raise Refused(
+                f"{problem}, so no plan can keep to `memory_limit`. {advice}"
+            ) from why.error
         if backend.runtime(self._model).replicas_in_all > 1 or batches.differ_in_length(pieces):
             raise Refused(
                 f"{problem}, so it needs the whole batch on one device and in one length. {advice}"

@@ -52,7 +52,7 @@ class Paths:
 
     def choose(self, data: Data) -> Choice:
         settings = self._settings
-        if settings.split:
+        if settings.split or self._phase == "predict":
             return Choice(Path.SPLIT)
         if settings.hold_batches is False:
             return Choice(Path.STREAMED, "`hold_batches=False` asks for that")
@@ -62,6 +62,8 @@ class Paths:
             return Choice(Path.STREAMED, reason)
         if self._is_own:
             return Choice(Path.HELD, f"the model has its own `{self._phase}_step`")
+        if settings.memory_limit and backend.runtime(self._model).replicas_in_all > 1:
+            return Choice(Path.HELD, "only a plan can keep to `memory_limit` on several replicas")
         if reason := self.row_wise.why_not(data):
             return Choice(Path.HELD, reason)
         return Choice(Path.STREAMED)

@@ -20,6 +20,7 @@ from keras_accum.plan.errors import Refused
 from keras_accum.training import counting, methods
 from keras_accum.training.holding import Holder, HostBatch
 from keras_accum.training.large_batch import LargeBatch
+from keras_accum.training.limited_stream import LimitedStream
 from keras_accum.training.loss_log import LossLog
 from keras_accum.training.paths import Choice, Path, Paths
 from keras_accum.training.reading import Backlog
@@ -252,9 +253,12 @@ class Runner:
         stream = Stream(model, self._settings, name, self._step, log, self._has_room, weighing)
         if self._is_inline:
             return stream
-        return backend.compiled(
+        compiled = backend.compiled(
             model, name, stream, stream.more_state, needs_shapes, self._is_eager
         )
+        if self._settings.memory_limit is None:
+            return compiled
+        return LimitedStream(stream, compiled, self._messages, self._is_eager)
 
     def _former_weighing(self, data: Data, choice: Choice) -> str | None:
         """Returns how a window was weighed that an earlier release has begun, if that differs."""
@@ -272,7 +276,8 @@ class Runner:
         """Keeps Python out of the loop, if nothing is left to decide or to count for each batch."""
         stream, choice = self._stream_in_use, self.choice
         is_counted = self._settings.samples_per_update or self._phase.name != "train"
-        if not stream or choice.path is not Path.STREAMED or self._model.run_eagerly:
+        needs_python = self._model.run_eagerly or self._settings.memory_limit
+        if not stream or choice.path is not Path.STREAMED or needs_python:
             return None
         if (is_counted and self._phase.log.is_used) or self._backlogs[iterator]:
             return None

@@ -45,8 +45,7 @@ class Stacking:
         _check_shared(pieces)
         if backend.plans_any_lengths or not batches.differ_in_length(pieces):
             return False
-        reason = f"the model has its own `{self._phase}_step`" if self._is_own else None
-        if reason := reason or next(filter(None, map(self._forward_pass.why_not, pieces)), None):
+        if reason := self.why_not_apart(pieces):
             pooling = ', `batch_norm="pooled"`' if self._normalises(pieces[0]) else ""
             raise Refused(
                 f"The batches of this window differ in length, so they cannot be stacked, and the "
@@ -54,6 +53,12 @@ class Stacking:
                 f"length{pooling and ', pass' + pooling[1:]}, or {STREAM_INSTEAD}."
             )
         return True
+
+    def why_not_apart(self, pieces: Sequence[Data]) -> str | None:
+        """Returns None if it is proved that the model may run on each piece by itself."""
+        if self._is_own:
+            return f"the model has its own `{self._phase}_step`"
+        return next(filter(None, map(self._forward_pass.why_not, pieces)), None)
 
     @property
     def has_met_wholes(self) -> bool:

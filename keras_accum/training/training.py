@@ -38,6 +38,8 @@ class Training:
         }
         self._by_hand: dict[Hashable, Run] = {}
         self._planner = functools.cache(self._new_planner)
+        if settings.memory_limit:
+            checks.require_trace("`memory_limit`")
         if settings.split and backend.can_trace:
             self._planner()  # It refuses what cannot work.
 
@@ -89,7 +91,7 @@ class Training:
             return False
         if not backend.can_trace:
             return phase == "predict" or self.settings.hold_batches is not False
-        return phase == "predict" and not self.settings.split
+        return phase == "predict" and not (self.settings.split or self.settings.memory_limit)
 
     def _new_planner(self) -> Planner:
         return backend.planner(self.model, self.settings, self._messages)

@@ -7,6 +7,7 @@ import jax
 import keras
 import numpy as np
 
+from keras_accum._support import memory
 from keras_accum._support.aliases import Data, Run
 
 
@@ -58,11 +59,12 @@ def on_each(function: Run, axes: Collection[str], in_specs: Sequence[Any], out_s
 
 
 def free_memory() -> int | None:
-    """Returns the bytes that one device has left, if it says so. A CPU does not."""
-    statistics = jax.local_devices()[0].memory_stats() or {}
-    if "bytes_limit" not in statistics:
-        return None
-    return statistics["bytes_limit"] - statistics.get("bytes_in_use", 0)
+    """Returns the bytes that one device has left, if it says so. CPUs share what the host has."""
+    device = jax.local_devices()[0]
+    if "bytes_limit" in (statistics := device.memory_stats() or {}):
+        return statistics["bytes_limit"] - statistics.get("bytes_in_use", 0)
+    sharing = len(mesh().local_devices) if mesh() else 1
+    return memory.free_on_host() // sharing if device.platform == "cpu" else None
 
 
 def to_host(data: Data) -> Data:

@@ -203,7 +203,7 @@ class _Pass:
         if left:
             # A read past a buffer's end has moved back, so the rows that are left come last in it.
             tail = Part(cutting.size - left, left, cutting.size)
-            axes = [self._local(self.meaning[port][1]).axis for port in overwritten]
+            axes = (self._local(self.meaning[port][1]).axis for port in overwritten)
             ahead = [
                 tail.take(t, Along(a, (t.shape[a],))) for t, a in zip(ahead, axes, strict=True)
             ]

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from keras_accum.backend.jax.graph.ops import Op, Value
 from keras_accum.backend.jax.schedule import Scheduled
 from keras_accum.backend.jax.trace import Named
 from keras_accum.plan import memory, report
-from keras_accum.plan.nodes import Kind
+from keras_accum.plan.nodes import Kind, Port
 from keras_accum.plan.report import LARGE, Finding, MemoryUse, Place, PlanReport, Reason
 
 LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (keras, jax))
@@ -60,7 +60,7 @@ def report_on(model: keras.Model, step: Scheduled, named: Mapping[str, Named]) -
     cutting, at_peak = step.program.cutting, _at_peak(step)
     share = cutting.size / cutting.units
     sizes: list[tuple[float, Any]] = [
-        (value.bytes / cutting.devices, value.op) for value in _waiting(step)
+        (tensor.size / cutting.devices, tensor.origin) for tensor in _between_loops(step)
     ]
     sizes += [(tensor.size * share, tensor.origin) for tensor in at_peak]
     sizes.sort(key=lambda pair: -pair[0])
@@ -108,23 +108,54 @@ def run_whole(step: Scheduled, large: int = LARGE) -> Iterator[tuple[Op, int]]:
             yield op, size
 
 
-def _waiting(step: Scheduled) -> list[Value]:
-    """Returns the most that is kept between two loops, largest first."""
-    alive: set[Value] = set()
-    most: set[Value] = set()
-    meaning = step.program.lowered.meaning
-    for loop in step.program.loops:
-        alive |= {meaning[port][0] for port in loop.keeps}
-        most = max(most, set(alive), key=lambda values: sum(value.bytes for value in values))
-        alive -= {meaning[port][0] for port in loop.frees}
-    return sorted(most, key=lambda value: -value.bytes)
+def _between_loops(step: Scheduled) -> list[memory.Allocation]:
+    """Guesses at the most that the plan has of all rows at once: kept, joined or run whole."""
+    program, grows, moments = step.program, _growing(step), list[memory.Moment]()
+    # A loop may restore a tensor that an earlier one has kept, so its key names that loop.
+    keys: dict[Port, Hashable] = {}
+
+    def add(reads: Iterable[Port], makes: Iterable[Port]) -> None:
+        read, made = [keys.get(port) for port in reads], {}
+        for port in makes:
+            if (value := program.lowered.meaning[port][0]) in grows:
+                keys[port] = port, len(moments)
+                made[keys[port]] = memory.Allocation(value.bytes, value.op)
+        moments.append(memory.Moment(read, made))
+
+    for nodes, loop in [*((loop.before, loop) for loop in program.loops), (program.rest, None)]:
+        for node in nodes:
+            add(node.inputs, [Port(node, i) for i in range(node.outputs)])
+        if loop:
+            add(loop.frees, ())  # What the loop keeps takes their place.
+            reads = [p for node in loop.nodes for p in node.inputs if p not in loop.frees]
+            add(reads, [*loop.keeps, *map(Port, loop.meets)])
+    return memory.at_peak(moments)
+
+
+def _growing(step: Scheduled) -> set[Value]:
+    """Guesses at the tensors that grow with the batch, though their rows may have been mixed."""
+    graph, rows = step.graph, step.program.cutting.rows
+    of_batch = {value for value in graph.ins if value.rows}
+    weights = {value.shape for value in graph.ins if not value.rows}
+    for op in graph.ops:
+        of_batch.update(op.outs if of_batch.intersection(op.ins) else ())
+    return {
+        value
+        for op in graph.ops
+        for value in op.outs
+        if value.rows
+        or (value in of_batch and value.shape not in weights and value.size % rows == 0)
+    }
 
 
 def _at_peak(step: Scheduled) -> list[memory.Allocation]:
-    """Guesses at the tensors with rows that are alive at the peak of the step as it was traced."""
+    """Guesses at the tensors that grow and are alive at the peak of the step as it was traced."""
+    grows = _growing(step)
     return memory.at_peak(
         [
-            memory.Moment(op.ins, {v: memory.Allocation(v.bytes, op) for v in op.outs if v.rows})
+            memory.Moment(
+                op.ins, {v: memory.Allocation(v.bytes, op) for v in op.outs if v in grows}
+            )
             for op in step.graph.ops
         ]
     )

@@ -40,6 +40,9 @@ class JaxBackend(Backend):
     def runtime(self, model: keras.Model) -> Runtime:
         return Runtime()
 
+    def data_replicas(self, model: keras.Model) -> int:
+        return devices.replicas()
+
     def is_fit_failing(self) -> bool:
         return internals.is_fit_failing()
 

@@ -9,11 +9,14 @@ import keras
 from keras_accum._support import messages
 from keras_accum._support.aliases import Data, Run
 from keras_accum._support.settings import Settings
-from keras_accum.backend.jax import devices, findings
+from keras_accum.backend.jax import devices, findings, within_rows
 from keras_accum.backend.jax.graph.forms import Along, Cutting
 from keras_accum.backend.jax.graph.ops import Graph, Value
 from keras_accum.backend.jax.schedule import make_program
 from keras_accum.backend.jax.trace import Blocks
+from keras_accum.plan import fitting
+from keras_accum.plan.fitting import Sizes
+from keras_accum.plan.report import Finding
 
 # One trace finds the rows of the batch, one those of the blocks, and one makes use of them.
 _MOST_TRACES = 3
@@ -26,7 +29,7 @@ class Plan:
         model: Whose step it is.
         step: A pure function of the state and a batch.
         arguments: Those two, or anything of their shapes and types.
-        size: The most rows in one device's micro-batch.
+        sizes: How to cut it, or only the most rows in one device's micro-batch.
         settings: The options of `compile`.
         zeros: The positions among the state's arrays of those that are sure to hold zeros.
     """
@@ -36,11 +39,12 @@ class Plan:
         model: keras.Model,
         step: Run,
         arguments: Any,
-        size: int,
+        sizes: Sizes | int,
         settings: Settings,
         zeros: Sequence[int] = (),
     ) -> None:
-        inputs = jax.tree.leaves(arguments[1])
+        self.sizes = sizes if isinstance(sizes, Sizes) else Sizes(sizes, settings.keep_every)
+        inputs, size = jax.tree.leaves(arguments[1]), self.sizes.rows
         counts = [len(leaf) for leaf in inputs if jax.numpy.ndim(leaf)]
         cutting = Cutting.of(counts, size, devices.replicas())
         found: dict[str, Along | None] = {}
@@ -52,13 +56,20 @@ class Plan:
                 closed, self._results = trace(*arguments)
             with messages.blaming_us():
                 graph = Graph(closed)
-                cutting = _find_rows(graph, graph.ins[len(graph.ins) - len(inputs) :], size)
-                self.scheduled = make_program(graph, cutting, settings.keep_every)
+                self._inputs = graph.ins[len(graph.ins) - len(inputs) :]
+                cutting = _find_rows(graph, self._inputs, size)
+                if cutting.is_whole and self.sizes.length:
+                    self.scheduled = within_rows.schedule(graph, self._inputs, self.sizes)
+                    break
+                self.scheduled = make_program(graph, cutting, self.sizes.keep_every)
             names = (op for op in graph.all_ops() if op.name == "name")
             found = {op.params["name"]: op.ins[0].rows for op in names}
             is_as_assumed = all(found.get(k, v.form) == v.form for k, v in blocks.named.items())
             if is_as_assumed and cutting == assumed:
                 break
+        self._model, self._bodies = model, within_rows.Bodies(self.sizes)
+        for each in self.scheduled.all() if self.sizes.length and not cutting.is_whole else ():
+            each.program.run_body = self._bodies
         with messages.blaming_us():
             self.report = findings.report_on(model, self.scheduled, blocks.named)
         unread = [i for i in zeros if graph.readers[graph.ins[i]] == [None]]
@@ -68,6 +79,19 @@ class Plan:
         with messages.blaming_us():
             results = self.scheduled.program(*jax.tree.leaves((state, data)), idle=self._idle)
         return jax.tree.unflatten(jax.tree.structure(self._results), results)
+
+    def largest(self) -> Sequence[Finding]:
+        """Returns the tensors that weigh most at the peak. Bodies count once it has been traced."""
+        bodies = [findings.report_on(self._model, body, {}) for body in self._bodies.planned]
+        memories = [report.memory for report in bodies or [self.report]]
+        return max(memories, key=lambda memory: memory.peak).largest
+
+    def lengths_to_cut(self) -> list[int]:
+        graph = self.scheduled.graph
+        weights = {value.shape for value in graph.ins if value not in self._inputs}
+        made = (value for op in graph.ops for value in op.outs if value.shape not in weights)
+        largest = max(made, key=lambda value: value.bytes, default=self._inputs[0])
+        return fitting.lengths_to_cut([value.shape for value in self._inputs], largest.shape)
 
 
 def _find_rows(graph: Graph, inputs: Sequence[Value], size: int) -> Cutting:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from keras_accum.backend.jax.classify import control, spreading, sums
+from keras_accum.backend.jax.classify import control, extremes, spreading, sums
 from keras_accum.backend.jax.classify.lowering import Lowered, Meet
 from keras_accum.backend.jax.emit import Program
 from keras_accum.backend.jax.graph.forms import Combined, Cutting
@@ -56,7 +56,9 @@ def _compared(graph: Graph, lowered: Lowered) -> set[Port]:
         if isinstance(node.action, Meet) and node.action.form in (Combined.MAX, Combined.MIN):
             for port in node.inputs[0].node.inputs:
                 value, form = lowered.meaning[port]
-                readers = {op.name for op in graph.readers[value] if op}
+                readers = {
+                    op.name for op in graph.readers[value] if op and not extremes.compared_with(op)
+                }
                 if form and port.node.kind is Kind.ROW and readers & _COMPARISONS:
                     pinned.add(port)
     return pinned

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from keras_accum._support.aliases import Tensor
+from keras_accum.backend.jax.classify import extremes
 from keras_accum.backend.jax.classify.table import cuts_of
 from keras_accum.backend.jax.graph.forms import Along, Combined, Cut, Cutting, Form, Part
 from keras_accum.backend.jax.graph.ops import Graph, Op, Value
@@ -118,6 +119,8 @@ class Lowered:
     def _on_each(self, op: Op, cut: Cut) -> Node:
         pairs = zip(op.ins, cut.forms, strict=False)
         inputs = [self._port(v, form) if form else self._within_loop(v) for v, form in pairs]
+        if cut is op.cut and (found := extremes.compared_with(op)):
+            inputs[found[0]] = self._with_noted_extremes(found[1], inputs[found[0]])
         run = cut.run or (lambda _, *args: op.bind(*args))
         node = self._add(Kind.ROW, run, inputs, op.outs, cut.forms[len(op.ins) :], op)
         # A result without rows, as a loop's counter is, needs no meet where a body can give it.
@@ -125,6 +128,15 @@ class Lowered:
             if cut.forms[len(op.ins) + i] is None:
                 self._local[value] = Port(node, i)
         return node
+
+    def _with_noted_extremes(self, reduction: Op, port: Port) -> Port:
+        table, (value, form) = extremes.Table(reduction, self._cutting), self.meaning[port]
+        part, overall = self._ports[reduction.outs[0], table.way], reduction.outs[0]
+        noted = self._add(Kind.ROW, table.note, [part], [table.value], [table.way])
+        self._add(Kind.MEET, Meet(table.value, table.way), [Port(noted)], [table.value], [None])
+        inputs = [port, self._ports[table.value, None], self._port(overall, None)]
+        copy = dataclasses.replace(value)
+        return Port(self._add(Kind.ROW, table.restore, inputs, [copy], [form], reduction))
 
     def _within_loop(self, value: Value) -> Port:
         """Returns a whole value for a row op. A merged or cast kernel is made anew each time."""

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import keras
 import numpy as np
 
 from keras_accum._support import batches, keras_internals, messages
-from keras_accum._support.aliases import Data, Run, Step
+from keras_accum._support.aliases import Data, Logs, Run, Step
 from keras_accum._support.settings import Settings
 from keras_accum.backend.jax import devices
 from keras_accum.backend.jax.planning import Plan
@@ -22,11 +23,10 @@ from keras_accum.backend.jax.steps.by_batch import ByBatch
 from keras_accum.backend.protocol import Planned, Untraceable
 from keras_accum.plan import outline
 from keras_accum.plan.errors import Refused
+from keras_accum.plan.fitting import Budget, Estimate, Sizes
 from keras_accum.plan.report import PlanReport
 from keras_accum.window.accumulator import Accumulator
 
-# The share of a device's memory that a step may take. Keras holds the next batch beside it.
-_USABLE = 0.9
 # How many shapes of batches keep their compiled plans.
 _MOST_SHAPES = 32
 
@@ -37,24 +37,53 @@ class Planner:
     def __init__(self, model: keras.Model, settings: Settings, told: messages.Messages) -> None:
         self.model, self.settings, self.messages = model, settings, told
         size = settings.micro_batch_size
-        self.micro_batch_size = size if isinstance(size, int) else None
+        self.stated_size = size if isinstance(size, int) else None
+        self.budget: Budget | None = None
+        if settings.has_budget:
+            self.budget = Budget(
+                settings.memory_limit, settings.keeps, lambda: devices.free_memory()
+            )
+
+    @property
+    def micro_batch_size(self) -> int | None:
+        return (self.budget and self.budget.rows_in_use) or self.stated_size
 
     def plans_for(
-        self, phase: str, step: Step, accumulators: Sequence[Accumulator], is_eager: bool
+        self,
+        phase: str,
+        step: Step,
+        accumulators: Sequence[Accumulator],
+        is_eager: bool,
+        more_state: Sequence[keras.Variable] = (),
     ) -> "PlannedStep":
-        return PlannedStep(self, phase, step, accumulators, is_eager)
+        return PlannedStep(self, phase, step, accumulators, is_eager, more_state)
 
 
 class _Compiled:
-    """A plan, and what is remembered for running it."""
+    """A plan, and what is remembered for running it. `arguments` are the shapes that it takes."""
 
-    def __init__(self, plan: Plan, variables: Sequence[keras.Variable], inputs: int) -> None:
-        self.plan, self._inputs = plan, inputs
+    def __init__(self, plan: Plan, variables: Sequence[keras.Variable], arguments: Any) -> None:
+        self.plan, self._arguments = plan, arguments
         self.function = plan if is_stateless() else states.jitted(variables, plan)
 
     @functools.cached_property
     def constants(self) -> list[outline.Constant]:
-        return list(outline.constants(sketches.outline_of(self.plan.scheduled.graph, self._inputs)))
+        inputs = len(jax.tree.leaves(self._arguments[1]))
+        return list(outline.constants(sketches.outline_of(self.plan.scheduled.graph, inputs)))
+
+    @functools.cached_property
+    def estimate(self) -> Estimate:
+        """The figures are the compiler's own."""
+        plan = self.plan
+        try:
+            peak, resident = _account(self.function, self._arguments)
+        except jax.errors.JaxRuntimeError as error:
+            # A TPU's compiler refuses such a program. The status's name is all that tells why.
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            peak, resident = math.inf, 0
+        has_kept = any(loop.keeps for loop in plan.scheduled.program.loops)
+        return Estimate(peak, resident, plan.largest(), plan.lengths_to_cut(), has_kept)
 
 
 class PlannedStep:
@@ -65,18 +94,24 @@ class PlannedStep:
         step: Step,
         accumulators: Sequence[Accumulator],
         is_eager: bool,
+        more_state: Sequence[keras.Variable] = (),
     ) -> None:
         self._planner, self._model, self._phase = planner, planner.model, phase
         self._step, self._accumulators, self._is_eager = step, accumulators, is_eager
-        self._variables = states.flat(states.variables_of(planner.model, phase))
+        self._variables = [*states.flat(states.variables_of(planner.model, phase)), *more_state]
         self._plans: collections.OrderedDict[Hashable, _Compiled | Untraceable]
         self._plans = collections.OrderedDict()
 
     def for_batch(self, data: Data) -> Planned | Untraceable:
-        size = self._planner.settings.micro_batch_size
-        return self._planned(data, size if isinstance(size, int) else None)
+        return self._planned(data, self._planner.stated_size)
 
     def for_window(self, pieces: Sequence[Data], by_batch: bool) -> Planned | Untraceable:
+        if by_batch and self._planner.settings.memory_limit:
+            raise Refused(
+                "The model must run on each batch of this window by itself, and `memory_limit` "
+                "cannot cut those further. Give all batches one length and inputs that stack, or "
+                "leave the limit out."
+            )
         if by_batch:
             return Planned(functools.partial(self._by_batch.run, pieces))
         most = max(map(batches.most_rows, pieces)) * jax.process_count()
@@ -84,13 +119,20 @@ class PlannedStep:
         return self._planned(window, -(-most // devices.replicas()))
 
     def explain(self, data: Data) -> PlanReport | Untraceable:
-        """The figures for memory are the compiler's own."""
-        if isinstance(plan := self._plan(data, self._planner.micro_batch_size or 1), Untraceable):
-            return plan
-        unsplit, arguments = states.pure(self._variables, self._step), self._arguments(data)
-        peak, unsplit_peak = (peak_of(function, arguments) for function in (plan, unsplit))
-        memory = dataclasses.replace(plan.report.memory, peak=peak, unsplit_peak=unsplit_peak)
-        return dataclasses.replace(plan.report, memory=memory)
+        if isinstance(found := self._chosen(data, self._planner.stated_size), Untraceable):
+            return found
+        sizes, report, estimate = found.plan.sizes, found.plan.report, found.estimate
+        memory = dataclasses.replace(
+            report.memory,
+            peak=int(estimate.needed),
+            unsplit_peak=_account(states.pure(self._variables, self._step), self._arguments(data))[
+                0
+            ],
+            micro_batch_size=sizes.rows,
+            largest=estimate.largest,
+            within_row=(sizes.part, sizes.length) if sizes.part and sizes.length else None,
+        )
+        return dataclasses.replace(report, memory=memory)
 
     @functools.cached_property
     def _by_batch(self) -> ByBatch:
@@ -101,25 +143,47 @@ class PlannedStep:
         key = structure, size, *((leaf.shape, leaf.dtype) for leaf in leaves)
         found = self._plans.pop(key, None)
         if found is None or self._is_eager or is_stateless():
-            plan = self._plan(data, size) if size else self._fitting(data)
-            found = (
-                plan
-                if isinstance(plan, Untraceable)
-                else _Compiled(plan, self._variables, len(leaves))
-            )
+            found = self._chosen(data, size)
         if not is_stateless():
             self._plans[key] = found
         if len(self._plans) > _MOST_SHAPES:
             self._plans.popitem(last=False)
         if isinstance(found, Untraceable):
             return found
-        run = functools.partial(states.run_on, self._variables, found.function, data)
-        return Planned(run, found.plan.report, (), lambda: found.constants)
+        planner, sizes, rows = self._planner, found.plan.sizes, size or _rows_per_device(data)
 
-    def _plan(self, data: Data, size: int) -> Plan | Untraceable:
+        def run() -> Logs:
+            if planner.budget:
+                news = planner.budget.note_use(sizes, rows, self._phase == "train")
+                is_as_stated = planner.settings.micro_batch_size != "auto" and is_uncut
+                planner.messages.announce(None if is_as_stated else news)
+            return states.run_on(self._variables, found.function, data)
+
+        is_uncut = sizes.rows >= min(rows, _rows_per_device(data)) and not sizes.length
+        return Planned(run, found.plan.report, (), lambda: found.constants, is_uncut)
+
+    def _chosen(self, data: Data, size: int | None) -> _Compiled | Untraceable:
+        """Returns the plan for micro-batches of up to this size, or less if memory is short."""
+        budget, rows = self._planner.budget, _rows_per_device(data)
+
+        @functools.cache
+        def compiled(sizes: Sizes) -> Any:
+            plan = self._plan(data, sizes)
+            if isinstance(plan, Untraceable):
+                return plan
+            return _Compiled(plan, self._variables, self._arguments(data))
+
+        if budget is None:
+            return compiled(Sizes(size or rows, self._planner.settings.keep_every))
+        most = Sizes(min(size or rows, rows), self._planner.settings.keeps[0])
+        if isinstance(compiled(most), Untraceable):
+            return compiled(most)
+        return compiled(budget.choose(most.rows, lambda sizes: compiled(sizes).estimate))
+
+    def _plan(self, data: Data, sizes: Sizes | int) -> Plan | Untraceable:
         step, settings = states.pure(self._variables, self._step), self._planner.settings
         try:
-            return Plan(self._model, step, self._arguments(data), size, settings, self._idle())
+            return Plan(self._model, step, self._arguments(data), sizes, settings, self._idle())
         except (Refused, messages.OurBug):
             raise
         except Exception as error:
@@ -145,44 +209,14 @@ class PlannedStep:
         sums = {id(total) for each in self._accumulators for total in each.window.sums}
         return [i for i, variable in enumerate(self._variables) if id(variable) in sums]
 
-    def _fitting(self, data: Data) -> Plan | Untraceable:
-        """Halves the micro-batch until the step fits the device, by the compiler's account."""
-        size, free = -(-batches.most_rows(data) // devices.replicas()), devices.free_memory()
-        if free is None:
-            self._planner.messages.notice(
-                'This device states no limit to its memory, so `micro_batch_size="auto"` takes the '
-                "whole batch. Pass a number to save memory."
-            )
-        while isinstance(plan := self._plan(data, size), Plan) and free is not None:
-            if _fits(plan, self._arguments(data), free):
-                break
-            if size == 1:
-                raise MemoryError(
-                    f"Even one row at a time needs more than the {free:,} bytes that are free, so "
-                    '`micro_batch_size="auto"` cannot go lower. Use smaller inputs, a smaller '
-                    "model or mixed precision, and see whether `keras_accum.explain` lists "
-                    "anything that runs whole."
-                )
-            size = (size + 1) // 2
-        if self._phase == "train" and size > (self._planner.micro_batch_size or 0):
-            self._planner.micro_batch_size = size
-            print(f"keras_accum: using micro_batch_size={size}", flush=True)
-        return plan
+
+def _rows_per_device(data: Data) -> int:
+    return max(-(-batches.most_rows(data) // devices.replicas()), 1)
 
 
-def _fits(step: Run, arguments: Any, free: int) -> bool:
-    """Whether the step has room. Its arguments are on the device already."""
-    try:
-        return peak_of(step, arguments, with_arguments=False) <= _USABLE * free
-    except jax.errors.JaxRuntimeError as error:
-        # A TPU's compiler refuses such a program. The status's name is all that tells why.
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        return False
-
-
-def peak_of(step: Run, arguments: Any, with_arguments: bool = True) -> int:
-    """Returns the bytes that a step takes on one device, as the compiler accounts for them."""
-    use: Any = jax.jit(step, donate_argnums=0).lower(*arguments).compile().memory_analysis()
+def _account(step: Run, arguments: Any) -> tuple[Any, int]:
+    """Returns the bytes that a step takes on one device, and how many of them its arguments do."""
+    jitted = step if isinstance(step, jax.stages.Wrapped) else jax.jit(step, donate_argnums=0)
+    use: Any = jitted.lower(*arguments).compile().memory_analysis()
     results = use.output_size_in_bytes - use.alias_size_in_bytes
-    return use.argument_size_in_bytes * with_arguments + use.temp_size_in_bytes + results
+    return use.argument_size_in_bytes + use.temp_size_in_bytes + results, use.argument_size_in_bytes

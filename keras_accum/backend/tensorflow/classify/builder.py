@@ -67,6 +67,9 @@ class Target:
         has_fixed_rows: Whether the plan is for exactly those numbers, and no others.
         cuts_all_pairs: Whether to cut even the pairs that are small.
         is_held: Whether the micro-batches are those of a held window.
+        is_within_row: Whether the step is the body of another plan's loop, and its rows are the
+            positions of a second axis. No block keeps those apart.
+        repeats_draws: Whether another plan draws the step's random numbers too, and must agree.
     """
 
     replicas: int = 1
@@ -79,6 +82,8 @@ class Target:
     has_fixed_rows: bool = False
     cuts_all_pairs: bool = False
     is_held: bool = False
+    is_within_row: bool = False
+    repeats_draws: bool = False
 
     @property
     def is_in_pieces(self) -> bool:

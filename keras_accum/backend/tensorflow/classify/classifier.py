@@ -25,6 +25,7 @@ from keras_accum.backend.tensorflow.trace.signature import Signature
 from keras_accum.plan.assumptions import Assumption
 from keras_accum.plan.errors import ConstantRows, Refused, Unproven
 from keras_accum.plan.nodes import Node, Port
+from keras_accum.plan.sizes import RowGroup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Classified:
         notes: What there is to tell the user.
         assumptions: What each run has to check.
         most_rows: From this many rows on, another plan would save more memory.
+        batch: The symbol for the rows of the batch.
     """
 
     function: Any
@@ -59,6 +61,7 @@ class Classified:
     notes: Sequence[Note]
     assumptions: Sequence[Assumption]
     most_rows: float
+    batch: RowGroup
 
 
 def classify(function: Any, signature: Signature, target: Target) -> Classified:
@@ -84,6 +87,7 @@ def classify(function: Any, signature: Signature, target: Target) -> Classified:
         builder.notes,
         builder.assumptions,
         builder.most_rows,
+        views.counting.batch,
     )
 
 

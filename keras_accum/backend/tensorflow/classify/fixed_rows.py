@@ -101,9 +101,16 @@ def _reshape(call: Call) -> None:
     if value.axis is None or target is None or any(map(sizes.grows, target)):
         return
     ahead = sizes.product(value.dims[: value.axis]) * (sizes.parts_of(value.rows) or ())[0].outer
+    # A -1 may stand ahead of the rows, as it does for the single row in the body of a loop.
+    size = call.counting.at_fixed_rows(sizes.product(value.dims))
+    rest = sizes.quotient(size, sizes.product(dim for dim in target if dim != -1))
+    known = [1 if dim == -1 and rest == 1 else dim for dim in target]
     for axis in reversed(range(len(target))):
-        if -1 not in list(target[:axis]) and sizes.quotient(ahead, math.prod(target[:axis])):
-            return _count(call, 1, axis) if target[axis] != -1 else None
+        if -1 not in known[:axis] and sizes.quotient(ahead, math.prod(known[:axis])):
+            if target[axis] != -1:
+                _put(call, 1, dict(enumerate(known)))
+                _count(call, 1, axis)
+            return
 
 
 def _slice(call: Call) -> None:

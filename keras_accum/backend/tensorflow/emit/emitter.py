@@ -20,6 +20,7 @@ def emit(
     shares: Sequence[Sequence[Any]],
     size: Any,
     after_loops: Callable[[], Any] = tf.no_op,
+    run_body: looping.RunBody | None = None,
 ) -> list[tf.Tensor]:
     """Writes the program across replicas, and returns the results, which all have alike.
 
@@ -28,6 +29,7 @@ def emit(
         shares: The tensors of each of this process's replicas.
         size: The rows of a micro-batch, or None for a replica's whole share.
         after_loops: Makes an op that runs when all loops have ended, before any write that waited.
+        run_body: Writes each loop's body in place of its own ops, if a row is to be cut too.
     """
     seed = functools.cache(lambda: collectives.agreed(_RANDOM.getrandbits(62)))
     replicas: list[Replica] = []
@@ -39,7 +41,8 @@ def emit(
     for loop in program.loops:
         for replica in replicas:
             replica.between(loop.before)
-        exchange.combine(loop, replicas, [looping.write(loop, replica) for replica in replicas])
+        parts = [looping.write(loop, replica, run_body) for replica in replicas]
+        exchange.combine(loop, replicas, parts)
     with tf.control_dependencies([op for replica in replicas for op in replica.waits_for]):
         passed = after_loops()
     for replica in replicas:

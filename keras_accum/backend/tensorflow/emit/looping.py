@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -14,18 +14,20 @@ from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced
 from keras_accum.backend.tensorflow.graph.traced_ops import Check
 from keras_accum.backend.tensorflow.runtime import buffers, distribute
 from keras_accum.backend.tensorflow.schedule import xla
-from keras_accum.plan.actions import Given, Total
+from keras_accum.plan.actions import Constant, Given, Total
 from keras_accum.plan.nodes import Kind, Loop, Node, Port
 
 _ROUND = "round"
+# Gets a loop, its body as a function of one row's slices, and those. Returns the body's results.
+RunBody = Callable[[Loop, Callable[..., Any], Mapping[Port, tf.Tensor]], Sequence[tf.Tensor]]
 
 
-def write(loop: Loop, replica: Replica) -> dict[Total, tf.Tensor | None]:
+def write(loop: Loop, replica: Replica, run_body: RunBody | None) -> dict[Total, tf.Tensor | None]:
     """Returns the replica's part of each total."""
     with replica.placed():
         with tf.control_dependencies(replica.waits_for):
             count = tf.identity(replica.pieces.rounds)
-            writer = _Writer(loop, replica)
+            writer = _Writer(loop, replica, run_body)
         writer.run(count)
         return {total: writer.finish(total) for total in writer.totals}
 
@@ -33,8 +35,8 @@ def write(loop: Loop, replica: Replica) -> dict[Total, tf.Tensor | None]:
 class _Writer:
     """Writes one loop, and carries its totals and its kept tensors from round to round."""
 
-    def __init__(self, loop: Loop, replica: Replica) -> None:
-        self.loop, self.replica = loop, replica
+    def __init__(self, loop: Loop, replica: Replica, run_body: RunBody | None) -> None:
+        self.loop, self.replica, self._run_body = loop, replica, run_body
         self._meets: dict[Total, list[Node]] = {}
         for meet in loop.meets:
             self._meets.setdefault(meet.total, []).append(meet)
@@ -63,7 +65,10 @@ class _Writer:
                     known[port] = kept.read(own.get(("kept", port), kept.handle), i)
                     if port in loop.frees:
                         own["kept", port] = kept.free(own["kept", port], i, known[port])
-            regions.write(list(self._instructions()), known, {*keys, *loop.keeps})
+            if self._run_body:
+                self._write_cut_row(self._run_body, known)
+            else:
+                regions.write(list(self._instructions()), known, {*keys, *loop.keeps})
             with replica.on_host():
                 for port in loop.keeps:
                     own["kept", port] = lists["kept", port].write(own["kept", port], i, known[port])
@@ -91,12 +96,7 @@ class _Writer:
         loop, in_xla = self.loop, self.replica.program.is_compiled
         outside = xla.cutting(loop)
         inside = {node for node in loop.nodes if node.kind is Kind.ROW} - set(outside)
-        for node in loop.nodes:
-            if isinstance(node.action, Given):
-                yield Instruction(
-                    functools.partial(self._given, node.action), [_ROUND], [Port(node)]
-                )
-        yield from self.replica.instructions(outside, lambda _: False)
+        yield from self._cutting(outside)
         late = []
         for node in loop.nodes:
             check = node.action if isinstance(node.action, Check) else None
@@ -113,6 +113,45 @@ class _Writer:
                     else:
                         yield instruction
         yield from late
+
+    def _cutting(self, nodes: Sequence[Node]) -> Iterator[Instruction]:
+        for node in self.loop.nodes:
+            if isinstance(node.action, Given):
+                given = functools.partial(self._given, node.action)
+                yield Instruction(given, [_ROUND], [Port(node)])
+        yield from self.replica.instructions(nodes, lambda _: False)
+
+    def _write_cut_row(self, run_body: RunBody, known: regions.Tensors) -> None:
+        """Writes the body for a micro-batch of one row, whose ops `run_body` plans once more."""
+        loop, outside = self.loop, xla.cutting(self.loop)
+        regions.write(list(self._cutting(outside)), known, ())
+        # The inner plan must see the sizes that follow from the count of rows, which is 1.
+        constants: dict[Node, None] = {}
+        for node in outside:
+            is_known = (p in constants or isinstance(p.action, Constant) for p in node.parents())
+            if node.action == Given("count") or (node.inputs and all(is_known)):
+                constants[node] = None
+        ahead = set(outside) - constants.keys()
+        inside = [node for node in loop.nodes if node.kind is Kind.ROW and node not in ahead]
+        adding = [
+            instruction for meet in loop.meets if meet.inputs for instruction in self._adding(meet)
+        ]
+        wanted = [*loop.keeps, *(port for meet in loop.meets for port in meet.ports())]
+        results = [port for port in dict.fromkeys(wanted) if port.node in set(inside)]
+        taken = [port for node in inside for port in node.ports()]
+        slices = {port: known[port] for port in taken if port.node in ahead or port in loop.reads}
+
+        def body(given: Mapping[Port, tf.Tensor]) -> list[tf.Tensor]:
+            counts = {Port(n): tf.constant(1) for n in constants if isinstance(n.action, Given)}
+            inner = known.new_child()
+            inner.update([*given.items(), *counts.items()])
+            instructions = self.replica.instructions(inside, lambda _: False)
+            regions.write(list(map(self._preferring_kept, instructions)), inner, results)
+            return [inner[port] for port in results]
+
+        known.update(zip(results, run_body(loop, body, slices), strict=True))
+        carried = [key for keys in self.keys.values() for key in keys]
+        regions.write([each._replace(in_xla=False) for each in adding], known, carried)
 
     def _preferring_kept(self, instruction: Instruction) -> Instruction:
         """Stops an op that runs again for one result from replacing another that was kept."""

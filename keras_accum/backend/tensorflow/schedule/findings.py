@@ -1,7 +1,7 @@
 """Makes a program's report, by leading its notes back to the user's layers and lines."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import keras
 import tensorflow as tf
@@ -11,6 +11,7 @@ from keras_accum.backend.tensorflow.classify.builder import Note
 from keras_accum.backend.tensorflow.graph import places
 from keras_accum.backend.tensorflow.schedule import peaks
 from keras_accum.backend.tensorflow.schedule.program import Program
+from keras_accum.plan.memory import Allocation
 from keras_accum.plan.report import (
     NAMED_AT_PEAK,
     TRUSTED,
@@ -32,10 +33,16 @@ def finding(
     return Finding(name, layer, place.file, place.line, int(size), kind)
 
 
-def report(model: keras.Model, program: Program, rows: int | None, size: int | None) -> PlanReport:
+def report(
+    model: keras.Model,
+    program: Program,
+    rows: int | None,
+    size: int | None,
+    bodies: Sequence[Sequence[Allocation]] = (),
+) -> PlanReport:
     """Returns the program's report, for a batch of so many rows in micro-batches of `size`.
 
-    Either number is taken for 1 if it is not known.
+    Either number is taken for 1 if it is not known. `bodies` is as for `peaks.planned`.
     """
     notes = [note for note in program.notes if note.op is not None]
     trusted = (finding(model, note.op, note.kind) for note in notes if note.kind in TRUSTED)
@@ -47,12 +54,18 @@ def report(model: keras.Model, program: Program, rows: int | None, size: int | N
         whole(model, program, rows or 1),
         list(dict.fromkeys(trusted)),
         finding(model, obstacle.op, obstacle.kind) if obstacle else None,
-        _memory(model, program, rows or 1, size or 1),
+        _memory(model, program, rows or 1, size or 1, bodies),
     )
 
 
-def _memory(model: keras.Model, program: Program, rows: int, size: int) -> MemoryUse:
-    ours, theirs = peaks.planned(program, rows, size), peaks.unsplit(program, rows)
+def _memory(
+    model: keras.Model,
+    program: Program,
+    rows: int,
+    size: int,
+    bodies: Sequence[Sequence[Allocation]],
+) -> MemoryUse:
+    ours, theirs = peaks.planned(program, rows, size, bodies), peaks.unsplit(program, rows)
     tensors = [t for t in ours.tensors[:NAMED_AT_PEAK] if t.origin is not None and t.size]
     found = (finding(model, places.forward_of(t.origin), Reason.LARGE, t.size) for t in tensors)
     largest = list(dict.fromkeys(found))

@@ -22,14 +22,15 @@ _WORKSPACE = 30 * 2**20
 
 
 class Peak(NamedTuple):
-    """`fixed` is the bytes of variables, batch and workspace, and `tensors` what else is alive."""
+    """The bytes of the variables and the batch, those that kernels set aside, and all else."""
 
     fixed: float
+    workspace: float
     tensors: Sequence[Allocation]
 
     @property
     def size(self) -> int:
-        return int(self.fixed + sum(tensor.size for tensor in self.tensors))
+        return int(self.fixed + self.workspace + sum(tensor.size for tensor in self.tensors))
 
 
 def unsplit(program: Program, rows: int) -> Peak:
@@ -46,15 +47,19 @@ def unsplit(program: Program, rows: int) -> Peak:
         }
         moments.append(Moment(reads, makes))
     used = program.captures[: len(program.function.captured_inputs)]
-    return Peak(_fixed(program, used, rows), memory.at_peak(moments))
+    return Peak(_fixed(program, used, rows), _workspace(program), memory.at_peak(moments))
 
 
-def planned(program: Program, rows: int, size: int) -> Peak:
-    """Returns the peak on one replica, for a batch of so many rows in micro-batches of `size`."""
+def planned(
+    program: Program, rows: int, size: int, bodies: Sequence[Sequence[Allocation]] = ()
+) -> Peak:
+    """Returns the peak on one replica, for a batch of so many rows in micro-batches of `size`.
+
+    If each loop's body has a plan of its own, `bodies` has the tensors at the peak of each.
+    """
     share = math.ceil(rows / program.target.replicas)
     size, moments = min(size, share), []
-    results = [value for call in program.calls for value in call.results]
-    values = {port: v for v in reversed(results) for port in (v.whole, v.inside) if port}
+    values = program.values
     of_ops = {(call.op, i): v for call in program.calls for i, v in enumerate(call.results)}
     # On a GPU, what loops keep for later ones waits in host memory.
     rounds = 0 if tf.config.list_logical_devices("GPU") else math.ceil(share / size)
@@ -97,12 +102,17 @@ def planned(program: Program, rows: int, size: int) -> Peak:
         made: dict[Hashable, Any] = {Port(m): allocation(Port(m)) for m in loop.meets if m.outputs}
         for port in loop.keeps:
             made[kept[port]] = Allocation(allocation(port).size * rounds, port.node.origin)
-        moments += [Moment((), made), *(run(node, i) for node in loop.nodes)]
+        moments.append(Moment((), made))
+        if bodies:
+            moments.append(Moment((), {("body", i, k): t for k, t in enumerate(bodies[i])}))
+        else:
+            moments += [run(node, i) for node in loop.nodes]
         # All that it takes from outside stays alive until its last round.
         taken += [port for node in loop.nodes for port in node.ports()]
         moments.append(Moment([*taken, *made], {}))
     moments += [run(node, None) for node in program.rest]
-    return Peak(_fixed(program, program.captures, share), memory.at_peak(moments))
+    fixed = _fixed(program, program.captures, share)
+    return Peak(fixed, _workspace(program), memory.at_peak(moments))
 
 
 def _port(value: Value) -> Port | None:
@@ -123,10 +133,13 @@ def _fixed(program: Program, captures: Sequence[Any], rows: int) -> float:
         (spec, rows if cut else 1)
         for spec, cut in zip(signature.specs, signature.has_rows, strict=True)
     ]
-    workspaces = len({call.type for call in program.calls} & op_table.WITH_WORKSPACE)
-    workspaces = 0 if tf_internals.uses_onednn() else min(workspaces, 2)
-    return workspaces * _WORKSPACE + sum(
+    return sum(
         math.prod(dim or 1 for dim in own.shape) * own.dtype.size * count
         for own, count in tensors
         if own.dtype.is_numeric and own.shape.rank is not None
     )
+
+
+def _workspace(program: Program) -> float:
+    kinds = len({call.type for call in program.calls} & op_table.WITH_WORKSPACE)
+    return 0 if tf_internals.uses_onednn() or program.is_compiled else min(kinds, 2) * _WORKSPACE

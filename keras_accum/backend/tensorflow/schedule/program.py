@@ -10,13 +10,14 @@ from typing import Any
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.builder import Note, Target
-from keras_accum.backend.tensorflow.classify.values import TracedOp
+from keras_accum.backend.tensorflow.classify.values import TracedOp, Value
 from keras_accum.backend.tensorflow.graph.totals import Joined
 from keras_accum.backend.tensorflow.graph.traced_ops import Check
 from keras_accum.backend.tensorflow.trace.signature import Signature
 from keras_accum.plan.actions import Given
 from keras_accum.plan.assumptions import Assumption
 from keras_accum.plan.nodes import Kind, Loop, Node, Port
+from keras_accum.plan.sizes import RowGroup
 
 
 @dataclasses.dataclass
@@ -36,6 +37,7 @@ class Program:
         obstacle: What makes it run without XLA, though it was traced for that.
         assumptions: What each run checks.
         most_rows: From this many rows on, another plan would save more memory.
+        batch: The symbol for the rows of the batch.
     """
 
     function: Any
@@ -52,6 +54,7 @@ class Program:
     obstacle: Note | None
     assumptions: Sequence[Assumption]
     most_rows: float
+    batch: RowGroup
 
     def suits(self, *rows: int | None) -> bool:
         """Whether it is the plan for so many rows in each group. None is an unknown number."""
@@ -68,6 +71,17 @@ class Program:
         """Whether a loop keeps or joins its micro-batches' results, in lists that XLA lacks."""
         totals = [meet.total for loop in self.loops for meet in loop.meets]
         return any(loop.keeps for loop in self.loops) or any(isinstance(t, Joined) for t in totals)
+
+    @functools.cached_property
+    def needs_stacking(self) -> bool:
+        """Whether a total would fail on held batches that differ in their lengths."""
+        return any(meet.total.complaint for loop in self.loops for meet in loop.meets)
+
+    @functools.cached_property
+    def values(self) -> dict[Port, Value]:
+        """What is known of the tensor at each port."""
+        found = [value for call in self.calls for value in (*call.results, *call.inputs)]
+        return {port: v for v in reversed(found) for port in (v.whole, v.inside) if port}
 
     @functools.cached_property
     def givens(self) -> dict[Node, Given]:

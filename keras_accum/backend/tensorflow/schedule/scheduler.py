@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.classifier import Classified
-from keras_accum.backend.tensorflow.schedule import narrowing, sinking, sums, xla
+from keras_accum.backend.tensorflow.schedule import extremes, narrowing, sinking, sums, xla
 from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.plan import check, keeping, rereading, schedule
 
@@ -30,7 +30,7 @@ def make_program(
     nodes = schedule.needed(sinking.sink(nodes, weights), roots)
 
     # Make the loops, and decide what each one keeps for the later ones.
-    pinned = sums.compared(nodes)
+    pinned = extremes.pin(nodes)
     loops = keeping.loops_for(nodes, schedule.meets_by_loop(nodes), pinned, keep_every)
     rest = schedule.place_between(nodes, loops, {node for node in nodes if node.is_check})
 
@@ -63,4 +63,5 @@ def make_program(
         obstacle,
         step.assumptions,
         step.most_rows,
+        step.batch,
     )

@@ -1,16 +1,15 @@
-"""Passes that save memory and ops on totals, and one that finds what must not be recomputed."""
+"""Passes that save memory and ops on totals."""
 
 import collections
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.graph import op_table
-from keras_accum.backend.tensorflow.graph.totals import Joined, Pooled, Reduced
-from keras_accum.backend.tensorflow.graph.traced_ops import op_of, type_of
-from keras_accum.plan.nodes import Kind, Loop, Node, Port, ancestry
+from keras_accum.backend.tensorflow.graph.totals import Pooled, Reduced
+from keras_accum.backend.tensorflow.graph.traced_ops import type_of
+from keras_accum.plan.nodes import Kind, Loop, Node, Port
 
 
 def is_sum(node: Node) -> bool:
@@ -92,44 +91,3 @@ def side_by_side(loop: Loop) -> list[Node]:
         meet.action = lambda moments, start=start, stop=stop: moments[:, start:stop]
     loop.nodes = [*(node for node in loop.nodes if node.kind is not Kind.ONCE), merged]
     return pooled
-
-
-def compared(nodes: Sequence[Node]) -> set[Port]:
-    """Returns the tensors that are compared with their own maximum, or another of their entries.
-
-    Computed again they might round differently, and then no entry would be the maximum.
-    """
-    pinned: set[Port] = set()
-    for node in nodes:
-        if (
-            node.kind is Kind.ROW
-            and type_of(node) in op_table.COMPARISONS
-            and op_of(node).inputs[0].dtype.is_floating
-        ):
-            for ours, theirs in itertools.permutations(node.inputs):
-                own = list(_exact_sources(ours))
-                for meet in _picking(theirs):
-                    picked = set(_exact_sources(meet.inputs[0]))
-                    pinned.update(itertools.islice((port for port in own if port in picked), 1))
-    return pinned
-
-
-def _exact_sources(port: Port) -> Iterator[Port]:
-    while port.node.kind is Kind.ROW:
-        yield port
-        is_exact = type_of(port.node) in op_table.WITHOUT_ROUNDING or port.node.is_view
-        if not is_exact:
-            return
-        port = port.node.inputs[0]
-
-
-def _picking(port: Port) -> list[Node]:
-    """Returns the meets that pick entries, from which this follows without passing through rows."""
-    found = ancestry(
-        [port.node], lambda n: n.kind is Kind.ONCE or (n.kind is Kind.ROW and not n.work)
-    )
-    return [
-        node
-        for node in found
-        if isinstance(node.action, Joined) or getattr(node.action, "way", None) in ("Max", "Min")
-    ]

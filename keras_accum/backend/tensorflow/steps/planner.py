@@ -1,10 +1,11 @@
 """Runs each large batch on a plan, and on another if that one fails."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -15,23 +16,26 @@ from keras_accum._support.aliases import Data, Logs, Step
 from keras_accum._support.settings import Settings
 from keras_accum.backend.protocol import Planned, Untraceable
 from keras_accum.backend.tensorflow.emit import pieces as held_pieces
-from keras_accum.backend.tensorflow.emit.emitter import emit
-from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
+from keras_accum.backend.tensorflow.runtime import batching, distribute, tf_internals
 from keras_accum.backend.tensorflow.runtime.keras_on_tf import handle_ids
 from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
 from keras_accum.backend.tensorflow.schedule import findings
 from keras_accum.backend.tensorflow.schedule.program import Program
-from keras_accum.backend.tensorflow.steps import shares
-from keras_accum.backend.tensorflow.steps.auto import AutoSize
+from keras_accum.backend.tensorflow.steps import auto, shares
+from keras_accum.backend.tensorflow.steps.functions import Functions
 from keras_accum.backend.tensorflow.steps.plans import Plan, Plans
 from keras_accum.backend.tensorflow.steps.shares import Batch, Layout, Reader
 from keras_accum.backend.tensorflow.steps.traces import Tracer
-from keras_accum.backend.tensorflow.trace.signature import tensors_of
+from keras_accum.backend.tensorflow.trace.signature import Signature, tensors_of
 from keras_accum.layers import model_state
 from keras_accum.plan import assumptions
 from keras_accum.plan.errors import Refused
+from keras_accum.plan.fitting import Budget, Estimator, Sizes
 from keras_accum.plan.report import PlanReport
 from keras_accum.window.accumulator import Accumulator
+
+# Returns the tensors that a plan takes, given its signature and the rows of a micro-batch.
+_Inputs = Callable[[Signature, int], Sequence[Any]]
 
 
 class Planner:
@@ -39,27 +43,36 @@ class Planner:
 
     def __init__(self, model: keras.Model, settings: Settings, told: messages.Messages) -> None:
         self.model, self.settings, self.messages = model, settings, told
-        is_auto = settings.micro_batch_size == "auto"
-        if is_auto and distribute.has_workers(model.distribute_strategy):
+        strategy = model.distribute_strategy
+        has_workers = distribute.has_workers(strategy)
+        if settings.has_budget and has_workers and not settings.memory_limit:
             raise ValueError(
-                '`micro_batch_size="auto"` is not safe on several workers: one that runs out of '
-                "memory would leave the others waiting. Find the size on one, and pass the number."
+                '`micro_batch_size="auto"` alone is not safe on several workers, which may differ '
+                "in the memory that they have left. Add `memory_limit`, or pass a number."
             )
-        self.auto = AutoSize() if is_auto else None
+        self.budget: Budget | None = None
+        if settings.has_budget:
+            free_memory = functools.partial(auto.free_memory, strategy)
+            self.budget = Budget(settings.memory_limit, settings.keeps, free_memory)
+        # A worker that started anew would leave the others waiting.
+        self.retry = auto.Retry() if self.budget and not has_workers else None
+        self.functions = Functions(model, settings.has_budget, self.retry)
+        size = settings.micro_batch_size
+        self.stated_size = size if isinstance(size, int) else None
         # For each phase, the numbers of its plans.
         self.numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
     @property
-    def size(self) -> Any:
-        """The rows of a micro-batch. None stands for a replica's whole share."""
-        return self.auto.limit if self.auto else self.settings.micro_batch_size
-
-    @property
     def micro_batch_size(self) -> int | None:
-        return self.size or (self.auto.chosen if self.auto else None)
+        return (self.budget and self.budget.rows_in_use) or self.stated_size
 
     def plans_for(
-        self, phase: str, step: Step, accumulators: Sequence[Accumulator], is_eager: bool
+        self,
+        phase: str,
+        step: Step,
+        accumulators: Sequence[Accumulator],
+        is_eager: bool,
+        more_state: Sequence[keras.Variable] = (),
     ) -> "PlannedStep":
         return PlannedStep(self, phase, step, accumulators, is_eager)
 
@@ -86,6 +99,8 @@ class PlannedStep:
         self._reader = Reader(self._strategy)
         self._at_risk: weakref.WeakKeyDictionary[Plan, list[tf.Variable]]
         self._at_risk = weakref.WeakKeyDictionary()
+        # The sizes that the budget has chosen, by its number of failures and the batch's layout.
+        self._choices: dict[int, list[tuple[Layout, Sizes]]] = collections.defaultdict(list)
 
     def for_batch(self, data: Data) -> Planned | Untraceable:
         is_on_replica = distribute.is_on_replica()
@@ -98,39 +113,53 @@ class PlannedStep:
         if isinstance(plan, Untraceable):
             return plan
 
-        def run() -> Logs:
-            logs = distribute.once(lambda: self._run(plan, batch))
-            return (
-                shares.own_rows(logs, data) if self._phase == "predict" and is_on_replica else logs
-            )
+        layout = batch.layout
+        sizes = self._sizes(plan, layout)
 
-        report = self._report(plan, batch.layout)
-        return Planned(run, report, (), lambda: plan.constants)
+        def run() -> Logs:
+            logs = distribute.once(lambda: self._run(plan, layout, lambda *_: batch.tensors))
+            is_part = self._phase == "predict" and is_on_replica
+            return shares.own_rows(logs, data) if is_part else logs
+
+        is_whole = sizes.rows >= layout.rows and not sizes.length
+        return Planned(run, self._report(plan, layout, sizes), (), lambda: plan.constants, is_whole)
 
     def for_window(self, pieces: Sequence[Data], by_batch: bool) -> Planned | Untraceable:
         layout = self._reader.layout(pieces, is_held=True, is_by_batch=by_batch)
         if isinstance(plan := self._plans.first(layout), Untraceable):
             return plan
         assert isinstance(plan, Plan)
-        with distribute.scope(self._strategy):
-            hosts = list(map(distribute.host_of, distribute.devices()))
-        # Each replica gets a stretch of the window, so that the rows keep the large batch's order.
-        count, tensors = len(pieces) // len(hosts), []
-        for i, host in enumerate(hosts):
-            stretch = list(map(tensors_of, pieces[i * count :][:count]))
-            tensors += held_pieces.as_lists(plan.program.signature, stretch, host)
+
+        def as_lists(signature: Signature, size: int) -> list[tf.Tensor]:
+            """Each replica gets a stretch of the window, so that the rows keep their order."""
+            hosts, tensors = list(map(distribute.host_of, distribute.devices())), []
+            count = len(pieces) // len(hosts)
+            for i, host in enumerate(hosts):
+                stretch = list(map(tensors_of, pieces[i * count :][:count]))
+                if size < layout.rows:
+                    stretch = [part for own in stretch for part in _cut(signature, own, size, host)]
+                tensors += held_pieces.as_lists(signature, stretch, host)
+            return tensors
+
         if plan not in self._at_risk:
             self._at_risk[plan] = _written_before_updates(self._model, plan.program)
-        run = functools.partial(self._run, plan, Batch(layout, tensors))
-        return Planned(run, self._report(plan, layout), self._at_risk[plan], lambda: plan.constants)
+        return Planned(
+            functools.partial(self._run, plan, layout, as_lists),
+            self._report(plan, layout, self._sizes(plan, layout)),
+            self._at_risk[plan],
+            lambda: plan.constants,
+            needs_stacking=plan.program.needs_stacking,
+        )
 
     def explain(self, data: Data) -> PlanReport | Untraceable:
         self._reader = Reader(None)
         batch, plan = self._read(data)
         if isinstance(plan, Untraceable):
             return plan
-        size = self._planner.micro_batch_size
-        return findings.report(self._model, plan.program, batch.layout.total, size)
+        replicas = plan.program.target.replicas
+        layout = dataclasses.replace(batch.layout, rows=-(-batch.layout.rows // replicas))
+        sizes = self._sizes(plan, layout)
+        return self._planner.functions.report(self._variant(plan, layout, sizes), layout, sizes)
 
     def _read(self, data: Data, from_replicas: bool = False) -> tuple[Batch, Plan | Untraceable]:
         batch = self._reader.read(data, from_replicas)
@@ -140,86 +169,138 @@ class PlannedStep:
         self._reader.swapped = found
         return self._read(data, from_replicas)
 
-    def _report(self, plan: Plan, layout: Layout) -> PlanReport:
+    def _report(self, plan: Plan, layout: Layout, sizes: Sizes) -> PlanReport:
         """Only a batch that is much larger than those before it can have more to tell."""
         if (magnitude := (layout.total or 1).bit_length()) > max(plan.reports, default=0):
-            size = layout.rows if layout.signature.is_held else self._planner.micro_batch_size
-            found = findings.report(self._model, plan.program, layout.total, size or layout.total)
+            found = findings.report(self._model, plan.program, layout.total, sizes.rows)
             plan.reports[magnitude] = found
         return plan.reports[max(plan.reports)]
 
+    # Choosing
+
+    def _sizes(self, plan: Plan, layout: Layout) -> Sizes:
+        """Returns the sizes that were asked for, or those that fit. 0 rows are a whole share."""
+        planner = self._planner
+        stated, budget = planner.stated_size, planner.budget
+        if budget is None or layout.total is None:
+            return Sizes(stated or layout.rows, planner.settings.keeps[0])
+        for earlier, sizes in self._choices[budget.failures]:
+            if earlier.covers(layout) and (earlier.longest == layout.longest or not sizes.length):
+                return sizes
+        rows = min(stated or layout.rows, layout.rows)
+        sizes = budget.choose(rows, self._estimator(plan, layout), _fewest_rows(layout))
+        if sizes.length and layout.signature.has_open_lengths:
+            raise Refused(
+                "One row does not fit into memory, and rows cannot be cut while the batches of a "
+                "window or of the replicas differ in length. Pad all batches to one length."
+            )
+        self._choices[budget.failures].append((layout, sizes))
+        return sizes
+
+    def _estimator(self, plan: Plan, layout: Layout) -> Estimator:
+        padded = layout.padded()
+        known = self._knowing_lengths(plan, padded)
+        return lambda sizes: self._planner.functions.estimate(
+            self._plans.keeping(known, sizes.keep_every), padded, sizes
+        )
+
+    def _knowing_lengths(self, plan: Plan, layout: Layout) -> Plan:
+        found = plan.program.signature.has_open_lengths and self._plans.for_lengths(layout)
+        return found if isinstance(found, Plan) else plan
+
+    def _variant(self, plan: Plan, layout: Layout, sizes: Sizes) -> Plan:
+        plan = self._knowing_lengths(plan, layout) if sizes.length else plan
+        return self._plans.keeping(plan, sizes.keep_every)
+
     # Running
 
-    def _run(self, plan: Plan, batch: Batch) -> Logs:
-        """Runs the plan across replicas, or writes it into the caller's graph."""
+    def _run(self, plan: Plan, layout: Layout, inputs: _Inputs) -> Logs:
+        """Runs the plan across replicas, and a smaller one each time that memory runs out."""
+        planner, retry = self._planner, self._planner.retry
+        sizes = self._sizes(plan, layout)
+        variant = self._variant(plan, layout, sizes)
         with distribute.scope(self._strategy):
-            if tf.executing_eagerly():
-                return self._on_plans(plan, batch)
-            if tf_internals.in_xla() and plan.program.has_lists and len(distribute.devices()) == 1:
-                return self._unsplit(plan.program, batch)
-            return self._emit(plan.program, batch.tensors, self._planner.size)
+            tensors = inputs(variant.program.signature, sizes.rows)
+            if not tf.executing_eagerly():
+                return self._in_callers_graph(variant, sizes, tensors)
+            snapshot = Snapshot(variant.program.written_early) if retry else None
+            try:
+                logs = self._on_plans(variant, layout, sizes, tensors)
+            except tf.errors.OpError as error:
+                if not (retry and snapshot and planner.budget and retry.may_help(error)):
+                    raise
+                snapshot.restore()
+                failed = sizes._replace(rows=min(sizes.rows, layout.rows))
+                planner.budget.lower(failed, self._estimator(plan, layout), _fewest_rows(layout))
+                try:
+                    self._sizes(plan, layout)
+                except Refused:
+                    raise auto.even_one_row(error) from error
+            else:
+                self._announce(layout, sizes)
+                return logs
+        return self._run(plan, layout, inputs)
 
-    def _on_plans(self, plan: Plan, batch: Batch) -> Logs:
+    def _announce(self, layout: Layout, sizes: Sizes) -> None:
+        planner = self._planner
+        if planner.budget:
+            rows = min(planner.stated_size or layout.rows, layout.rows)
+            news = planner.budget.note_use(sizes, rows, self._phase == "train")
+            is_as_stated = planner.settings.micro_batch_size != "auto" and sizes.rows >= rows
+            planner.messages.announce(None if is_as_stated and not sizes.length else news)
+
+    def _on_plans(self, plan: Plan, layout: Layout, sizes: Sizes, tensors: Sequence[Any]) -> Logs:
         """Runs the plan, and another each time that the batch breaks an assumption."""
-        program, layout, auto = plan.program, batch.layout, self._planner.auto
+        program, planner = plan.program, self._planner
         snapshot = Snapshot(program.written_before_checks) if program.assumptions else None
-        attempt = functools.partial(self._attempt, plan, batch)
+        if planner.retry:
+            planner.retry.begin()
         try:
-            early = functools.partial(Snapshot, program.written_early)
-            logs = auto.run(attempt, early, layout.rows) if auto else attempt()
-        except tf.errors.OpError as error:
-            broken = assumptions.broken(error.message, program.assumptions)
+            logs = planner.functions.run(plan, sizes._replace(rows=sizes.rows or 1), tensors)
+        except BaseException as error:
+            for accumulator in self._accumulators:  # The loops have left their totals there.
+                accumulator.reset()
+            broken = assumptions.broken(getattr(error, "message", ""), program.assumptions)
             if not (snapshot and broken):
                 raise
         else:
             layout.plan = weakref.ref(plan)
             return logs
         snapshot.restore()
-        self._planner.messages.info(
+        planner.messages.info(
             f"The plan took for granted that {broken.claim} (at {broken.place}), which this batch "
             "has shown to be wrong. Such batches run on another plan, and may take more memory.",
             broken.claim,
         )
-        return self._on_plans(self._plans.without(plan, broken), batch)
+        return self._on_plans(self._plans.without(plan, broken), layout, sizes, tensors)
 
-    def _attempt(self, plan: Plan, batch: Batch) -> Logs:
-        if plan.function is None:
-            plan.function = self._function(plan.program)
-        rows = max(self._planner.size or batch.layout.rows, 1)
-        try:
-            return plan.function(*batch.tensors, *[tf.constant(rows)] if self._planner.auto else [])
-        except BaseException:
-            for accumulator in self._accumulators:  # The loops have left their totals there.
-                accumulator.reset()
-            raise
-
-    def _function(self, program: Program) -> Any:
-        """Emits one function for any number of rows, and under "auto" for any size."""
-        planner = self._planner
-
-        def step(*tensors: Any) -> Logs:
-            return self._emit(program, tensors, tensors[-1] if planner.auto else planner.size)
-
-        arguments = [
-            *program.signature.arguments() * len(distribute.devices()),
-            *[tf.TensorSpec((), "int32")] * bool(planner.auto),
-        ]
-        return tf.function(step, autograph=False).get_concrete_function(*arguments)
-
-    def _emit(self, program: Program, tensors: Sequence[Any], size: Any) -> Logs:
-        width, auto = len(program.signature.arguments()), self._planner.auto
-        given = [tensors[i * width :][:width] for i in range(len(distribute.devices()))]
-        with messages.blaming_us(Refused):
-            return program.pack(emit(program, given, size, auto.after_loops if auto else tf.no_op))
-
-    def _unsplit(self, program: Program, batch: Batch) -> Logs:
+    def _in_callers_graph(self, plan: Plan, sizes: Sizes, tensors: Sequence[Any]) -> Logs:
+        if not (
+            tf_internals.in_xla() and plan.program.has_lists and len(distribute.devices()) == 1
+        ):
+            return self._planner.functions.run(plan, sizes, tensors)
         self._planner.messages.notice(
             f"No memory is saved, because `{self._phase}_step` is called within your own function "
             "with `jit_compile=True`, and XLA cannot keep results between loops. Pass "
             "`jit_compile` to `compile` instead.",
             "unsplit",
         )
-        return program.function(*batch.tensors)
+        return plan.program.function(*tensors)
+
+
+def _fewest_rows(layout: Layout) -> int:
+    """A held batch can be cut only if all of its inputs have the same rows."""
+    signature = layout.signature
+    is_one_piece = signature.is_held and (signature.is_by_batch or signature.group_count > 1)
+    return layout.rows if is_one_piece else 1
+
+
+def _cut(signature: Signature, tensors: Sequence[Any], size: int, host: str) -> list[list[Any]]:
+    """Cuts a held batch into parts of so many rows."""
+    (rows,) = signature.counts(tensors, lambda tensor: tensor.shape[0])
+    with tf.device(host):
+        spans = [(start, min(start + size, rows)) for start in range(0, rows, size)]
+        return [batching.slice_rows(list(tensors), *span) for span in spans] or [list(tensors)]
 
 
 def _written_before_updates(model: keras.Model, program: Program) -> list[tf.Variable]:

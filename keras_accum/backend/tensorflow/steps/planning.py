@@ -62,8 +62,12 @@ class Traced:
         return views_first.taken_apart(self.function, signature, self._totals)
 
     def planned(
-        self, refused: Container[Assumption] = (), seed_offset: int = 0
+        self,
+        refused: Container[Assumption] = (),
+        seed_offset: int = 0,
+        keep_every: int | str | None = None,
     ) -> Program | Untraceable:
+        self._keep_every = keep_every or self._tracer.settings.keeps[0]
         if self.signature.group_count > 1 and isinstance(self._at_fixed_rows, Untraceable):
             if self.signature.is_held:
                 return self._at_fixed_rows
@@ -116,7 +120,7 @@ class Traced:
                 target = dataclasses.replace(target, cuts_all_pairs=True)
                 classified = classifier.classify(self.function, self.signature, target)
             idle = list(self._tracer.idle.values())
-            return scheduler.make_program(classified, self._tracer.settings.keep_every, idle)
+            return scheduler.make_program(classified, self._keep_every, idle)
 
     def _or_fixed(self, program: Program, fixed: Target) -> Program:
         """Returns a plan for this number of rows alone in its place, if that saves much more."""

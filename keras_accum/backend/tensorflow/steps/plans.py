@@ -25,6 +25,8 @@ from keras_accum.plan.report import PlanReport
 
 # How many different traces keep their plans, of a step that is traced for each batch.
 _MOST_TRACES = 8
+# The same for plans that each serve one shape.
+_MOST_SHAPES = 64
 # After plans for this many single numbers of rows, one for any number is preferred.
 _MOST_COUNTS = 4
 # Ops are seeded with numbers in a row, so the seeds of two plans must lie far apart.
@@ -37,16 +39,18 @@ class Plan:
 
     Attributes:
         refused: What it does not assume.
-        function: What runs it, once that has been written.
-        relaxed: The plans that do without one more assumption.
+        keep_every: What it keeps between its loops, if not what the settings ask for first.
+        functions: What runs it, once that has been written, by the axis that is cut within a row.
+        variants: The plans that do without one more assumption, or keep other tensors.
         reports: What there is to tell of it, by the rows of the batch.
     """
 
     traced: Traced
     program: Program
     refused: frozenset[Assumption] = frozenset()
-    function: Any = None
-    relaxed: dict[Assumption, "Plan"] = dataclasses.field(default_factory=dict)
+    keep_every: int | str | None = None
+    functions: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    variants: dict[Hashable, "Plan"] = dataclasses.field(default_factory=dict)
     reports: dict[int, PlanReport] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -74,6 +78,7 @@ class Plans:
         self._strategy, self._tracer = model.distribute_strategy, tracer
         self._numbers, self._is_eager = numbers or itertools.count(), is_eager
         self._plans: collections.OrderedDict[Hashable, Plan] = collections.OrderedDict()
+        self._first_keep = tracer().settings.keeps[0]
 
     def first(self, layout: Layout) -> Plan | Untraceable | frozenset[int]:
         """Returns the plan to try first on a batch, or the inputs whose rows come second."""
@@ -91,29 +96,49 @@ class Plans:
 
     def without(self, plan: Plan, assumption: Assumption) -> Plan:
         """Returns the next plan to try, after a batch has broken an assumption."""
-        if assumption not in plan.relaxed:
-            refused = plan.refused | {assumption}
+        return self._variant(plan, plan.refused | {assumption}, plan.keep_every)
+
+    def keeping(self, plan: Plan, keep_every: int | str) -> Plan:
+        """Returns the plan of the same trace that keeps so much between its loops."""
+        is_same = keep_every == (plan.keep_every or self._first_keep)
+        if is_same or not any(loop.keeps for loop in plan.program.loops):
+            return plan
+        return self._variant(plan, plan.refused, keep_every)
+
+    def _variant(self, plan: Plan, refused: frozenset[Assumption], keep_every: Any) -> Plan:
+        if (key := (refused, keep_every)) not in plan.variants:
+            assumed = plan.program.target.refused if refused == plan.refused else refused
             with distribute.scope(self._strategy):
-                program = plan.traced.planned(refused, self._seed_offset())
+                program = plan.traced.planned(assumed, self._seed_offset(), keep_every)
             if isinstance(program, Untraceable):
                 raise program.error
-            plan.relaxed[assumption] = Plan(plan.traced, program, refused)
-        return plan.relaxed[assumption]
+            plan.variants[key] = Plan(plan.traced, program, refused, keep_every)
+        return plan.variants[key]
 
-    def _serving(self, layout: Layout) -> Plan | Untraceable | frozenset[int]:
+    def for_lengths(self, layout: Layout) -> Plan | Untraceable | frozenset[int]:
+        """Like `first`, but the plan knows all of the batch's lengths, and so can be estimated."""
+        with distribute.scope(self._strategy):
+            found = self._of_new_trace(layout) if self._is_eager else self._serving(layout, False)
+        return found
+
+    def _serving(
+        self, layout: Layout, may_widen: bool = True
+    ) -> Plan | Untraceable | frozenset[int]:
         signature = layout.signature
         for plan in self._plans.values():
-            if plan.program.signature.serves(signature) and plan.program.suits(*layout.totals):
+            own = plan.program.signature
+            is_precise = may_widen or not own.has_open_lengths or signature.has_open_lengths
+            if is_precise and own.serves(signature) and plan.program.suits(*layout.totals):
                 return plan
-        for earlier in self._plans.values():
+        for earlier in self._plans.values() if may_widen else ():
             signature = earlier.program.signature.widened(signature)
         found = self._made(self._trace(signature, layout), layout)
         if isinstance(found, Untraceable) and signature != layout.signature:
-            found = self._made(
-                self._trace(layout.signature, layout), layout
-            )  # It needs its lengths.
+            return self._serving(layout, may_widen=False)
         if isinstance(found, Plan):
-            self._plans[len(self._plans)] = found
+            self._plans[found] = found
+        if len(self._plans) > _MOST_SHAPES:
+            self._plans.popitem(last=False)
         return found
 
     def _of_new_trace(self, layout: Layout) -> Plan | Untraceable | frozenset[int]:

@@ -24,6 +24,7 @@ class Layout:
     Attributes:
         rows: The most that any piece has. In a trace, 0 if that is unknown.
         totals: The rows of all pieces in each group, where they are known.
+        longest: The shape of each tensor without its rows, in the piece where it is largest.
         plan: A weak reference to the plan that the last such batch ran on.
         untraceable: Why it had none.
     """
@@ -31,6 +32,7 @@ class Layout:
     signature: Signature
     rows: int
     totals: Sequence[int | None]
+    longest: tuple[tuple[int, ...], ...] = ()
     plan: Callable[[], Any] | None = None
     untraceable: Untraceable | None = None
 
@@ -42,7 +44,24 @@ class Layout:
         signature = dataclasses.replace(Signature.of(pieces, known_rows), **fields)
         counts = [signature.counts(tensors_of(own), lambda t: t.shape[0]) for own in pieces]
         totals = [None if None in own else sum(own) for own in zip(*counts, strict=True)]
-        return cls(signature, max(own[0] or 0 for own in counts), totals)
+        shapes = [[tuple(n or 0 for n in list(t.shape)[1:]) for t in tensors_of(p)] for p in pieces]
+        longest = [tuple(map(max, zip(*own, strict=True))) for own in zip(*shapes, strict=True)]
+        return cls(signature, max(own[0] or 0 for own in counts), totals, tuple(longest))
+
+    def padded(self) -> "Layout":
+        """Returns the layout for pieces that are all as long as the longest."""
+        specs = [
+            with_shape(spec, [spec.shape[0], *(n or None for n in rest)]) if rest else spec
+            for spec, rest in zip(self.signature.specs, self.longest, strict=True)
+        ]
+        signature = dataclasses.replace(self.signature, specs=tuple(specs))
+        return Layout(signature, self.rows, self.totals, self.longest)
+
+    def covers(self, other: "Layout") -> bool:
+        """Whether it is at least as large as the other in every way."""
+        ours, theirs = (tf.nest.flatten([x.rows, x.totals, x.longest]) for x in (self, other))
+        pairs = zip(ours, theirs, strict=False)
+        return len(ours) == len(theirs) and all((a or 0) >= (b or 0) for a, b in pairs)
 
     @property
     def total(self) -> int | None:

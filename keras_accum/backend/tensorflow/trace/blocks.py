@@ -134,7 +134,10 @@ class _Marker:
             stack.callback(setattr, self, "_is_in_block", False)
             self._is_in_block = True
             results = function(*args, **kwargs)
-        if trust != Reason.POOLED and any(t.shape[0] is None for t in tensors):
+        if trust == Reason.STOCK and any(t.shape[:1].is_fully_defined() for t in _parts(results)):
+            if any(t.shape[0] is None for t in tensors):
+                raise ValueError(f"An argument of '{name}' holds the rows as a constant.")
+        elif trust != Reason.POOLED and any(t.shape[0] is None for t in tensors):
             does = "is marked `row_wise`" if trust == Reason.VOUCHED else "runs on each batch apart"
             adds_loss = any(map(int.__gt__, count_losses(), losses))
             _check_results(f"'{name}' {does}", results, adds_loss)

@@ -75,6 +75,13 @@ class Signature:
         return tuple(group is not None for group in self.groups)
 
     @property
+    def has_open_lengths(self) -> bool:
+        """Whether a dense tensor has an axis beside its rows whose length only a run can tell."""
+        return any(
+            isinstance(s, tf.TensorSpec) and None in s.shape[1:] for s in self.specs if s.shape.rank
+        )
+
+    @property
     def group_count(self) -> int:
         return 1 + max(filter(None, self.groups), default=0)
 

@@ -67,7 +67,7 @@ def marker(call: Call) -> list[Value] | None:
     if call.type in markers.EDGES:
         block = None if call.builder.is_dry_run else call.builder.memory(_Blocks).get(found.number)
         return [_edge(call, found, block)] if block else None
-    if call.builder.is_dry_run:
+    if call.builder.is_dry_run or call.builder.target.is_within_row:
         return call.inputs
     if found.kind == "moments":
         return _moments(call) if call.is_local else call.inputs

@@ -118,6 +118,8 @@ def _draw(call: Call, kind: str, ports: list[Port], whole: Any) -> list[Value]:
     shape = counting.of(dims, TRUE, local_at=[axis])
     is_padded = counting.has_uneven_shares and counting.varies(*dims)
     if builder.target.in_xla or call.scope.must_compile or is_padded:
+        if builder.target.repeats_draws:
+            return call.uncut([dims])
         # XLA has another generator, and padded shares have no place in one batch.
         return call.rows([shape, *own_key()], [dims], [axis], Own(draw), can_run_whole=False)
 
@@ -137,7 +139,7 @@ def _draw(call: Call, kind: str, ports: list[Port], whole: Any) -> list[Value]:
         repeats, width = around[0], around[1]
         if outers == [1]:
             _, start, length, _ = spans[0]
-            return tf.reshape(stretch(start, length, width, *stream), shape)
+            return stretch(start, length, width, *stream, shape=shape)
         pieces, base, extent = [], 0, sum(outer * whole for outer, _, _, whole in spans)
         for outer, start, length, whole in spans:
             starts = tf.range(repeats)[:, None] * extent + base + tf.range(outer) * whole + start
@@ -167,8 +169,9 @@ def _stretch(
     group: int,
     stride: int,
     is_aligned: bool,
+    shape: tf.Tensor | None = None,
 ) -> tf.Tensor:
-    """Returns some rows of a flat draw.
+    """Returns some rows of a flat draw, in this shape if there is one.
 
     Each `stride` steps of the counter give a `group` of numbers. Shapes stay in 32 bits. In 64 they
     would live on a GPU, and the host would wait for them.
@@ -177,9 +180,10 @@ def _stretch(
     steps = first // group * tf.constant([stride, 0], "int64")
     counter = tf.bitcast(tf.bitcast(counter, "int64") + steps, "uint64")
     if is_aligned:
-        return draw([length * width], key, counter, *rest)
+        return draw([length * width] if shape is None else shape, key, counter, *rest)
     skipped = (start % group) * (width % group) % group
-    return draw([skipped + length * width], key, counter, *rest)[skipped:]
+    drawn = draw([skipped + length * width], key, counter, *rest)[skipped:]
+    return drawn if shape is None else tf.reshape(drawn, shape)
 
 
 def _own_key(key: tf.Tensor, ordinal: tf.Tensor) -> tf.Tensor:
