@@ -129,6 +129,11 @@ def call_model(model: keras.Model, x: Any, training: bool) -> Any:
     return model(x, training=training) if model._call_has_training_arg else model(x)
 
 
+def call_directly(layer: keras.Layer, x: Any, training: bool | None) -> Any:
+    """Runs the layer's `call` as `TimeDistributed` does."""
+    return layer.call(x, training=training) if layer._call_has_training_arg else layer.call(x)
+
+
 def masked_weights(loss: keras.Loss, sample_weight: Any, mask: Any) -> Tensor:
     """Returns the weights whose sum `mean_with_sample_weight` divides by."""
     return apply_mask(sample_weight, mask, dtype=loss.dtype, reduction=loss.reduction)

@@ -16,8 +16,8 @@ from keras_accum.plan.report import Finding
 
 # The share of the free memory that a step may take. Keras holds the next batch beside it.
 _USABLE = 0.9
-# In parts of fewer positions, so much time goes to the loops that it pays to keep less.
-_EFFICIENT_PART = 16
+# A shorter axis is not worth cutting, unless an input has it.
+_LONG = 16
 # A size this close to one that is known not to fit is not worth another try.
 _CLOSE = 1.2
 _MOST_TRIES = 4
@@ -69,7 +69,7 @@ def lengths_to_cut(inputs: Iterable[Sequence[int | None]], largest: Sequence[int
     second = [shape[1] for shape in inputs if len(shape) > 1 and shape[1]]
     likely = [n for n in (*second, *(n - 1 for n in second)) if n > 1]
     found = [n for n in likely if any(dim % n == 0 for dim in largest)]
-    return list(dict.fromkeys([*found, *(dim for dim in largest[:-1] if dim >= _EFFICIENT_PART)]))
+    return list(dict.fromkeys([*found, *(dim for dim in largest[:-1] if dim >= _LONG)]))
 
 
 class Budget:
@@ -120,8 +120,9 @@ class Budget:
             if not estimate(Sizes(fewest, keep)).has_kept:
                 break
         for length in estimate(Sizes(1, keep)).lengths[:_MOST_LENGTHS] if fewest == 1 else ():
-            for inner, low in ((1, min(_EFFICIENT_PART, length // 2)), ("auto", 1)):
-                yield functools.partial(Sizes, 1, inner, length), low, length
+            # Below the root, what loops keep for each part can outweigh the part itself.
+            for inner, low in ((1, math.isqrt(length)), ("auto", math.isqrt(length)), ("auto", 1)):
+                yield functools.partial(Sizes, 1, inner, length), low, -(-length // 2)
 
     def _too_little(self, room: float, least: Estimate) -> Refused:
         what = "that are free" if self._limit is None else "of `memory_limit`"

@@ -12,13 +12,14 @@ from keras_accum._support.aliases import Data, Logs, Step, Tensor, Variable
 from keras_accum._support.messages import Messages
 from keras_accum._support.settings import Settings
 from keras_accum.backend import backend
-from keras_accum.backend.protocol import Planned, Planner, Sketch, Untraceable
+from keras_accum.backend.protocol import Planned, PlannedStep, Planner, Sketch, Untraceable
 from keras_accum.layers import marks
 from keras_accum.plan import outline
 from keras_accum.plan.errors import Refused
 from keras_accum.plan.report import PlanReport
 from keras_accum.statistics.norm_layers import batch_norms
 from keras_accum.training import constants, methods, stacking
+from keras_accum.training.frames import FoldingFrames
 from keras_accum.window.accumulator import Accumulator
 
 
@@ -49,7 +50,8 @@ class LargeBatch:
         main = list(filter(None, [methods.main_accumulator(model)]))
         accumulators = main if settings.split else methods.accumulators(model)
         self._accumulators = accumulators if phase == "train" else []
-        self._plans = planner.plans_for(phase, self._step, self._accumulators, is_eager)
+        self._folding = FoldingFrames(model, phase, self._step)
+        self._plans = planner.plans_for(phase, self._folding, self._accumulators, is_eager)
         self.accepted: PlanReport | None = None
         self._constants: dict[int, list[outline.Constant]] = {}
         if settings.split:
@@ -57,7 +59,7 @@ class LargeBatch:
 
     def plan_batch(self, data: Data) -> Planned:
         """Returns the run of a batch that is a whole window."""
-        planned = self._plans.for_batch(data)
+        planned = self._prepared().for_batch(data)
         if isinstance(planned, Untraceable):
             return self._unplanned(planned, backend.pieces(self._model, data))
         if self.accepted is None and self._phase == "train" and not self._settings.has_budget:
@@ -67,7 +69,7 @@ class LargeBatch:
     def plan_window(self, pieces: Sequence[Data]) -> Planned:
         """Returns the run of held batches."""
         is_by_batch = self.stacking.is_by_batch(pieces)
-        planned = self._plans.for_window(pieces, is_by_batch)
+        planned = self._prepared().for_window(pieces, is_by_batch)
         is_stuck = isinstance(planned, Planned) and planned.needs_stacking and not is_by_batch
         if (
             is_stuck
@@ -85,7 +87,12 @@ class LargeBatch:
         return self._accept(planned)
 
     def explain(self, data: Data) -> PlanReport | Untraceable:
-        return self._plans.explain(data)
+        return self._prepared().explain(data)
+
+    def _prepared(self) -> PlannedStep:
+        if self._settings.has_budget:
+            self._folding.prove()
+        return self._plans
 
     @functools.cached_property
     def stacking(self) -> stacking.Stacking:

@@ -7,6 +7,7 @@ from keras_accum._support.messages import Messages
 from keras_accum.backend import backend
 from keras_accum.backend.protocol import PlannedStep, Untraceable
 from keras_accum.plan.errors import Refused
+from keras_accum.training.frames import FoldingFrames
 from keras_accum.training.stream import Stream
 
 
@@ -29,7 +30,8 @@ class LimitedStream:
         stream = self._stream
         if self._plans is None:
             backend.sketch(stream.model, stream, data)  # It makes the stream's variables.
-            given = stream.phase, stream, (), self._is_eager, stream.more_state()
+            (folding := FoldingFrames(stream.model, stream.phase, stream)).prove()
+            given = stream.phase, folding, (), self._is_eager, stream.more_state()
             self._plans = self._planner.plans_for(*given)
         if isinstance(planned := self._plans.for_batch(data), Untraceable):
             raise Refused(

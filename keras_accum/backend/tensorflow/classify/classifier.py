@@ -24,7 +24,7 @@ from keras_accum.backend.tensorflow.graph import markers, op_table, places
 from keras_accum.backend.tensorflow.trace.signature import Signature
 from keras_accum.plan.assumptions import Assumption
 from keras_accum.plan.errors import ConstantRows, Refused, Unproven
-from keras_accum.plan.nodes import Node, Port
+from keras_accum.plan.nodes import Kind, Node, Port
 from keras_accum.plan.sizes import RowGroup
 
 
@@ -98,6 +98,7 @@ class _Classifier:
         self.state = State(self.views)
         self.calls: list[TracedOp] = []
         self._failed_rules: set[str] = set()
+        self._from_rows: set[Value] = set()
 
     def visit(self, graph: tf.Graph, arguments: Sequence[Value], outer: Scope) -> list[Value]:
         """Classifies the ops of a function, and returns the values of its results."""
@@ -145,10 +146,27 @@ class _Classifier:
                 self._tell_of_bug(op)
             call = call.anew(inputs)
             results = call.uncut()
+        if self.builder.target.is_within_row and not self.builder.is_dry_run:
+            results = self._cut_again(call, results)
         call.results = results
         if not self.builder.is_dry_run:
             self.builder.append(self.calls, call)
         return results
+
+    def _cut_again(self, call: Call, results: list[Value]) -> list[Value]:
+        """Looks for the positions again after several ops that ran whole, as an RNN's do."""
+        if not any(value.has_rows or value in self._from_rows for value in call.inputs):
+            return results
+
+        def shared_out(value: Value) -> Value:
+            if value.has_rows or not value.whole or value.whole.node.kind is not Kind.ONCE:
+                return value
+            is_plain = value.entries is None and None not in (value.static_shape() or [None])
+            value = call.shared_out(value, True) if is_plain else value
+            self._from_rows.add(value)
+            return value
+
+        return list(map(shared_out, results))
 
     def _with_true_numbers(
         self, call: Call, inputs: list[Value], results: list[Value]

@@ -18,7 +18,9 @@ from keras_accum.plan.actions import Constant, Given, Total
 from keras_accum.plan.nodes import Kind, Loop, Node, Port
 
 _ROUND = "round"
-# Gets a loop, its body as a function of one row's slices, and those. Returns the body's results.
+Edit = Callable[[Instruction], Instruction]
+# Gets a loop, its body and one row's slices, and returns the body's results. The body is a function
+# of such slices and of an `Edit` for each of its instructions.
 RunBody = Callable[[Loop, Callable[..., Any], Mapping[Port, tf.Tensor]], Sequence[tf.Tensor]]
 
 
@@ -141,11 +143,11 @@ class _Writer:
         taken = [port for node in inside for port in node.ports()]
         slices = {port: known[port] for port in taken if port.node in ahead or port in loop.reads}
 
-        def body(given: Mapping[Port, tf.Tensor]) -> list[tf.Tensor]:
+        def body(given: Mapping[Port, tf.Tensor], edit: Edit) -> list[tf.Tensor]:
             counts = {Port(n): tf.constant(1) for n in constants if isinstance(n.action, Given)}
             inner = known.new_child()
             inner.update([*given.items(), *counts.items()])
-            instructions = self.replica.instructions(inside, lambda _: False)
+            instructions = map(edit, self.replica.instructions(inside, lambda _: False))
             regions.write(list(map(self._preferring_kept, instructions)), inner, results)
             return [inner[port] for port in results]
 

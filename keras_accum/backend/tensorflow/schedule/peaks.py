@@ -56,6 +56,7 @@ def planned(
     """Returns the peak on one replica, for a batch of so many rows in micro-batches of `size`.
 
     If each loop's body has a plan of its own, `bodies` has the tensors at the peak of each.
+    Those plans take kernels that set nothing aside.
     """
     share = math.ceil(rows / program.target.replicas)
     size, moments = min(size, share), []
@@ -112,7 +113,7 @@ def planned(
         moments.append(Moment([*taken, *made], {}))
     moments += [run(node, None) for node in program.rest]
     fixed = _fixed(program, program.captures, share)
-    return Peak(fixed, _workspace(program), memory.at_peak(moments))
+    return Peak(fixed, 0 if bodies else _workspace(program), memory.at_peak(moments))
 
 
 def _port(value: Value) -> Port | None:
@@ -140,6 +141,12 @@ def _fixed(program: Program, captures: Sequence[Any], rows: int) -> float:
     )
 
 
+def with_workspace(program: Program) -> set[str]:
+    """Returns the types of the program's ops whose usual kernels set a fixed amount aside."""
+    if tf_internals.uses_onednn() or program.is_compiled or tf.config.list_logical_devices("GPU"):
+        return set()
+    return {call.type for call in program.calls} & op_table.WITH_WORKSPACE
+
+
 def _workspace(program: Program) -> float:
-    kinds = len({call.type for call in program.calls} & op_table.WITH_WORKSPACE)
-    return 0 if tf_internals.uses_onednn() or program.is_compiled else min(kinds, 2) * _WORKSPACE
+    return min(len(with_workspace(program)), 2) * _WORKSPACE

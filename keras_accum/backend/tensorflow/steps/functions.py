@@ -61,7 +61,7 @@ class Functions:
         peak = max(memory.peak, memory.unsplit_peak * is_whole)
         resident, workspace, _ = peaks.planned(program, layout.total or 1, 1)
         return Estimate(
-            peak + (_MARGIN - 1) * (peak - resident - workspace),
+            peak + (_MARGIN - 1) * (peak - resident - (0 if sizes.length else workspace)),
             resident,
             memory.largest,
             within_rows.lengths_to_cut(program) if sizes.rows == 1 and not sizes.length else (),

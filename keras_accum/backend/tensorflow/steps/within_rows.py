@@ -15,6 +15,7 @@ from keras_accum.backend.tensorflow.classify import classifier
 from keras_accum.backend.tensorflow.classify.builder import Target
 from keras_accum.backend.tensorflow.classify.rules import random
 from keras_accum.backend.tensorflow.emit.emitter import emit
+from keras_accum.backend.tensorflow.emit.regions import Instruction
 from keras_accum.backend.tensorflow.runtime import tf_internals
 from keras_accum.backend.tensorflow.schedule import peaks, scheduler
 from keras_accum.backend.tensorflow.schedule.program import Program
@@ -87,7 +88,8 @@ class Bodies:
 
         def with_positions_first(positions: tf.Tensor, *tensors: tf.Tensor) -> Any:
             undone = map(tf.transpose, tensors, map(np.argsort, orders.values()))
-            return body(known | dict(zip(orders, undone, strict=True)))
+            with tf_internals.without_workspaces(peaks.with_workspace(self._outer)):
+                return body(known | dict(zip(orders, undone, strict=True)), self._knowing_shapes)
 
         specs = [tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype) for tensor in inputs]
         groups = tuple(lengths.index(tensor.shape[0]) for tensor in inputs)
@@ -109,7 +111,21 @@ class Bodies:
             self._programs[id(loop)] = inner = scheduler.make_program(classified, self._keep_every)
             return inner.pack(emit(inner, [inputs], self.part))
 
-    def _with_shape(self, port: Port, tensor: tf.Tensor) -> tf.Tensor:
+    def _knowing_shapes(self, instruction: Instruction) -> Instruction:
+        """Tells the inner trace the shapes that the outer plan has worked out."""
+
+        def run(*inputs: tf.Tensor) -> Any:
+            results = instruction.run(*inputs)
+            if not instruction.writes:
+                return results
+            tensors = results if isinstance(results, list | tuple) else [results]
+            return list(map(self._with_shape, instruction.writes, tensors))
+
+        return instruction._replace(run=run)
+
+    def _with_shape(self, port: Any, tensor: tf.Tensor) -> tf.Tensor:
         shape = _shape(self._outer, port)
-        is_plain = tensor.dtype not in (tf.variant, tf.resource)
-        return tf.ensure_shape(tensor, shape) if shape and is_plain else tensor
+        if not shape or tensor.dtype in (tf.variant, tf.resource):
+            return tensor
+        is_known = tensor.shape.is_subtype_of(tf.TensorShape(shape))
+        return tensor if is_known else tf.ensure_shape(tensor, shape)

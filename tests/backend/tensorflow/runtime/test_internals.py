@@ -16,6 +16,7 @@ from reference import assert_close, assert_same, dataset, mlp, regression
 import keras_accum
 from keras_accum._support import keras_internals
 from keras_accum._support.hooks import intercept
+from keras_accum.backend.tensorflow.graph import op_table
 from keras_accum.backend.tensorflow.runtime import distribute, keras_on_tf, tf_internals
 
 pytestmark = pytest.mark.each_value
@@ -436,6 +437,20 @@ def test_it_is_known_whether_onednn_runs_a_convolution():
         session.run(y, {x: np.ones(x.shape)}, v1.RunOptions(output_partition_graphs=True), ran)
     ops = [node.op for graph in ran.partition_graphs for node in graph.node]
     assert tf_internals.uses_onednn() == any(op.startswith("_Mkl") for op in ops)
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_a_convolutions_gradients_have_kernels_without_a_workspace(rank):
+    x, kernel = tf.random.normal((2, *[4] * rank, 1)), tf.random.normal((*[2] * rank, 1, 3))
+
+    def gradients(kinds):
+        with tf_internals.without_workspaces(kinds), tf.device("CPU:0"):
+            return tf.gradients(tf.nn.convolution(x, kernel, 2, "SAME") ** 2, [x, kernel])
+
+    ours = tf.function(gradients).get_concrete_function(sorted(op_table.WITH_WORKSPACE))
+    assert sum("_kernel" in op.node_def.attr for op in ours.graph.get_operations()) == 2
+    for found, usual in zip(ours(), tf.function(gradients)([]), strict=True):
+        np.testing.assert_allclose(found, usual, atol=1e-4)
 
 
 def test_a_trace_captures_the_first_copy_of_a_variable(mirrored):
