@@ -55,10 +55,13 @@ class OwnStep(models.Own):
     ("make", "options"),
     [
         (mlp, {"wrapper": True}),
-        (noisy, {}),
-        (noisy, {"run_eagerly": True}),
+        (noisy, {"batch_norm": "pooled"}),
+        (noisy, {"batch_norm": "pooled", "run_eagerly": True}),
         (noisy, {"micro_batch_size": 3}),
-        (lambda: OwnStep(layers.Dropout(0.3), layers.BatchNormalization()), {}),
+        (
+            lambda: OwnStep(layers.Dropout(0.3), layers.BatchNormalization()),
+            {"hold_batches": False},
+        ),
     ],
     ids=["wrapper", "across", "eager", "split", "own step"],
 )
@@ -187,7 +190,7 @@ def test_an_open_window_moves_with_its_moments(move, strategy):
     def make():
         keras.backend.clear_session()  # A state tree goes by the layers' names.
         with scope(strategy):
-            return compiled(with_statistics)
+            return compiled(with_statistics, batch_norm="pooled")
 
     first, *others = cut(regression(12), (4, 4, 4))
     source, target = make(), make()

@@ -33,24 +33,36 @@ def assert_reaches(weights, reference):
     assert error(weights, reference.get_weights(), reference.start) <= FLOAT32
 
 
-# One test, because starting the workers takes longer than all the comparisons.
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Your input ran out")
-def test_two_workers(tmp_path):
+def on_two_workers(folder, part):
+    """Returns what both workers end with, once the runs among that have met their references."""
     cluster = {"worker": addresses()}
     configs = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
-    workers = [start_python(worker.__file__, tmp_path, TF_CONFIG=json.dumps(c)) for c in configs]
-    finish(*workers, timeout=400)
-    results, second = (pickle.loads((tmp_path / f"{i}.pickle").read_bytes()) for i in range(2))
+    arguments = worker.__file__, folder, part
+    finish(*(start_python(*arguments, TF_CONFIG=json.dumps(c)) for c in configs), timeout=400)
+    results, second = (pickle.loads((folder / f"{i}.pickle").read_bytes()) for i in range(2))
     assert_same(tf.nest.flatten(results), tf.nest.flatten(second))
 
-    for name, (make, data, _, arguments) in worker.runs().items():
+    for name in results.keys() & worker.runs().keys():
+        make, data, _, arguments = worker.runs()[name]
         reference = train_reference(make, data, **arguments)
         weights, history, logs = results[name]
         assert_reaches(weights, reference)
         expected = reference.history.history, reference.evaluate(*data, verbose=0, return_dict=True)
         assert_close(tf.nest.flatten((history, logs)), tf.nest.flatten(expected), FLOAT32)
+    return results
 
+
+@pytest.mark.slow
+@pytest.mark.always
+def test_a_streamed_a_held_and_a_split_run(tmp_path):
+    assert tuple(on_two_workers(tmp_path, "first")) == worker.FIRST
+
+
+# One test, because starting the workers takes longer than the comparisons.
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Your input ran out")
+def test_all_else(tmp_path):
+    results = on_two_workers(tmp_path, "others")
     for name, (cls, sizes, options) in worker.OWN_STEPS.items():
         reference = fitted(cls, sizes=(10, 11) if "accumulation_steps" in options else sizes)
         assert error(results[name], state_of(reference), reference.start) <= FLOAT32, name

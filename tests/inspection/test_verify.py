@@ -212,6 +212,7 @@ def test_tensor_float_is_off_while_it_runs():
     is_enabled, seen = tf.config.experimental.tensor_float_32_execution_enabled, []
     spy = layers.Lambda(lambda x: seen.append(is_enabled()) or x, lambda shape: shape)
     model = compiled(keras.Sequential([keras.Input((4,)), spy, layers.Dense(2)]), **SPLIT)
+    seen.clear()  # Keras has called the layer to build the model.
     assert verify(model, *regression())
     assert seen and not any(seen) and is_enabled()
 

@@ -39,7 +39,7 @@ def check_statistics(make, x, mode, strategy=None, **kwargs):
 
     frozen = {"optimizer": lambda: keras.optimizers.SGD(0.0), "loss": loss}
     reference = train_reference(make, data, **frozen)
-    model = train_ours(make, data, mode, strategy=strategy, **frozen, **kwargs)
+    model = train_ours(make, data, mode, strategy=strategy, batch_norm="pooled", **frozen, **kwargs)
     assert_close(values(statistics(model)), values(statistics(reference)))
     assert_replicas_agree(model.weights)
     assert all(np.isfinite(weight).all() for weight in model.get_weights())
@@ -78,7 +78,6 @@ def test_many_kinds_of_layer(mode, strategy):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.slow_on_two
-@pytest.mark.tensorflow
 def test_masked_positions_do_not_count(mode, strategy):
     x = normal(6, 1)
     x[np.arange(6) >= rng(1).integers(1, 6, (ROWS, 1))] = 0
@@ -118,17 +117,13 @@ class Rematerialized(Lazy):
 
 
 @pytest.mark.tensorflow
-def test_rematerialisation_counts_once():
-    model, x = with_accumulation(Rematerialized()), normal(4)
-    model(x)
-    model.compile("sgd", "mse", accumulation_steps=3, hold_batches=False)
-    model.fit(x, x, batch_size=7, verbose=0)
-    assert_close(values(statistics(model)), [x.mean(0) / 2, (1 + x.var(0)) / 2])
+def test_rematerialisation_takes_as_many_momentum_steps_as_in_keras():
+    check_statistics(Rematerialized, normal(4), "streamed")
 
 
 def test_two_clusters_pool_to_the_variance_between_them():
     model = with_accumulation(keras.Sequential([keras.Input((1,)), Norm(momentum=0.0)]))
-    model.compile("sgd", "mse", accumulation_steps=2)
+    model.compile("sgd", "mse", accumulation_steps=2, batch_norm="pooled")
     before = model.get_weights()
     model.train_on_batch(np.array([[-6.0], [-4.0]]), np.zeros((2, 1)))
     assert_same(model.get_weights(), before)

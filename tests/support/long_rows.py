@@ -1,7 +1,6 @@
 """Models for which one row is too large, written as users write them."""
 
 import keras
-import numpy as np
 from keras import layers, ops
 from reference import rng
 
@@ -157,7 +156,3 @@ def small_bag(rows=2, length=64):
 
 def few_points(rows=3, length=2000):
     return points(rows, length)
-
-
-def size_of(arrays):
-    return sum(np.asarray(array).nbytes for array in arrays)

@@ -1,4 +1,4 @@
-"""One of two workers. `worker.py FOLDER` saves what each of its runs ends with."""
+"""One of two workers. `worker.py FOLDER PART` saves what each of its runs ends with."""
 
 import pickle
 import sys
@@ -8,10 +8,12 @@ import models
 import numpy as np
 import pytest
 import tensorflow as tf
+from keras import layers
 from reference import (
     cut,
     dataset,
     fitted,
+    has_held,
     mlp,
     regression,
     sgd,
@@ -32,6 +34,11 @@ def normalized():
     return keras.Sequential([keras.Input((4,)), *body, keras.layers.Dense(2, "sigmoid")])
 
 
+def wide():
+    body = [layers.RepeatVector(256), layers.Dense(256, "tanh"), layers.GlobalAveragePooling1D()]
+    return keras.Sequential([keras.Input((4,)), *body, layers.Dense(2)])
+
+
 def scaled():
     return keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(0.1, global_clipnorm=0.1))
 
@@ -41,12 +48,18 @@ def runs():
     x, y = data = regression()
     common = {"loss": "mse", "metrics": lambda: ["mae"]}
     common["fit"] = {"validation_data": dataset(data, (9, 12)), "epochs": 2}
-    exact = {"batch_norm": "exact"}
+    across = {**common, "windows": ((5, 1, 4), (5, 6))}
     return {
-        "across": (with_statistics, data, "across", {**common, "windows": ((5, 1, 4), (5, 6))}),
-        "split": (with_statistics, data, "split", common),
-        "exact": (normalized, (x, (y > 0).astype("float32")), exact, {"loss": "dice"}),
+        "streamed": (mlp, data, "across", across),
+        "held": (with_statistics, data, "across", across),
+        "split": (normalized, (x, (y > 0).astype("float32")), "split", {"loss": "dice"}),
+        "pooled": (with_statistics, data, "streamed", across),
+        "limit": (wide, data, {"micro_batch_size": "auto", "memory_limit": "1.5MB"}, common),
     }
+
+
+# What runs on every commit.
+FIRST = ("streamed", "held", "split")
 
 
 OWN_STEPS = {
@@ -107,7 +120,7 @@ def resume(strategy, path):
         with strategy.scope():
             keras.utils.set_random_seed(0)
             model = keras_accum.with_accumulation(with_statistics())
-            model.compile(sgd(), "mse", accumulation_steps=2)
+            model.compile(sgd(), "mse", accumulation_steps=2, batch_norm="pooled")
         return model
 
     first, second, batches = make(), make(), dataset(regression(), (8, 13))
@@ -127,25 +140,40 @@ def recalibrated(strategy):
     return values(model.non_trainable_weights)
 
 
-def main(folder):
-    strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    index, results = strategy.cluster_resolver.task_id, {}
-    for name, (make, data, mode, arguments) in runs().items():
+def compared(strategy, names):
+    results = {}
+    for name in names:
+        make, data, mode, arguments = runs()[name]
         model = train_ours(make, data, mode, strategy=strategy, **arguments)
         logs = model.evaluate(*data, batch_size=32, verbose=0, return_dict=True)
         results[name] = values(model.weights), model.history.history, logs
+        assert has_held(model) == (name == "held")
+        assert name != "limit" or model.micro_batch_size < 5
+    return results
+
+
+def others(strategy, path):
+    results = compared(strategy, [name for name in runs() if name not in FIRST])
     for name, (cls, sizes, options) in OWN_STEPS.items():
         results[name] = state_of(fitted(cls, sizes=sizes, strategy=strategy, **options))
     results["one draw"] = one_draw(strategy)
     results["custom loop"] = custom_loop(strategy)
     results["overflow"] = overflow(strategy)
-    results["resume"] = resume(strategy, f"{folder}/{index}.weights.h5")
+    results["resume"] = resume(strategy, path)
     results["recalibrated"] = recalibrated(strategy)
-    with pytest.raises(ValueError, match="not safe on several workers"):
-        model.compile("sgd", "mse", micro_batch_size="auto")
-    with open(f"{folder}/{index}.pickle", "wb") as file:
+    with strategy.scope(), pytest.raises(ValueError, match="not safe on several workers"):
+        keras_accum.with_accumulation(mlp()).compile("sgd", "mse", micro_batch_size="auto")
+    return results
+
+
+def main(folder, part):
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    stem = f"{folder}/{strategy.cluster_resolver.task_id}"
+    is_first = part == "first"
+    results = compared(strategy, FIRST) if is_first else others(strategy, f"{stem}.weights.h5")
+    with open(f"{stem}.pickle", "wb") as file:
         pickle.dump(results, file)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -169,7 +169,7 @@ def _scatter(indices: int) -> Callable[[Call], None]:
 
 
 _SHAPE_INPUTS = {"Fill": 0, "BroadcastTo": 1}
-_MAKING_PAIRS = ("Fill", "Tile", "BroadcastTo", "OneHot")
+_MAKING_PAIRS = ("Fill", "Tile", "BroadcastTo", "OneHot", *random.RULES)
 _REWRITES: dict[str, Callable[[Call], None]] = {
     **dict.fromkeys(("Fill", "Empty", *random.RULES), _from_shape(0)),
     **dict.fromkeys(("Slice", "StridedSlice", "TensorStridedSliceUpdate"), _slice),

@@ -23,6 +23,7 @@ from keras_accum.plan.report import PlanReport
 
 # TensorFlow runs ops side by side, so a real peak can lie this much above their estimate.
 _MARGIN = 1.35
+_MARGIN_WITHIN_ROW = 1.6
 
 
 class Functions:
@@ -60,8 +61,10 @@ class Functions:
         is_whole = sizes.rows * program.target.replicas >= (layout.total or 1) and not sizes.length
         peak = max(memory.peak, memory.unsplit_peak * is_whole)
         resident, workspace, _ = peaks.planned(program, layout.total or 1, 1)
+        margin = _MARGIN_WITHIN_ROW if sizes.length else _MARGIN
+        certain = resident if sizes.length else resident + workspace
         return Estimate(
-            peak + (_MARGIN - 1) * (peak - resident - (0 if sizes.length else workspace)),
+            certain + margin * (peak - certain),
             resident,
             memory.largest,
             within_rows.lengths_to_cut(program) if sizes.rows == 1 and not sizes.length else (),

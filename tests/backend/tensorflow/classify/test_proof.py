@@ -125,11 +125,12 @@ def test_awkward_values(name, strategy):
     "options", [{}, {"jit_compile": True}, {"micro_batch_size": "auto"}], ids=str
 )
 def test_a_batch_that_breaks_an_assumption_runs_again(options, caplog):
+    caplog.set_level("INFO", "keras_accum")
     cls, sizes = stepping(last_entries), (6, 6, 9)
     options = {"micro_batch_size": 3, **options}
     assert_same_model(fitted(cls, sizes=sizes, **options), fitted(cls, sizes=sizes))
     expected = int(options["micro_batch_size"] == 3)  # Or the batch is one micro-batch.
-    assert caplog.text.count("broke the plan's assumption") == expected
+    assert caplog.text.count("took for granted") == expected
 
 
 def test_an_update_before_a_failed_check_is_undone():
@@ -164,7 +165,7 @@ def test_within_the_users_own_compiled_function_nothing_is_assumed(caplog):
     tf.function(model.train_step, jit_compile=True)(data)
     reference.train_step(data)
     assert_close(state_of(model), state_of(reference))
-    assert "no memory is saved" in caplog.text
+    assert "No memory is saved" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ def marked_function():
 
 
 def in_python():
+    @row_wise
     def call(x):
         return tf.ensure_shape(tf.py_function(lambda own: tf.sin(own), [x], x.dtype), x.shape)
 
@@ -106,24 +107,28 @@ def test_what_a_block_may_not_do(layer, message):
     assert_same(state_of(model), before)
 
 
-def test_python_code_runs_once_for_each_micro_batch_however_many_loops_need_it(caplog):
+@pytest.mark.parametrize(("mark", "rows"), [(row_wise, [4, 4, 2]), (lambda call: call, [10])])
+def test_python_code_runs_once_on_each_row_however_many_loops_need_it(mark, rows):
     seen = []
 
     def noisy(x):
         seen.append(len(x))
         return x + np.random.rand(*x.shape).astype("float32")
 
+    @mark
+    def in_numpy(x):
+        return tf.ensure_shape(tf.numpy_function(noisy, [x], "float32"), (None, 4))
+
     class Twice(models.Own):
         def predict_step(self, data):
-            x = tf.ensure_shape(tf.numpy_function(noisy, [data], "float32"), (None, 4))
+            x = in_numpy(data)
             return x, x + ops.mean(x)
 
     model = with_accumulation(Twice())
     model.compile(micro_batch_size=4)
     first, second = model.predict(regression(10)[0], verbose=0)
     assert_close([second], [first + first.mean()])
-    assert seen == [4, 4, 2]
-    assert caplog.text.count("is trusted to treat each row by itself") == 1
+    assert seen == rows
 
 
 def test_explain_tells_of_each_loop_and_what_runs_whole():
@@ -146,7 +151,7 @@ def test_something_large_that_runs_whole_is_told_once(caplog):
     model.fit(*regression(100_000), batch_size=50_000, epochs=2, verbose=0)
     (record,) = (record for record in caplog.records if record.name != "tensorflow")
     assert record.name == "keras_accum"
-    for words in ("SegmentMax", "'unknown'", "test_blocks.py, line", " MB", "row_wise"):
+    for words in ("'unknown'", "test_blocks.py, line", " MB", "row_wise"):
         assert words in record.getMessage()
 
 
@@ -154,22 +159,21 @@ def test_a_step_that_runs_without_xla_is_told_once(caplog):
     model = fitted(models.LabelledOnly, micro_batch_size=3, jit_compile=True)
     assert_same_model(model, fitted(models.LabelledOnly))
     (record,) = (record for record in caplog.records if record.name != "tensorflow")
-    for words in ("`Where`", "models.py, line", "without XLA", "multiply by a mask"):
+    for words in ("models.py, line", "without XLA", "multiply by a mask"):
         assert words in record.getMessage()
 
 
 @pytest.mark.parametrize("size", [{"micro_batch_size": 4}, {"accumulation_steps": 2}], ids=str)
-@pytest.mark.parametrize(("options", "notices"), [({}, 1), ({"batch_norm": "pooled"}, 0)], ids=str)
-def test_the_pooled_default_is_told_once(size, options, notices, caplog):
+@pytest.mark.parametrize("options", [{}, {"batch_norm": "pooled"}], ids=str)
+def test_batch_normalization_brings_no_notice(size, options, caplog):
     model = with_accumulation(batch_norm_first())
     model.compile("sgd", "mse", **size, **options)
     model.fit(*regression(), batch_size=8, epochs=2, verbose=0)
-    assert caplog.text.count('batch_norm="exact"') == caplog.text.count("keras_accum: ") == notices
+    assert int(model.optimizer.iterations) and "keras_accum: " not in caplog.text
 
 
-@pytest.mark.untraceable
 def test_a_stock_step_without_a_plan_says_why(caplog):
-    model = with_accumulation(models.net(4, 2, models.AtMost(2)))
-    model.compile("sgd", "mse", micro_batch_size=2)
+    model = with_accumulation(models.net(4, 2))
+    model.compile("sgd", lambda y, h: h[:, 0] * y.numpy().max(), micro_batch_size=2)
     assert "cannot be traced" in explain(model, *regression()).no_plan
     assert not caplog.text

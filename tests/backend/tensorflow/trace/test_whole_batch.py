@@ -46,23 +46,20 @@ def test_it_is_exact_and_not_trusted(kind, strategy, caplog):
     assert not explain(model, *regression()).trusted and not caplog.text
 
 
-def test_the_notice_about_unmarked_code_names_both_marks(caplog):
-    train_ours(lambda: net(Scaled()), regression(), "split", loss="mse")
-    assert "whole_batch" in caplog.text and "row_wise" in caplog.text
+@pytest.mark.parametrize("mode", ["split", "across"])
+def test_unmarked_numpy_code_sees_all_rows_too(mode):
+    check(lambda: net(Scaled()), regression(), mode, loss="mse")
 
 
 @pytest.mark.each_value
-@pytest.mark.parametrize(
-    ("kind", "mode", "is_eager", "message"),
-    [
-        ("function", "streamed", False, "mixes rows"),
-        ("function", "across", True, "sees only a micro-batch"),
-        ("layer", "split", True, "sees only a micro-batch"),
-    ],
-)
-def test_it_warns_where_the_whole_batch_cannot_be_had(kind, mode, is_eager, message):
-    with pytest.warns(UserWarning, match=message):
-        train_ours(MARKED[kind], regression(), mode, loss="mse", run_eagerly=is_eager)
+@pytest.mark.parametrize(("kind", "mode"), [("function", "across"), ("layer", "split")])
+def test_it_holds_in_an_eager_step(kind, mode):
+    check(MARKED[kind], regression(), mode, loss="mse", run_eagerly=True)
+
+
+def test_it_is_refused_in_a_streamed_window():
+    with pytest.raises(ValueError, match="whole_batch"):
+        train_ours(MARKED["function"], regression(), "streamed", loss="mse")
 
 
 def test_it_is_refused_within_row_wise():
