@@ -1,11 +1,12 @@
 """Gives a model the mixin, in place or as a copy, and takes it off again."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
 import keras
 
-from keras_accum._support import checks, messages
+from keras_accum._support import checks, hooks, messages
 from keras_accum._support.settings import Settings, checked_names
 from keras_accum.layers import references
 from keras_accum.mixin import AccumulationMixin, add_mixin, copy_with_mixin, plain_with_optimizer
@@ -81,3 +82,28 @@ def without_accumulation(model: keras.Model) -> keras.Model:
     """
     checks.is_model(model)
     return plain_with_optimizer(model)
+
+
+@keras.saving.register_keras_serializable("keras_accum")
+class Resuming:
+    """Stands for the optimizer in a file that names a plain class, and has the model's options.
+
+    Keras builds the optimizer right after it has compiled the loaded model, which then gets them.
+    """
+
+    def get_config(self) -> dict[str, Any]:
+        raise NotImplementedError("Keras registers only classes that have this method.")
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> keras.Optimizer:
+        optimizer = keras.saving.deserialize_keras_object(config["optimizer"])
+
+        def resume(*args: Any) -> None:
+            waiting.close()
+            add_mixin(model := references.model_with(optimizer))
+            model._accumulate_as_saved(dict(config["accumulation"]))
+            optimizer.build(*args)
+
+        waiting = contextlib.ExitStack()
+        waiting.enter_context(hooks.replacing(optimizer, "build", resume))
+        return optimizer

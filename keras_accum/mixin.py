@@ -252,8 +252,10 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         # The saved optimizer has its window already, whose length may have changed since.
         with compiling.without_standing(self):
             self._compile_as_saved(config)
-        if not saved:
-            return
+        if saved:
+            self._accumulate_as_saved(saved)
+
+    def _accumulate_as_saved(self: Any, saved: dict[str, Any]) -> None:
         checks.readable_format(saved.pop("format_version", None))
         marks.restore(self, {name: saved.pop(name, ()) for name in marks.MARKS})
         if standing := saved.pop("standing", None):
@@ -330,14 +332,31 @@ class _Saved:
         }
         if (standing := cast(AccumulationMixin, self)._accumulate_options).named():
             origin["standing"] = standing.get_config()
-        return {**plain.get_config(), _CONFIG_KEY: origin}
+        _unread_part(config := plain.get_config())[_CONFIG_KEY] = origin
+        return config
+
+    def save(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Keras finds a user's class only by its registered name, so the file must have that."""
+        plain, config = plain_copy(self), self.get_compile_config() or {}
+        is_compiled_by_keras = all(
+            getattr(type(plain), name) is getattr(keras.Model, name)
+            for name in ("compile", "compile_from_config")
+        )
+        can_resume = is_compiled_by_keras and self.built and main_accumulator(self)
+        if type(self).__module__ != _MODULE or not (can_resume and "accumulation" in config):
+            return super().save(*args, **kwargs)  # type: ignore[misc]
+        carried = {name: config.pop(name) for name in ("optimizer", "accumulation")}
+        carrier = {"class_name": "Resuming", "registered_name": "keras_accum>Resuming"}
+        config["optimizer"] = {"module": _MODULE, **carrier, "config": carried}
+        vars(plain)["get_compile_config"] = lambda: config
+        return plain.save(*args, **kwargs)
 
     @classmethod
     def from_config(cls: Any, config: dict[str, Any], custom_objects: Any = None) -> Any:
         config = dict(config)
-        if _CONFIG_KEY not in config:
+        origin = dict(config.pop(_CONFIG_KEY, None) or _unread_part(config).get(_CONFIG_KEY, {}))
+        if not origin:
             return copy_with_mixin(_without_mixin(cast(Any, cls)).from_config(config))
-        origin = dict(config.pop(_CONFIG_KEY))
         checks.readable_format(origin.pop("format_version", None))
         standing = (
             Settings.from_config(saved) if (saved := origin.pop("standing", None)) else Settings()
@@ -352,12 +371,19 @@ class _Saved:
         return keras_internals.unpickle_model, super().__reduce__()[1]
 
 
+def _unread_part(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the entry of some layer or policy, where plain Keras ignores a key of ours."""
+    entries = (v[0] if isinstance(v, list) and v else v for _, v in sorted(config.items()))
+    return next((v for v in entries if isinstance(v, dict) and "class_name" in v), config)
+
+
 @functools.cache
 def class_with_mixin(base: type) -> type:
     if isinstance(base, _SkipsMixin):  # It would skip the mixin again.
         return base.__bases__[0]
-    # Weights files name a nested model after its class.
-    members: dict[str, Any] = {"__module__": _MODULE}
+    # Where our registered name is unknown, Keras imports its own classes by module and name.
+    is_keras = base.__module__.startswith(("keras.", "keras_hub."))
+    members: dict[str, Any] = {"__module__": base.__module__ if is_keras else _MODULE}
     if hasattr(base, "save_to_preset"):
         members["save_to_preset"] = _save_to_preset
     cls = _register(type(base.__name__, (_Saved, AccumulationMixin, base), members))

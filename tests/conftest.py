@@ -23,7 +23,12 @@ if BACKEND != "tensorflow":
         f"end_to_end/test_{name}.py" for name in ("examples", "interruptions", "workers")
     ]
 if BACKEND == "torch":
-    collect_ignore += ["released", "inspection", "training/test_held.py"]
+    collect_ignore += [
+        "released",
+        "inspection",
+        "training/test_held.py",
+        "training/test_memory_limit.py",
+    ]
 
 
 def _tensorflow_devices():

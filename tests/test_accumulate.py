@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 
 import keras
 import models
@@ -18,6 +19,7 @@ from reference import (
     fitted,
     mlp,
     regression,
+    run_python,
     scope,
     state_of,
     values,
@@ -201,6 +203,53 @@ def test_a_notice_names_what_still_refers_to_the_original(held, caplog):
     original.helper = held(original)
     with_accumulation(original)
     assert "`helper` still refers to the original" in caplog.text and "accumulate(" in caplog.text
+
+
+@keras.saving.register_keras_serializable("tests")
+class Subclassed(keras.Model):
+    def build(self, shape):
+        self.dense = keras.layers.Dense(2)
+        self.dense.build(shape)
+
+    def call(self, x):
+        return self.dense(x)
+
+
+def functional():
+    x = keras.Input((4,))
+    return keras.Model(x, mlp()(x))
+
+
+DEPLOYING = """
+import sys, keras, numpy as np
+sys.modules["keras_accum"] = None
+{}
+for path in sys.argv[1:]:
+    model = keras.saving.load_model(path, compile=False)
+    np.save(path + ".npy", model.predict(np.ones((1, 4)), verbose=0))
+"""
+
+
+@pytest.mark.each_value
+@pytest.mark.parametrize(
+    "policy", ["float32", pytest.param("mixed_float16", marks=pytest.mark.slow)]
+)
+def test_a_checkpoint_opens_in_plain_keras_and_resumes_with_us(policy, tmp_path):
+    keras.config.set_dtype_policy(policy)
+    (x, y), expected = regression(20), {}
+    for make in (mlp, functional, Subclassed):
+        model = accumulate(make(), accumulation_steps=3, partial_window="carry")
+        model.compile("adam", "mse")
+        saving = keras.callbacks.ModelCheckpoint(tmp_path / f"{make.__name__}{{epoch}}.keras")
+        fit = {"batch_size": 4, "epochs": 2, "shuffle": False, "verbose": 0}
+        model.fit(x, y, callbacks=[saving], **fit)
+        loaded = keras.saving.load_model(path := tmp_path / f"{make.__name__}1.keras")
+        assert type(loaded) is type(model) and int(loaded.optimizer.pending_steps) == 2
+        expected[path] = loaded.predict(np.ones((1, 4)), verbose=0)
+        loaded.fit(x, y, initial_epoch=1, **fit)
+        assert_same(loaded.get_weights(), model.get_weights())
+    run_python("-c", DEPLOYING.format(inspect.getsource(Subclassed)), *expected)
+    assert_close([np.load(f"{path}.npy") for path in expected], expected.values(), 1e-3)
 
 
 def test_trackers_find_the_learning_rate_in_the_config():

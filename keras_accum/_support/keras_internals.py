@@ -134,6 +134,10 @@ def call_directly(layer: keras.Layer, x: Any, training: bool | None) -> Any:
     return layer.call(x, training=training) if layer._call_has_training_arg else layer.call(x)
 
 
+def takes_mask(layer: keras.Layer) -> bool:
+    return layer._call_has_mask_arg
+
+
 def masked_weights(loss: keras.Loss, sample_weight: Any, mask: Any) -> Tensor:
     """Returns the weights whose sum `mean_with_sample_weight` divides by."""
     return apply_mask(sample_weight, mask, dtype=loss.dtype, reduction=loss.reduction)

@@ -45,3 +45,11 @@ def _held_by(value: Any) -> Iterable[Any]:
         # A cell that is still empty refers to nothing.
         return [*gc.get_referents(*value.__closure__ or ()), value.__defaults__]
     return [vars(value)["__wrapped__"]] if "__wrapped__" in getattr(value, "__dict__", ()) else ()
+
+
+def model_with(optimizer: keras.Optimizer) -> keras.Model:
+    """Returns the model that was compiled with this optimizer, which Keras does not tell it."""
+    holders = gc.get_referrers(optimizer)
+    holders += gc.get_referrers(*(holder for holder in holders if type(holder) is dict))
+    models = (holder for holder in holders if issubclass(type(holder), keras.Model))
+    return next(model for model in models if vars(model).get("optimizer") is optimizer)

@@ -1,7 +1,7 @@
 """Gives the frames under a `TimeDistributed` layer an axis that a plan can cut.
 
-Keras calls the inner layer once for each frame, so its trace has no such axis. Where that layer is
-proved row-wise, one call on all frames gives the same.
+Keras calls the inner layer once for each frame, so its trace has no such axis, and suits only one
+number of frames. Where that layer is proved row-wise, one call on all frames gives the same.
 """
 
 import contextlib
@@ -57,12 +57,12 @@ class FoldingFrames:
         self, layer: keras.Layer, frame: Any, call: Hook, inputs: Tensor, **options: Any
     ) -> Tensor:
         shape, dtype = tuple(inputs.shape), keras.backend.standardize_dtype(inputs.dtype)
-        is_proved = shape[2:] == frame and dtype == layer.compute_dtype and shape[1]
-        if not is_proved or options.get("mask") is not None:
+        is_masked = options.get("mask") is not None and keras_internals.takes_mask(layer.layer)
+        if is_masked or shape[2:] != frame or dtype != layer.compute_dtype:
             return call(inputs, **options)
         frames = ops.reshape(inputs, (-1, *frame))
         results = keras_internals.call_directly(layer.layer, frames, options.get("training"))
-        return ops.reshape(results, (-1, shape[1], *ops.shape(results)[1:]))
+        return ops.reshape(results, (*ops.shape(inputs)[:2], *ops.shape(results)[1:]))
 
 
 class _Inner(keras.Model):

@@ -69,7 +69,7 @@ class LargeBatch:
     def plan_window(self, pieces: Sequence[Data]) -> Planned:
         """Returns the run of held batches."""
         is_by_batch = self.stacking.is_by_batch(pieces)
-        planned = self._prepared().for_window(pieces, is_by_batch)
+        planned = self._prepared(batches.differ_in_length(pieces)).for_window(pieces, is_by_batch)
         is_stuck = isinstance(planned, Planned) and planned.needs_stacking and not is_by_batch
         if (
             is_stuck
@@ -89,8 +89,8 @@ class LargeBatch:
     def explain(self, data: Data) -> PlanReport | Untraceable:
         return self._prepared().explain(data)
 
-    def _prepared(self) -> PlannedStep:
-        if self._settings.has_budget:
+    def _prepared(self, lengths_differ: bool = False) -> PlannedStep:
+        if self._settings.has_budget or lengths_differ:
             self._folding.prove()
         return self._plans
 

@@ -51,6 +51,10 @@ class OwnStep(models.Own):
         return ops.mean(ops.sparse_categorical_crossentropy(y, self(x, training=True), True))
 
 
+def noisy_own_step():
+    return OwnStep(layers.Dropout(0.3), layers.BatchNormalization())
+
+
 @pytest.mark.parametrize(
     ("make", "options"),
     [

@@ -77,3 +77,24 @@ def test_a_plan_that_saves_little_says_so_once(keep_every, notices, caplog):
     accumulate(model, micro_batch_size=256, batch_norm="exact", keep_every=keep_every)
     model.fit(*regression(ROWS), batch_size=ROWS, epochs=2, verbose=0)
     assert caplog.text.count("save little memory") == notices
+
+
+class SortingExperts(keras.Layer):
+    def build(self, shape):
+        self.kernels = self.add_weight((4, WIDTH, 4 * WIDTH))
+
+    def call(self, x):
+        order = ops.argsort(ops.argmax(x[:, :4], 1))
+        shares = ops.reshape(ops.take(x, order, 0), (4, -1, WIDTH))
+        h = ops.tanh(ops.tanh(shares @ self.kernels) @ ops.swapaxes(self.kernels, 1, 2))
+        return ops.take(ops.reshape(h, (-1, WIDTH)), ops.argsort(order), 0)
+
+
+def test_experts_that_sort_their_tokens_save_memory_or_say_so(caplog):
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(WIDTH), SortingExperts()])
+    model.compile("sgd", lambda y, h: ops.mean(h * h, 1))
+    data = regression(4 * ROWS)
+    accumulate(model, micro_batch_size=256).train_on_batch(*data)
+    plan = explain(model, *data)
+    is_told = "save little memory" in caplog.text or "Memory grows" in caplog.text
+    assert is_told or plan.peak < plan.unsplit_peak / 2

@@ -1,9 +1,19 @@
-"""Models for which one row is too large, written as users write them."""
+"""Models for which one row is too large, written as users write them.
+
+`long_rows.py NAME SHARE` prints stock Keras's peak, ours at that share of it, and our error.
+"""
+
+import gc
+import sys
 
 import keras
 from keras import layers, ops
-from reference import rng
+from reference import BACKEND, error, rng, tf
 
+import keras_accum
+
+# The share of stock Keras's tensors that each of the four main models may take.
+GOALS = {"logits": 0.15, "bag": 0.15, "attention": 0.25, "points": 0.25}
 CROSS_ENTROPY = keras.losses.SparseCategoricalCrossentropy
 
 
@@ -156,3 +166,32 @@ def small_bag(rows=2, length=64):
 
 def few_points(rows=3, length=2000):
     return points(rows, length)
+
+
+def measured(make, **options):
+    """Returns a step's peak, and the weights before and after. JAX's peak is the compiler's."""
+    keras.backend.clear_session()
+    gc.collect()
+    before = tf.config.experimental.get_memory_info("CPU:0") if BACKEND == "tensorflow" else None
+    keras.utils.set_random_seed(0)
+    model, loss, data = make()
+    model.compile(keras.optimizers.SGD(0.5), loss)
+    start = model.get_weights()
+    if options:
+        keras_accum.accumulate(model, **options)
+    model.train_on_batch(*data)
+    weights = model.get_weights()
+    if before is None:
+        plan = keras_accum.explain(model, *data)
+        return plan.peak if options else plan.unsplit_peak, start, weights
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    model.train_on_batch(*data)
+    peak = tf.config.experimental.get_memory_info("CPU:0")["peak"] - before["current"]
+    return peak, start, weights
+
+
+if __name__ == "__main__":
+    make, share = globals()[sys.argv[1]], float(sys.argv[2])
+    stock, start, expected = measured(make)
+    ours, _, weights = measured(make, memory_limit=share * stock)
+    print(stock, ours, error(weights, expected, start))

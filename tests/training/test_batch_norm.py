@@ -19,6 +19,7 @@ from reference import (
     fitted,
     regression,
     rng,
+    sgd,
     tokens,
     train_ours,
     train_reference,
@@ -73,7 +74,14 @@ def test_eager_and_xla(mode, how):
 @both_modes
 def test_mixed_precision(mode):
     keras.config.set_dtype_policy("mixed_float16")
-    check(residual, regression(), mode, None, MIXED, windows=SAME_SIZE, loss="mse")
+
+    def scaled():  # The default scale overflows at first, and then no update would be compared.
+        return keras.optimizers.LossScaleOptimizer(sgd(), initial_scale=64.0)
+
+    options = {"windows": SAME_SIZE, "loss": "mse", "optimizer": scaled}
+    assert (
+        int(check(residual, regression(), mode, None, MIXED, **options).optimizer.iterations) == 2
+    )
 
 
 def tangled():

@@ -22,6 +22,8 @@ from keras_accum.plan.nodes import Kind, Port
 from keras_accum.plan.report import LARGE, Finding, MemoryUse, Place, PlanReport, Reason
 
 LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (keras, jax))
+# XLA computes these anew wherever they are read, if it has their one large input at hand.
+_FUSED = ("add", "sub", "mul", "neg", "reshape", "convert_element_type")
 
 
 def finder(model: keras.Model) -> Callable[..., Finding]:
@@ -150,12 +152,13 @@ def _growing(step: Scheduled) -> set[Value]:
 
 def _at_peak(step: Scheduled) -> list[memory.Allocation]:
     """Guesses at the tensors that grow and are alive at the peak of the step as it was traced."""
-    grows = _growing(step)
-    return memory.at_peak(
-        [
-            memory.Moment(
-                op.ins, {v: memory.Allocation(v.bytes, op) for v in op.outs if v in grows}
-            )
-            for op in step.graph.ops
-        ]
-    )
+    grows, moments = _growing(step), []
+    for op in step.graph.ops:
+        sources = {value for value in op.ins if value in grows}
+        makes: dict[Hashable, Any] = {
+            v: memory.Allocation(v.bytes, op) for v in op.outs if v in grows
+        }
+        if op.name in _FUSED and len(sources) == 1:
+            makes = dict.fromkeys(makes, *sources)
+        moments.append(memory.Moment(op.ins, makes))
+    return memory.at_peak(moments)

@@ -66,7 +66,10 @@ ROW_WISE = [
     "jax.device_put(x) + lax.empty(x.shape, 'int32') * 0",
     "jnp.tanh(x @ (w(4, 64) + w(4, 1) @ w(1, 64))) + x @ w(4, 64)",
     "x * shared",
-    f"jax.vmap(jax.random.poisson)(jax.random.split({KEY}, rows), v) * jnp.log2(v) * ops.gelu(v)",
+    "jnp.log2(v) * ops.gelu(v)",
+    # Before JAX 0.11 this is a loop that goes on until all rows are done.
+    *[f"jax.vmap(jax.random.poisson)(jax.random.split({KEY}, rows), v)"]
+    * (jax.__version_info__ >= (0, 11)),
     "jax.grad(lambda u: jnp.sin(ops.conv(image, u)).mean())(w(2, 2, 3, 2))",
 ]
 MIXING = [

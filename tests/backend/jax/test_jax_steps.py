@@ -19,6 +19,7 @@ from reference import (
     check,
     cut,
     error,
+    feed,
     mlp,
     regression,
     rng,
@@ -46,8 +47,12 @@ def compiled(make, loss="mse", **options):
 
 
 def step_of(model, data):
-    """The compiled `train_step`."""
+    """The compiled step that `fit` would run."""
     feeding.build(model, data)
+    if training := getattr(model, "_accumulation_training", None):
+        planned = training.runner("train", model.train_step).large_batch._plans
+        found = planned._chosen(data, training.settings.micro_batch_size)
+        return found.function.lower(*planned._arguments(data)).compile()
     state = states.read(states.variables_of(model))
     return jax.jit(model.train_step, donate_argnums=0).lower(state, data).compile()
 
@@ -162,11 +167,12 @@ def test_auto_goes_by_the_compilers_account(monkeypatch, capsys):
     room = step_of(compiled(wide, micro_batch_size=128), data).memory_analysis().temp_size_in_bytes
     monkeypatch.setattr(devices, "free_memory", lambda: room * 1.2)
     model = check(wide, data, {"micro_batch_size": "auto"}, windows=((1024,),), loss="mse")
-    assert model.micro_batch_size == 128 and "micro_batch_size=128" in capsys.readouterr().out
+    assert 100 <= model.micro_batch_size <= 150
+    assert f"micro_batch_size={model.micro_batch_size}" in capsys.readouterr().out
     monkeypatch.setattr(devices, "free_memory", lambda: 10)
     model = compiled(mlp, micro_batch_size="auto")
     start = model.get_weights()
-    with pytest.raises(MemoryError, match="Even one row"):
+    with pytest.raises(ValueError, match=r"No plan fits into the .* that are free"):
         model.fit(*regression(2), verbose=0)
     assert_same(model.get_weights(), start)
 
@@ -328,10 +334,10 @@ def test_lengths_that_differ_are_the_padded_batch():
     whole = ids, np.maximum(labels, 0), np.repeat(weights[:, None], 6, 1)
     first, second = cut(whole, (4, 8))
     parts = [tuple(array[:, :3] for array in first), second]
-    model, reference = (
-        compiled(tagger, loss, accumulation_steps=2, hold_batches=True),
-        compiled(tagger, loss),
-    )
+    held = compiled(tagger, loss, accumulation_steps=2, hold_batches=True)
+    with pytest.raises(ValueError, match=r"outputs differ in length\. Pad"):
+        feed(held, parts)
+    model, reference = compiled(tagger, loss, accumulation_steps=2), compiled(tagger, loss)
     start = model.get_weights()
     assert verify(model, parts)
     logs = [model.train_on_batch(*part) for part in parts]

@@ -29,8 +29,8 @@ from keras_accum.window.accumulator import Accumulator
 
 _BY_ITSELF = "The model must run on each batch of this window by itself"
 _WAYS_OUT = (
-    "Give all batches one length and inputs that stack, or pass `hold_batches=False`, which "
-    "averages the batches' own gradients."
+    "Pad all batches to one length and give them inputs that stack, or pass `hold_batches=False`, "
+    "which averages the batches' own gradients."
 )
 
 

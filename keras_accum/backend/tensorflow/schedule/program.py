@@ -73,9 +73,10 @@ class Program:
         return any(loop.keeps for loop in self.loops) or any(isinstance(t, Joined) for t in totals)
 
     @functools.cached_property
-    def needs_stacking(self) -> bool:
-        """Whether a total would fail on held batches that differ in their lengths."""
-        return any(meet.total.complaint for loop in self.loops for meet in loop.meets)
+    def complaints(self) -> list[str]:
+        """The message of each total that would fail on held batches that differ in length."""
+        totals = (meet.total for loop in self.loops for meet in loop.meets)
+        return [total.complaint for total in totals if total.complaint]
 
     @functools.cached_property
     def values(self) -> dict[Port, Value]:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_accum._support import messages
 from keras_accum._support.aliases import Logs
 from keras_accum.backend.tensorflow.emit.emitter import emit
+from keras_accum.backend.tensorflow.graph.traced_ops import bytes_of
 from keras_accum.backend.tensorflow.runtime import distribute
 from keras_accum.backend.tensorflow.schedule import findings, peaks
 from keras_accum.backend.tensorflow.schedule.program import Program
@@ -23,7 +24,8 @@ from keras_accum.plan.report import PlanReport
 
 # TensorFlow runs ops side by side, so a real peak can lie this much above their estimate.
 _MARGIN = 1.35
-_MARGIN_WITHIN_ROW = 1.6
+# A CPU's products pack copies of their weights, up to about the size of its caches.
+_PACKED_COPIES, _MOST_PACKED = 3, 2**22
 
 
 class Functions:
@@ -61,10 +63,11 @@ class Functions:
         is_whole = sizes.rows * program.target.replicas >= (layout.total or 1) and not sizes.length
         peak = max(memory.peak, memory.unsplit_peak * is_whole)
         resident, workspace, _ = peaks.planned(program, layout.total or 1, 1)
-        margin = _MARGIN_WITHIN_ROW if sizes.length else _MARGIN
         certain = resident if sizes.length else resident + workspace
+        weights = [bytes_of(own) for own in program.captures if own.dtype.is_floating]
+        packed = min(_PACKED_COPIES * max(weights, default=0), _MOST_PACKED)
         return Estimate(
-            certain + margin * (peak - certain),
+            certain + packed + _MARGIN * (peak - certain),
             resident,
             memory.largest,
             within_rows.lengths_to_cut(program) if sizes.rows == 1 and not sizes.length else (),

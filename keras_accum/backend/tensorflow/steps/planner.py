@@ -148,7 +148,7 @@ class PlannedStep:
             self._report(plan, layout, self._sizes(plan, layout)),
             self._at_risk[plan],
             lambda: plan.constants,
-            needs_stacking=plan.program.needs_stacking,
+            needs_stacking=bool(plan.program.complaints),
         )
 
     def explain(self, data: Data) -> PlanReport | Untraceable:
@@ -260,7 +260,10 @@ class PlannedStep:
         except BaseException as error:
             for accumulator in self._accumulators:  # The loops have left their totals there.
                 accumulator.reset()
-            broken = assumptions.broken(getattr(error, "message", ""), program.assumptions)
+            message = getattr(error, "message", "").replace("\\'", "'")
+            for complaint in filter(message.__contains__, program.complaints):
+                raise Refused(complaint) from error
+            broken = assumptions.broken(message, program.assumptions)
             if not (snapshot and broken):
                 raise
         else:
