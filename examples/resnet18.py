@@ -37,7 +37,7 @@ def main() -> None:
     model.fit(*train, batch_size=16, epochs=3, validation_data=test)
 
     model.backbone.trainable = True
-    model.compile(keras.optimizers.Adam(3e-4), LOSS, micro_batch_size=16, batch_norm="exact")
+    model.compile(keras.optimizers.Adam(3e-4), LOSS, micro_batch_size=16)
     model.fit(*train, batch_size=64, epochs=2)
     # So few updates leave the moving statistics far behind the weights.
     keras_accum.recalibrate_statistics(model, train[0])

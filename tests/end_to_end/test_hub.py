@@ -77,7 +77,7 @@ def test_resnet_18_frozen_then_unfrozen(example, tmp_path):
 
     task.backbone.trainable = True
     reference = train(task, 12, loss=loss)
-    ours = train(model, 12, loss=loss, micro_batch_size=5, batch_norm="exact")
+    ours = train(model, 12, loss=loss, micro_batch_size=5)
     assert distance(ours, reference) <= FLOAT32
 
     assert_nothing_runs_whole(explain(model, x, y))

@@ -83,6 +83,9 @@ class SortingExperts(keras.Layer):
     def build(self, shape):
         self.kernels = self.add_weight((4, WIDTH, 4 * WIDTH))
 
+    def compute_output_shape(self, shape):
+        return shape
+
     def call(self, x):
         order = ops.argsort(ops.argmax(x[:, :4], 1))
         shares = ops.reshape(ops.take(x, order, 0), (4, -1, WIDTH))

@@ -78,10 +78,10 @@ def test_mixed_precision(mode):
     def scaled():  # The default scale overflows at first, and then no update would be compared.
         return keras.optimizers.LossScaleOptimizer(sgd(), initial_scale=64.0)
 
-    options = {"windows": SAME_SIZE, "loss": "mse", "optimizer": scaled}
-    assert (
-        int(check(residual, regression(), mode, None, MIXED, **options).optimizer.iterations) == 2
+    model = check(
+        residual, regression(), mode, None, MIXED, windows=SAME_SIZE, loss="mse", optimizer=scaled
     )
+    assert int(model.optimizer.iterations) == 2
 
 
 def tangled():
@@ -160,6 +160,7 @@ def test_a_u_net_with_dice():
 
 
 @pytest.mark.slow
+@pytest.mark.tensorflow
 def test_resnet_50(float64):
     def make():
         return keras.applications.ResNet50(weights=None, input_shape=(32, 32, 3), classes=3)

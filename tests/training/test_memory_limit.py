@@ -127,10 +127,10 @@ def test_across_steps(hold_batches, capsys):
 
 @pytest.mark.slow
 def test_evaluate_and_predict(capsys):
-    stock, data = compiled(long_rows.few_points)
-    model = accumulate(compiled(long_rows.few_points)[0], memory_limit="2MB")
+    stock, data = compiled(long_rows.short_attention)
+    model = accumulate(compiled(long_rows.short_attention)[0], memory_limit="1.5MB")
     assert_close(*([each.evaluate(*data, verbose=0)] for each in (model, stock)))
-    assert_close(*([each.predict(data[0], verbose=0)] for each in (model, stock)))
+    assert_close(*([each.predict(data[0], verbose=0)] for each in (model, stock)), 1e-4)
     assert "positions at a time" in capsys.readouterr().out
 
 

@@ -129,7 +129,8 @@ def _between_loops(step: Scheduled) -> list[memory.Allocation]:
             add(node.inputs, [Port(node, i) for i in range(node.outputs)])
         if loop:
             add(loop.frees, ())  # What the loop keeps takes their place.
-            reads = [p for node in loop.nodes for p in node.inputs if p not in loop.frees]
+            reads = [p for node in loop.nodes for p in node.inputs if p.node.kind is not Kind.ROW]
+            reads += [port for port in loop.reads if port not in loop.frees]
             add(reads, [*loop.keeps, *map(Port, loop.meets)])
     return memory.at_peak(moments)
 

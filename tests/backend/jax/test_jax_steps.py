@@ -340,8 +340,8 @@ def test_lengths_that_differ_are_the_padded_batch():
     model, reference = compiled(tagger, loss, accumulation_steps=2), compiled(tagger, loss)
     start = model.get_weights()
     assert verify(model, parts)
-    logs = [model.train_on_batch(*part) for part in parts]
-    assert_close(logs[1:], [reference.train_on_batch(*whole)])
+    logs = model.fit(Batches(parts), shuffle=False, verbose=0).history["loss"]
+    assert_close(logs, [reference.train_on_batch(*whole)])
     assert error(model.get_weights(), reference.get_weights(), start) <= FLOAT32
 
 
