@@ -50,6 +50,7 @@ benchmark: $(VENV)/extra-benchmark $(VENV)/extra-jax
 	set -e; for name in speed own_steps pairs memory first_step scaling distributed idle on_jax; do \
 		$(VENV)/bin/python benchmarks/$$name.py; \
 	done
+	$(VENV)/bin/python benchmarks/limits.py --plot docs/limits.png
 
 benchmark-accuracy: $(VENV)/extra-benchmark
 	$(VENV)/bin/python benchmarks/accuracy.py --plot docs/accuracy.png $(DATA)
@@ -58,6 +59,7 @@ benchmark-accuracy: $(VENV)/extra-benchmark
 benchmark-lora:
 	$(MAKE) VENV=$(VENV)-hub $(VENV)-hub/extra-hub
 	$(VENV)-hub/bin/python benchmarks/lora.py
+	$(VENV)-hub/bin/python benchmarks/long_row.py
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

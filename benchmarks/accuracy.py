@@ -3,27 +3,18 @@
 import argparse
 import collections
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 import matplotlib.pyplot as plt
 import measure
 import numpy as np
-import tensorflow as tf
-from tasks import DENSE, TASKS, Data, Task, fashion_mnist
+from tasks import TASKS, Data, Task, fashion_mnist
 
 import keras_accum
 
 RECALIBRATED = "pooled, recalibrated"
-COLOURS = {"large batch": "black", DENSE: "black", "built-in": "tab:red"}
-COLOURS |= dict.fromkeys(("split", "sparse", "exact"), "tab:blue")
-
-
-class DenseAdam(keras.optimizers.Adam):
-    """Stock Adam squares the gradients of a repeated id one by one. This sums them first."""
-
-    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        super().update_step(tf.convert_to_tensor(gradient), variable, learning_rate)
+COLOURS = {"large batch": "black", "built-in": "tab:red", "keras_accum": "tab:blue"}
+OPTIONS = {"pooled": {"batch_norm": "pooled"}, "summed": {"embedding_gradient": "summed"}}
 
 
 def train(
@@ -32,17 +23,15 @@ def train(
     """Yields the score at the end. All ways start alike and see the same rows in order."""
     keras.utils.set_random_seed(seed)
     model, batch_size = task.network(), task.batch
-    if way in ("large batch", DENSE):
-        model.compile(DenseAdam() if way == DENSE else "adam", task.loss)
+    if way == "large batch":
+        model.compile("adam", task.loss)
     elif way == "built-in":
         steps, batch_size = task.batch // task.micro_batch, task.micro_batch
         optimizer = keras.optimizers.Adam(gradient_accumulation_steps=steps)
         model.compile(optimizer, task.loss, steps_per_execution=steps)
     else:
-        named = {"split": {}, "sparse": {"embedding_gradient": way}}
-        options = named.get(way, {"batch_norm": way})
-        model = keras_accum.with_accumulation(model)
-        model.compile("adam", task.loss, micro_batch_size=task.micro_batch, **options)
+        model.compile("adam", task.loss)
+        keras_accum.accumulate(model, micro_batch_size=task.micro_batch, **OPTIONS.get(way, {}))
 
     random = np.random.default_rng(seed)
     for _ in range(epochs):

@@ -1,31 +1,19 @@
 """The CPU time of the first step, which traces and plans. Each is timed in a fresh process."""
 
-import functools
-
 import measure
 import subjects
-from workloads import Workload, centered, residual, resnet_50
-
-MODELS = {
-    "ResNet-50": resnet_50,
-    "residual net, 25 BatchNormalization layers": functools.partial(residual, 12),
-    "the same, 101 layers": functools.partial(residual, 50),
-    "20 layers that each subtract the batch's mean": functools.partial(centered, 20),
-    "the same, 40 layers": functools.partial(centered, 40),
-}
+from workloads import Workload, resnet_50
 
 
 def main() -> None:
-    measure.heading("First step", "model", "plain Keras", "across steps", "split", "exact")
-    for name, make in MODELS.items():
-        workload = Workload(make, 8)
-        makers = [
-            subjects.large_batch(workload, 32, None),
-            subjects.maker("mixin", workload, 4),
-            *(subjects.large_batch(workload, 32, {"batch_norm": n}) for n in ("pooled", "exact")),
-        ]
+    measure.heading("First step of ResNet-50", "optimizer", "plain Keras", "split", "pooled")
+    workload = Workload(resnet_50, 8)
+    for optimizer in ("adam", "sgd"):
+        ways = None, {}, {"batch_norm": "pooled"}
+        makers = [subjects.large_batch(workload, 32, options, optimizer) for options in ways]
         plain, *others = map(measure.first_step, makers)
-        measure.row([name, f"{plain:.1f} s", *(f"{s:.1f} s, {s / plain:.1f}x" for s in others)])
+        cells = (f"{seconds:.1f} s, {seconds / plain:.1f}x" for seconds in others)
+        measure.row([optimizer, f"{plain:.1f} s", *cells])
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """Times `fit` and reads the peak memory of tensors and of the process."""
 
 import concurrent.futures
+import gc
 import multiprocessing
 import os
 import pathlib
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import keras
 import numpy as np
@@ -63,6 +64,29 @@ def _costs(make: Make) -> tuple[float, float]:
     tf.config.experimental.reset_memory_stats(device())
     tracing = subject.first_fit - subject.fit(1)
     return tracing, tf.config.experimental.get_memory_info(device())["peak"] / 1e6
+
+
+class Profile(NamedTuple):
+    """A step's bytes of tensors at the peak and at rest, its median time, and the first one's."""
+
+    peak: int
+    resident: int
+    seconds: float
+    first_seconds: float
+
+
+def profile(make: Make, rounds: int) -> Profile:
+    return afresh(_profile, make, rounds)
+
+
+def _profile(make: Make, rounds: int) -> Profile:
+    os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
+    subject = Subject(make)
+    gc.collect()
+    tf.config.experimental.reset_memory_stats(device())
+    seconds = statistics.median(subject.fit(1) for _ in range(rounds))
+    use = tf.config.experimental.get_memory_info(device())
+    return Profile(use["peak"], use["current"], seconds, subject.first_fit)
 
 
 def first_step(make: Make) -> float:

@@ -10,9 +10,9 @@ from workloads import Workload, embedding, residual
 PLAIN = "plain Keras"
 MODES = {
     PLAIN: None,
-    "split": {"batch_norm": "pooled"},
-    "exact": {"batch_norm": "exact"},
-    "exact, keep_every=1": {"batch_norm": "exact", "keep_every": 1},
+    "split": {},
+    "split, keep_every=1": {"keep_every": 1},
+    "pooled": {"batch_norm": "pooled"},
 }
 RESIDUAL = Workload(residual, 16)
 IDS, TABLE_MEGABYTES = 1_000_000, 256
@@ -30,8 +30,8 @@ def of_residual_net(rounds: int) -> None:
         cells = [cell for ours, plain in pairs for cell in (f"{ours:.0f}", f"{ours / plain:.3f}")]
         measure.row([mode, *cells, measure.ratio(group[mode], group[PLAIN])])
 
-    measure.heading("Split at ten times the batch", "batch", "tensors, MB", "of which inputs")
-    _, megabytes = measure.costs(subjects.large_batch(RESIDUAL, 5120, MODES["split"]))
+    measure.heading("Pooled at ten times the batch", "batch", "tensors, MB", "of which inputs")
+    _, megabytes = measure.costs(subjects.large_batch(RESIDUAL, 5120, MODES["pooled"]))
     measure.row([5120, f"{megabytes:.0f}", f"{5120 * 32 * 32 * 3 * 4 / 1e6:.0f}"])
 
 

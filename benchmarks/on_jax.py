@@ -10,12 +10,12 @@ os.environ["KERAS_BACKEND"] = "jax"
 import jax
 import keras
 import numpy as np
-from workloads import LOSS, WORKLOADS, Workload
+from workloads import LOSS, WORKLOADS, Workload, resnet_50
 
 import keras_accum
 
 STEPS = 8
-SUBJECTS = "built-in", "large batch", "wrapper", "split", "held"
+SUBJECTS = "built-in", "large batch", "wrapper", "split", "across steps"
 
 
 class Subject:
@@ -31,7 +31,7 @@ class Subject:
         self.model.compile(optimizer, LOSS)
         if name == "split":
             keras_accum.accumulate(self.model, micro_batch_size=workload.micro_batch)
-        elif name == "held":
+        elif name == "across steps":
             keras_accum.accumulate(self.model, accumulation_steps=STEPS)
         self.rows = workload.micro_batch * (STEPS if name in ("large batch", "split") else 1)
         self.data = workload.batch(self.model, workload.micro_batch * STEPS * windows)
@@ -43,13 +43,32 @@ class Subject:
         self.model.fit(*data, batch_size=self.rows, shuffle=False, verbose=0)
         return time.perf_counter() - start
 
-    def temporary_megabytes(self) -> float:
-        model = self.model
+    def megabytes(self) -> float:
+        """The compiler's account of a step, with its state and its batch."""
+        model, batch = self.model, tuple(array[: self.rows] for array in self.data)
+        if isinstance(model, keras_accum.AccumulationMixin):
+            return keras_accum.explain(model, *batch).peak / 1e6
         groups = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables
         state = tuple([v.value for v in group] for group in (*groups, model.metrics_variables))
-        batch = tuple(array[: self.rows] for array in self.data)
         compiled = jax.jit(model.train_step, donate_argnums=0).lower(state, batch).compile()
-        return compiled.memory_analysis().temp_size_in_bytes / 1e6
+        use = compiled.memory_analysis()
+        return (use.argument_size_in_bytes + use.temp_size_in_bytes) / 1e6
+
+
+def first_steps() -> None:
+    print("\n| ResNet-50's first step, CPU s | plain Keras | split |\n| --- | --- | --- |")
+    workload = Workload(resnet_50, 8)
+    for optimizer in ("adam", "sgd"):
+        seconds = []
+        for options in ({}, {"micro_batch_size": workload.micro_batch}):
+            model = workload.make()
+            model.compile(optimizer, LOSS)
+            model.optimizer.build(model.trainable_variables)
+            model = keras_accum.accumulate(model, **options) if options else model
+            batch, start = workload.batch(model, 32), time.process_time()
+            model.train_on_batch(*batch)
+            seconds.append(f"{time.process_time() - start:.1f}")
+        print(f"| {optimizer} |", " | ".join(seconds), "|", flush=True)
 
 
 def main() -> None:
@@ -59,7 +78,7 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=8)
     args = parser.parse_args()
     print(f"JAX {jax.__version__}, Keras {keras.__version__}, {jax.devices()[0].device_kind}\n")
-    print("| workload | subject | time, of built-in | ms a window | temporary MB | first step, s |")
+    print("| workload | subject | time, of built-in | ms a window | MB | first step, s |")
     print("|" + " --- |" * 6)
     for name in args.workloads:
         # So that no subject pays for the small kernels that all of them share.
@@ -73,10 +92,10 @@ def main() -> None:
         for key, subject in group.items():
             ratio = np.median(np.divide(subject.times, group["built-in"].times))
             each = 1000 * np.median(subject.times) / args.windows
-            # A held window runs on the plan of split mode.
-            memory = group["split" if key == "held" else key].temporary_megabytes()
+            memory = subject.megabytes()
             cells = name, key, f"{ratio:.2f}", *(f"{n:.1f}" for n in (each, memory, first[key]))
             print("|", " | ".join(cells), "|", flush=True)
+    first_steps()
 
 
 if __name__ == "__main__":

@@ -69,18 +69,18 @@ def _make(name: str, workload: Workload, steps: int) -> tuple[keras.Model, tf.da
     return model, dataset(workload, model, rows, batches)
 
 
-def large_batch(workload: Workload, rows: int, options: dict[str, Any] | None) -> Make:
+def large_batch(
+    workload: Workload, rows: int, options: dict[str, Any] | None, optimizer: str = "adam"
+) -> Make:
     """One batch of `rows`, split with these further options, or for None in plain Keras."""
-    return functools.partial(_large_batch, workload, rows, options)
+    return functools.partial(_large_batch, workload, rows, options, optimizer)
 
 
-def _large_batch(workload: Workload, rows: int, options: dict[str, Any] | None) -> Any:
+def _large_batch(workload: Workload, rows: int, options: Any, optimizer: str) -> Any:
     model = workload.make()
-    if options is None:
-        model.compile("adam", LOSS)
-    else:
-        model = keras_accum.with_accumulation(model)
-        model.compile("adam", LOSS, micro_batch_size=workload.micro_batch, **options)
+    model.compile(optimizer, LOSS)
+    if options is not None:
+        keras_accum.accumulate(model, **{"micro_batch_size": workload.micro_batch} | options)
     return model, dataset(workload, model, rows, 1)
 
 

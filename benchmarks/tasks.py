@@ -20,9 +20,8 @@ sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 import fashion_mnist
 
 Data = tuple[np.ndarray, np.ndarray]
-WITH_BATCH_NORM = ("large batch", "built-in", "pooled", "pooled, recalibrated", "exact")
-WITHOUT = ("large batch", "built-in", "split")
-DENSE = "large batch, dense gradient"
+WITHOUT = ("large batch", "built-in", "keras_accum")
+WITH_BATCH_NORM = (*WITHOUT, "pooled", "pooled, recalibrated")
 LONGEST = 256
 
 
@@ -142,7 +141,7 @@ TASKS = {
         next_byte,
         32,
         1,
-        ("large batch", DENSE, "built-in", "split", "sparse"),
+        (*WITHOUT, "summed"),
         PER_TOKEN,
         paragraphs,
         score=accuracy_of_tokens,

@@ -68,15 +68,6 @@ def residual(blocks: int = 9) -> keras.Model:
     return keras.Model(inputs, layers.Dense(CLASSES)(layers.GlobalAveragePooling2D()(x)))
 
 
-def centered(depth: int) -> keras.Model:
-    """Each layer subtracts the batch's mean, so each takes a loop forward and one back."""
-    x = inputs = keras.Input((64,))
-    for _ in range(depth):
-        x = layers.Dense(64, "tanh")(x)
-        x -= keras.ops.mean(x, axis=0, keepdims=True)
-    return keras.Model(inputs, layers.Dense(CLASSES)(x))
-
-
 def resnet_50() -> keras.Model:
     arguments = {"input_shape": (32, 32, 3), "classes": CLASSES, "classifier_activation": None}
     return keras.applications.ResNet50(weights=None, **arguments)

@@ -18,7 +18,8 @@ from sklearn.datasets import load_digits
 
 import keras_accum
 
-BATCH, MICRO_BATCH, EPOCHS, TRAINING_ROWS = 128, 8, 4, 1280
+BATCH, MICRO_BATCH, TRAINING_ROWS = 128, 8, 1280
+FIT = {"epochs": 4, "shuffle": False, "verbose": 0}
 LOSS = "sparse_categorical_crossentropy"
 
 
@@ -75,16 +76,14 @@ def distance(kind: str, model: keras.Model, large: keras.Model, start: keras.Mod
 
 
 def own_step(x: np.ndarray, y: np.ndarray) -> float:
-    print("\nAn own `train_step`, large batch")
     large = SharpnessAware()
     large.compile(sgd())
-    large.fit(x, y, BATCH, EPOCHS, shuffle=False)
+    large.fit(x, y, BATCH, **FIT)
 
-    print("\nThe same, split")
-    model = keras_accum.with_accumulation(SharpnessAware())
-    model.compile(sgd(), micro_batch_size=MICRO_BATCH)
-    print(keras_accum.explain(model, x[:BATCH], y[:BATCH]))
-    model.fit(x, y, BATCH, EPOCHS, shuffle=False)
+    model = SharpnessAware()
+    model.compile(sgd())
+    keras_accum.accumulate(model, micro_batch_size=MICRO_BATCH)
+    model.fit(x, y, BATCH, **FIT)
     return distance("trainable_weights", model, large, SharpnessAware())
 
 
@@ -106,9 +105,8 @@ def across_steps(x: np.ndarray, y: np.ndarray) -> dict[str, float]:
     ours.compile(sgd(), same_digit_nearby)
     keras_accum.accumulate(ours, accumulation_steps=steps)
     models = {"large batch": large, "built-in option": built_in, "`accumulation_steps`": ours}
-    for name, model in models.items():
-        print(f"\nA contrastive loss, {name}")
-        model.fit(x, y, BATCH if model is large else MICRO_BATCH, EPOCHS, shuffle=False)
+    for model in models.values():
+        model.fit(x, y, BATCH if model is large else MICRO_BATCH, **FIT)
     del models["large batch"]
     return {name: distance("weights", model, large, encoder()) for name, model in models.items()}
 
@@ -119,12 +117,12 @@ def main() -> None:
     two_replicas = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     x, y = load_digits(return_X_y=True)
     (x, test_x), (y, test_y) = (np.split(a, [TRAINING_ROWS]) for a in (x / 16, y))
+    print("Training eight small models, which takes about half a minute.", flush=True)
     own_distance, across, models = own_step(x, y), across_steps(x, y), {}
     keras.config.set_dtype_policy("mixed_float16")
 
     def train(name: str, model: keras.Model, batch_size: int) -> None:
-        print(f"\n{name}")
-        model.fit(x, y, batch_size, EPOCHS, shuffle=False)
+        model.fit(x, y, batch_size, **FIT)
         models[name] = model
 
     model = network()
@@ -136,11 +134,11 @@ def main() -> None:
     model.compile(sgd(gradient_accumulation_steps=BATCH // MICRO_BATCH), LOSS)
     train("Keras's built-in option", model, MICRO_BATCH)
 
-    for batch_norm in ("pooled", "exact"):
-        with two_replicas.scope():
-            model = keras_accum.with_accumulation(network())
-            model.compile(sgd(), LOSS, micro_batch_size=MICRO_BATCH, batch_norm=batch_norm)
-        train(f"keras_accum, {batch_norm}", model, BATCH)
+    with two_replicas.scope():
+        model = network()
+        model.compile(sgd(), LOSS)
+        keras_accum.accumulate(model, micro_batch_size=MICRO_BATCH)
+    train("keras_accum", model, BATCH)
 
     print(f"\n{'':<24}{'replicas':>9}{'weights off':>13}{'statistics off':>16}{'accuracy':>10}")
     for name, model in models.items():

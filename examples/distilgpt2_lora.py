@@ -1,6 +1,7 @@
 """Fine-tunes distilgpt2 with LoRA on lines of uneven length, with a mean loss over real tokens.
 
-The text is The Zen of Python, by Tim Peters, from the standard library.
+Then it trains on one row of 1,024 tokens, in less memory than that row would take. The text is
+The Zen of Python, by Tim Peters, from the standard library.
 """
 
 import subprocess
@@ -28,13 +29,27 @@ def pretrained() -> keras.Model:
     return task
 
 
-def main() -> None:
-    model = keras_accum.with_accumulation(pretrained())
-    model.compile(keras.optimizers.Adam(0.01), PER_TOKEN, sampler="greedy", accumulation_steps=4)
+def on_short_lines(model: keras.Model) -> None:
+    model.compile(keras.optimizers.Adam(0.01), PER_TOKEN, sampler="greedy")
+    keras_accum.accumulate(model, accumulation_steps=4)
     print(keras_accum.verify(model, lines()[8:16]))
     print("Before:", model.generate("Explicit is", max_length=12))
-    model.fit(lines(), batch_size=2, epochs=10)
+    model.fit(lines(), batch_size=2, epochs=10, verbose=2)
     print("After:", model.generate("Explicit is", max_length=12))
+
+
+def on_one_long_row(model: keras.Model) -> None:
+    model.preprocessor.sequence_length = 1024
+    text = ["\n".join(lines() * 6)]
+    keras_accum.accumulate(model, memory_limit="800MB")
+    print(str(keras_accum.explain(model, text)).splitlines()[-1])
+    model.fit(text, epochs=2, verbose=2)
+
+
+def main() -> None:
+    model = pretrained()
+    on_short_lines(model)
+    on_one_long_row(model)
 
 
 if __name__ == "__main__":

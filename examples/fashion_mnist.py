@@ -60,9 +60,9 @@ def main() -> None:
         keras.config.set_dtype_policy("mixed_float16")
     strategy = tf.distribute.MirroredStrategy()
     with strategy.scope():
-        model = keras_accum.with_accumulation(network())
-        loss = "sparse_categorical_crossentropy"
-        model.compile("adam", loss, metrics=["accuracy"], samples_per_update=256)
+        model = network()
+        model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+        keras_accum.accumulate(model, samples_per_update=256)
 
     batch_size = 32 * strategy.num_replicas_in_sync
     train = load(args, "train").shuffle(10_000).batch(batch_size).prefetch(2)

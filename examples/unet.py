@@ -42,10 +42,10 @@ def main() -> None:
     (x, y), test = (noisy_with_masks(fashion_mnist.arrays(args, s)[0]) for s in ("train", "test"))
 
     keras.utils.set_random_seed(0)
-    model = keras_accum.with_accumulation(u_net())
-    for options in ({}, {"batch_norm": "exact"}):
-        model.compile(keras.optimizers.Adam(0.01), "dice", micro_batch_size=2, **options)
-        print(f"\nWith {options or 'the defaults'}:\n{keras_accum.verify(model, x[:8], y[:8])}")
+    model = u_net()
+    model.compile(keras.optimizers.Adam(0.01), "dice")
+    keras_accum.accumulate(model, micro_batch_size=2)
+    print(keras_accum.verify(model, x[:8], y[:8]))
     model.fit(x, y, batch_size=32, epochs=args.epochs)
     print(f"Dice score on the test images: {1 - model.evaluate(*test, verbose=0):.3f}")
 

@@ -106,8 +106,9 @@ def _divisors(term: Term) -> Iterator[Constant]:
     dividend, number, is_inverted = found
     is_quotient_of_sum = dividend.role is Role.DIVIDE and dividend.inputs[0].source.role is Role.SUM
     if dividend.role is Role.SUM:
-        entries = _entries_per_row(dividend)
-        yield Constant(number, Use.DIVIDES_SUM, term.place(), is_inverted, entries)
+        entries, first = _entries_per_row(dividend), dividend.inputs[0].shape[:1]
+        if not (first and first[0] and first[0] * entries == number):  # Or it is a mean.
+            yield Constant(number, Use.DIVIDES_SUM, term.place(), is_inverted, entries)
     elif not term.shape:
         is_mean = dividend.role is Role.MEAN or is_quotient_of_sum
         use = Use.DIVIDES_MEAN if is_mean else Use.DIVIDES_SCALAR

@@ -129,7 +129,7 @@ class LargeBatch:
     def _constants_at_any_rows(self, piece: Data) -> list[outline.Constant]:
         """On JAX a count of rows is a constant of each trace, but not the same one in all."""
         if (rows := batches.count_rows(piece)) not in self._constants:
-            sketches = [s for s in map(self._sketch, [piece] * 2, (1, 3)) if isinstance(s, Sketch)]
+            sketches = [s for s in map(self._sketch, [piece] * 2, (2, 3)) if isinstance(s, Sketch)]
             found = [set(outline.constants(sketch.outline())) for sketch in sketches]
             self._constants[rows] = list(set.intersection(*found)) if found else []
         return self._constants[rows]

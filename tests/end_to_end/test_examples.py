@@ -26,11 +26,12 @@ def number_after(words, output):
 
 def test_demo():
     output = run_python(EXAMPLES / "demo.py")
-    assert number_after(r"keras_accum, exact\s+2", output) < 0.5
+    assert number_after(r"keras_accum\s+2", output) < 0.5
     assert number_after(r"built-in option\s+1", output) > 5
     assert number_after("in float32: weights off", output) <= 0.01
     assert number_after("`accumulation_steps`: weights off", output) <= 0.01
     assert number_after("built-in option: weights off", output) > 5
+    assert "Epoch" not in output
 
 
 def test_multi_worker():
@@ -86,7 +87,7 @@ def test_the_first_updates_of_the_gan_are_those_of_stock_keras(data_dir):
         (("idle.py", "--rounds", 1), r"one batch of 256 \| 1 \|"),
         (
             ("accuracy.py", *FILES, "--rows", 128, "--seeds", 1, "--epochs", 1),
-            r"tokens \| split \|",
+            r"tokens \| keras_accum \|",
         ),
     ],
     ids=["speed", "idle", "accuracy"],

@@ -202,3 +202,12 @@ def test_a_step_that_needs_values_runs_on_the_whole_batch(mode, caplog):
     for words in ("test_paths.py", "row_wise", "hold_batches=False"):
         assert words in caplog.text
     assert verify(model, *regression())
+
+
+def test_a_mean_over_as_many_outputs_as_a_batch_has_rows_has_one_reading():
+    options = {"windows": ((2, 2, 2),), "loss": coupled, "metrics": lambda: ["r2_score"]}
+    check(mlp, regression(6), "across", **options)
+
+
+def coupled(y, h):
+    return ops.sqrt(ops.mean((y - h) ** 2))
