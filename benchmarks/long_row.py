@@ -14,7 +14,7 @@ from workloads import LOSS
 
 import keras_accum
 
-TOKENS, CHUNK, RANK, LIMIT = 1024, 128, 4, "750MB"
+TOKENS, CHUNK, RANK, LIMIT = 1024, 128, 4, "900MB"
 WAYS = "plain Keras", "chunked cross-entropy", "keras.remat", "memory_limit"
 
 

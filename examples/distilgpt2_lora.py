@@ -41,7 +41,7 @@ def on_short_lines(model: keras.Model) -> None:
 def on_one_long_row(model: keras.Model) -> None:
     model.preprocessor.sequence_length = 1024
     text = ["\n".join(lines() * 6)]
-    keras_accum.accumulate(model, memory_limit="800MB")
+    keras_accum.accumulate(model, memory_limit="900MB")
     print(str(keras_accum.explain(model, text)).splitlines()[-1])
     model.fit(text, epochs=2, verbose=2)
 

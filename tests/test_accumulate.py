@@ -206,7 +206,7 @@ def test_a_notice_names_what_still_refers_to_the_original(held, caplog):
 
 
 @keras.saving.register_keras_serializable("tests")
-class Subclassed(keras.Model):
+class Deployed(keras.Model):
     def build(self, shape):
         self.dense = keras.layers.Dense(2)
         self.dense.build(shape)
@@ -237,7 +237,7 @@ for path in sys.argv[1:]:
 def test_a_checkpoint_opens_in_plain_keras_and_resumes_with_us(policy, tmp_path):
     keras.config.set_dtype_policy(policy)
     (x, y), expected = regression(20), {}
-    for make in (mlp, functional, Subclassed):
+    for make in (mlp, functional, Deployed):
         model = accumulate(make(), accumulation_steps=3, partial_window="carry")
         model.compile("adam", "mse")
         saving = keras.callbacks.ModelCheckpoint(tmp_path / f"{make.__name__}{{epoch}}.keras")
@@ -248,7 +248,7 @@ def test_a_checkpoint_opens_in_plain_keras_and_resumes_with_us(policy, tmp_path)
         expected[path] = loaded.predict(np.ones((1, 4)), verbose=0)
         loaded.fit(x, y, initial_epoch=1, **fit)
         assert_same(loaded.get_weights(), model.get_weights())
-    run_python("-c", DEPLOYING.format(inspect.getsource(Subclassed)), *expected)
+    run_python("-c", DEPLOYING.format(inspect.getsource(Deployed)), *expected)
     assert_close([np.load(f"{path}.npy") for path in expected], expected.values(), 1e-3)
 
 

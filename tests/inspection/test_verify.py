@@ -212,9 +212,9 @@ def test_tensor_float_is_off_while_it_runs():
     is_enabled, seen = tf.config.experimental.tensor_float_32_execution_enabled, []
     spy = layers.Lambda(lambda x: seen.append(is_enabled()) or x, lambda shape: shape)
     model = compiled(keras.Sequential([keras.Input((4,)), spy, layers.Dense(2)]), **SPLIT)
-    seen.clear()  # Keras has called the layer to build the model.
     assert verify(model, *regression())
-    assert seen and not any(seen) and is_enabled()
+    # The first call only builds the metrics.
+    assert seen[1:] and not any(seen[1:]) and is_enabled()
 
 
 def test_state_that_differs_beside_a_gradient_that_does_not():

@@ -38,7 +38,8 @@ def may_help(calls: Iterable[TracedOp], whole: Collection[tf.Operation], rows: i
     for call in calls:
         is_drawn = call.type in random.RULES
         if is_drawn or (call.op in whole and call.type in _REWRITES):
-            known = [value.entries for value in call.inputs if value.entries is not None]
+            given = call.inputs[:1] if is_drawn else call.inputs
+            known = [value.entries for value in given if value.entries is not None]
             entries = itertools.chain(*(own.flat[:1] if is_drawn else own.flat for own in known))
             if any(isinstance(n, int) and n > 1 and not n % rows for n in entries):
                 return True

@@ -22,8 +22,9 @@ from keras_accum.plan.errors import Refused
 from keras_accum.plan.fitting import Estimate, Sizes
 from keras_accum.plan.report import PlanReport
 
-# TensorFlow runs ops side by side, so a real peak can lie this much above their estimate.
-_MARGIN = 1.35
+# TensorFlow runs ops side by side, so a real peak can lie this much above their estimate. What the
+# smallest micro-batch takes too is mostly kept between loops, and better known.
+_MARGIN, _MARGIN_OF_LEAST = 0.35, 0.15
 # A CPU's products pack copies of their weights, up to about the size of its caches.
 _PACKED_COPIES, _MOST_PACKED = 3, 2**22
 
@@ -63,11 +64,13 @@ class Functions:
         is_whole = sizes.rows * program.target.replicas >= (layout.total or 1) and not sizes.length
         peak = max(memory.peak, memory.unsplit_peak * is_whole)
         resident, workspace, _ = peaks.planned(program, layout.total or 1, 1)
+        least = self.report(plan, layout, sizes._replace(rows=1, part=sizes.part and 1)).memory.peak
         certain = resident if sizes.length else resident + workspace
         weights = [bytes_of(own) for own in program.captures if own.dtype.is_floating]
         packed = min(_PACKED_COPIES * max(weights, default=0), _MOST_PACKED)
+        margin = _MARGIN * max(peak - least, 0) + _MARGIN_OF_LEAST * (min(peak, least) - certain)
         return Estimate(
-            certain + packed + _MARGIN * (peak - certain),
+            peak + packed + margin,
             resident,
             memory.largest,
             within_rows.lengths_to_cut(program) if sizes.rows == 1 and not sizes.length else (),

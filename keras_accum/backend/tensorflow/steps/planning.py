@@ -125,7 +125,8 @@ class Traced:
     def _or_fixed(self, program: Program, fixed: Target) -> Program:
         """Returns a plan for this number of rows alone in its place, if that saves much more."""
         whole = {note.op for note in program.notes if note.kind == Reason.WHOLE}
-        is_known = None not in self._totals and self._may_fix_rows
+        # Every constant is a multiple of one row, and one row has nothing to cut.
+        is_known = None not in self._totals and self._may_fix_rows and fixed.rows > 1
         if not (is_known and fixed_rows.may_help(program.calls, whole, fixed.rows)):
             return program
         other = self._program(fixed)

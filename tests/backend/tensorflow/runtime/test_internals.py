@@ -453,6 +453,14 @@ def test_a_convolutions_gradients_have_kernels_without_a_workspace(rank):
         np.testing.assert_allclose(found, usual, atol=1e-4)
 
 
+def test_a_layer_is_called_as_time_distributed_calls_it():
+    x = tf.ones((2, 3, 4))
+    for layer in (layers.Dropout(0.999, seed=1), layers.ReLU()):
+        theirs = layers.TimeDistributed(layer)(x, training=True)
+        assert_same([keras_internals.call_directly(layer, x, True)], [theirs])
+    assert keras_internals.takes_mask(layers.GRU(2)) and not keras_internals.takes_mask(layer)
+
+
 def test_a_trace_captures_the_first_copy_of_a_variable(mirrored):
     with mirrored.scope():
         variable = keras.Variable(1.0)
