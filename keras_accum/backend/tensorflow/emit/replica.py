@@ -12,7 +12,8 @@ import tensorflow as tf
 from keras_accum.backend.tensorflow.emit import pieces, regions
 from keras_accum.backend.tensorflow.emit.regions import Instruction, Tensors
 from keras_accum.backend.tensorflow.graph.traced_ops import Check, Copy, Uncompiled, bytes_of
-from keras_accum.backend.tensorflow.runtime import collectives, distribute
+from keras_accum.backend.tensorflow.runtime import collectives, distribute, tf_internals
+from keras_accum.backend.tensorflow.schedule import kernels
 from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.backend.tensorflow.schedule.sinking import SMALL
 from keras_accum.plan.actions import Given, Merge
@@ -101,8 +102,12 @@ class Replica:
         replicas = distribute.replicas()
         if copy.is_single and self is not self._first:
             return [self._first.known[Port(node, i)] for i in range(node.outputs)]
-        edit = None
-        if copy.draws and (replicas > 1 or self.program.target.seed_offset):
+        edit: Any = None
+        if kernels.takes_eigens(copy.op, self.program) and not (
+            copy.in_xla or tf_internals.in_xla()
+        ):
+            edit = kernels.ask_for_eigens
+        elif copy.draws and (replicas > 1 or self.program.target.seed_offset):
             offset = distribute.replica_number(self.index) if copy.draws == "apart" else 0
             edit = functools.partial(
                 _reseed,

@@ -48,7 +48,7 @@ class Copy:
                         dim.size = dim.size or -1
             if edit:
                 edit(definition)
-            attributes = {key: definition.attr[key] for key in attributes}
+            attributes = {key: v for key, v in definition.attr.items() if key not in _TRACE_ONLY}
         create = functools.partial(tf_internals.create_op, op.type, inputs, attributes, op.name)
         if op.type == "Const" or places.is_gradient(op):
             return create().outputs

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import itertools
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -30,9 +30,9 @@ def uses_onednn() -> bool:
     return _pywrap_util_port.IsMklEnabled()
 
 
-def without_workspaces(kinds: Iterable[str]) -> contextlib.AbstractContextManager[Any]:
-    """Gives new ops of these types Eigen's kernels, which only a CPU has."""
-    return tf.compat.v1.get_default_graph()._kernel_label_map(dict.fromkeys(kinds, "eigen_tensor"))
+def set_kernel(definition: Any, label: str) -> None:
+    """Has a `NodeDef` ask for one of the several kernels that its op has on a device."""
+    definition.attr["_kernel"].s = label.encode()
 
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,15 +10,12 @@ from keras_accum.backend.tensorflow.classify.values import Pair, Value
 from keras_accum.backend.tensorflow.graph import op_table
 from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced, Rounding
 from keras_accum.backend.tensorflow.graph.traced_ops import bytes_of, op_of, type_of
-from keras_accum.backend.tensorflow.runtime import tf_internals
+from keras_accum.backend.tensorflow.schedule import kernels
 from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.plan import memory, sizes
 from keras_accum.plan.actions import Given
 from keras_accum.plan.memory import Allocation, Moment
 from keras_accum.plan.nodes import Kind, Node, Port
-
-# What the gradients of a convolution set aside, unless oneDNN computes them. Two can run at once.
-_WORKSPACE = 30 * 2**20
 
 
 class Peak(NamedTuple):
@@ -47,7 +44,9 @@ def unsplit(program: Program, rows: int) -> Peak:
         }
         moments.append(Moment(reads, makes))
     used = program.captures[: len(program.function.captured_inputs)]
-    return Peak(_fixed(program, used, rows), _workspace(program), memory.at_peak(moments))
+    return Peak(
+        _fixed(program, used, rows), kernels.workspace(program, False), memory.at_peak(moments)
+    )
 
 
 def planned(
@@ -113,7 +112,7 @@ def planned(
         moments.append(Moment([*taken, *made], {}))
     moments += [run(node, None) for node in program.rest]
     fixed = _fixed(program, program.captures, share)
-    return Peak(fixed, 0 if bodies else _workspace(program), memory.at_peak(moments))
+    return Peak(fixed, 0 if bodies else kernels.workspace(program, True), memory.at_peak(moments))
 
 
 def _port(value: Value) -> Port | None:
@@ -139,14 +138,3 @@ def _fixed(program: Program, captures: Sequence[Any], rows: int) -> float:
         for own, count in tensors
         if own.dtype.is_numeric and own.shape.rank is not None
     )
-
-
-def with_workspace(program: Program) -> set[str]:
-    """Returns the types of the program's ops whose usual kernels set a fixed amount aside."""
-    if tf_internals.uses_onednn() or program.is_compiled or tf.config.list_logical_devices("GPU"):
-        return set()
-    return {call.type for call in program.calls} & op_table.WITH_WORKSPACE
-
-
-def _workspace(program: Program) -> float:
-    return min(len(with_workspace(program)), 2) * _WORKSPACE

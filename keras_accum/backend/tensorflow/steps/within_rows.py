@@ -88,8 +88,7 @@ class Bodies:
 
         def with_positions_first(positions: tf.Tensor, *tensors: tf.Tensor) -> Any:
             undone = map(tf.transpose, tensors, map(np.argsort, orders.values()))
-            with tf_internals.without_workspaces(peaks.with_workspace(self._outer)):
-                return body(known | dict(zip(orders, undone, strict=True)), self._knowing_shapes)
+            return body(known | dict(zip(orders, undone, strict=True)), self._knowing_shapes)
 
         specs = [tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype) for tensor in inputs]
         groups = tuple(lengths.index(tensor.shape[0]) for tensor in inputs)

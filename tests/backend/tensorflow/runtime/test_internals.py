@@ -16,7 +16,7 @@ from reference import assert_close, assert_same, dataset, mlp, regression
 import keras_accum
 from keras_accum._support import keras_internals
 from keras_accum._support.hooks import intercept
-from keras_accum.backend.tensorflow.graph import op_table
+from keras_accum.backend.tensorflow.graph.traced_ops import Copy
 from keras_accum.backend.tensorflow.runtime import distribute, keras_on_tf, tf_internals
 
 pytestmark = pytest.mark.each_value
@@ -443,14 +443,17 @@ def test_it_is_known_whether_onednn_runs_a_convolution():
 def test_a_convolutions_gradients_have_kernels_without_a_workspace(rank):
     x, kernel = tf.random.normal((2, *[4] * rank, 1)), tf.random.normal((*[2] * rank, 1, 3))
 
-    def gradients(kinds):
-        with tf_internals.without_workspaces(kinds), tf.device("CPU:0"):
-            return tf.gradients(tf.nn.convolution(x, kernel, 2, "SAME") ** 2, [x, kernel])
+    @tf.function
+    def gradients(label):
+        with tf.device("CPU:0"):
+            found = tf.gradients(tf.nn.convolution(x, kernel, 2, "SAME") ** 2, [x, kernel])
+            edit = label and (lambda definition: tf_internals.set_kernel(definition, label))
+            return [Copy(own.op)(*own.op.inputs, edit=edit)[0] for own in found]
 
-    ours = tf.function(gradients).get_concrete_function(sorted(op_table.WITH_WORKSPACE))
-    assert sum("_kernel" in op.node_def.attr for op in ours.graph.get_operations()) == 2
-    for found, usual in zip(ours(), tf.function(gradients)([]), strict=True):
-        np.testing.assert_allclose(found, usual, atol=1e-4)
+    assert_close(gradients("eigen_tensor"), gradients(None), 1e-3)
+    if not tf_internals.uses_onednn():
+        with pytest.raises(tf.errors.OpError, match="_kernel"):
+            gradients("no such kernel")
 
 
 def test_a_layer_is_called_as_time_distributed_calls_it():

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import tensorflow as tf
 
@@ -153,7 +153,7 @@ def _draw(call: Call, kind: str, ports: list[Port], whole: Any) -> list[Value]:
         return tf.reshape(tf.concat(pieces, 1), shape)
 
     port = counting.per_part(dims[axis], part, shape, around, *ports)
-    port.node.action = Own(port.node.action)  # It computes, and does not merely cut.
+    port.node.action = Own(cast(Any, port.node.action))  # It computes, and does not merely cut.
     (value,) = call.rows([port], [dims], [axis], tf.identity, can_run_whole=False)
     all_rows = builder.once(draw, counting.of(dims, WHOLE), *whole())
     return [replace(value, whole=all_rows, wholeness=Wholeness.CHEAP)]
