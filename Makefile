@@ -29,7 +29,7 @@ test-slow: $(FOR_TESTS) $(VENV)/extra-examples $(VENV)/extra-benchmark
 # The comparisons with plain Keras, on this machine's GPUs.
 GPU_TESTS = tests/training tests/end_to_end/test_models.py tests/test_optimizer.py tests/window/test_precision.py
 ifeq ($(KERAS_BACKEND),jax)
-# It uses the JAX that $(PYTHON) has, and needs only Keras and pytest beside it.
+# It uses the JAX that $(PYTHON) has, and needs Keras, humanfriendly, psutil and pytest beside it.
 test-gpu:
 	KERAS_BACKEND=jax KERAS_ACCUM_TEST_GPU=1 $(PYTHON) -m pytest -m "not hub" $(GPU_TESTS) \
 		tests/backend/jax

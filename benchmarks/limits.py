@@ -18,7 +18,7 @@ from workloads import WORKLOADS
 # The rows of each model's batch, at which its activations outweigh its weights.
 ROWS = {"wide": 4096, "conv": 512, "transformer": 256}
 # Each limit lies so far on the way from the least memory that a size by hand takes to the most.
-SHARES = 0.1, 0.2, 0.4, 0.7, 2.0
+SHARES = 0.2, 0.3, 0.5, 0.8, 2.0
 
 
 def run(name: str, options: dict[str, Any] | None, rounds: int) -> tuple[float, float, Any]:
