@@ -18,9 +18,9 @@ def update(optimizer: Any, step: Any, gradient: Any, variable: Any, rate: Any) -
     if step not in _KERNELS or variable.dtype not in ("float32", "float64"):
         return False
     kernel, decays = _KERNELS[step]
-    if isinstance(gradient, tf.IndexedSlices) or not all(
-        _survives(getattr(optimizer, name), variable.dtype) for name in decays
-    ):
+    if isinstance(gradient, tf.IndexedSlices) and kernel is not _adam:
+        return False
+    if not all(_survives(getattr(optimizer, name), variable.dtype) for name in decays):
         return False
 
     def number(value: Any) -> tf.Tensor:
@@ -50,16 +50,17 @@ def _adam(adam: Any, number: Callable[..., Any], slot: Callable[..., Any], **giv
     if adam.amsgrad:
         return False
     step, beta_1, beta_2 = map(number, (adam.iterations + 1, adam.beta_1, adam.beta_2))
-    tf.raw_ops.ResourceApplyAdam(
-        m=slot("momentums"),
-        v=slot("velocities"),
-        beta1_power=beta_1**step,
-        beta2_power=beta_2**step,
-        beta1=beta_1,
-        beta2=beta_2,
-        epsilon=number(adam.epsilon),
-        **given,
-    )
+    slots = {"m": slot("momentums"), "v": slot("velocities")}
+    powers = {"beta1_power": beta_1**step, "beta2_power": beta_2**step}
+    given |= {**slots, **powers, "beta1": beta_1, "beta2": beta_2, "epsilon": number(adam.epsilon)}
+    if isinstance(slices := given["grad"], tf.IndexedSlices):
+        # Keras squares each occurrence of an id by itself. So one pass moves only the momentum, by
+        # the slices' sum, and a second one does the rest, by the root of the sum of their squares.
+        squares = tf.IndexedSlices(tf.square(slices.values), slices.indices, slices.dense_shape)
+        first = {"lr": number(0), "beta2": number(1), "epsilon": number(1)}
+        tf.raw_ops.ResourceApplyAdam(**given | first | {"grad": tf.convert_to_tensor(slices)})
+        given |= {"beta1": number(1), "grad": tf.sqrt(tf.convert_to_tensor(squares))}
+    tf.raw_ops.ResourceApplyAdam(**given)
     return True
 
 
