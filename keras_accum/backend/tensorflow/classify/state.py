@@ -147,7 +147,7 @@ class State:
 
     def order(self, node: Node, reads: Iterable[Any] = (), writes: Iterable[Any] = ()) -> None:
         """Puts a node that uses these resources after those that it must follow."""
-        builder, node.reads, node.writes = self.builder, tuple(reads), tuple(writes)
+        builder, node.reads, node.writes = self.builder, tuple(reads), (*dict.fromkeys(writes),)
         end = node if node.kind is Kind.ONCE else builder.end_of(node)
         for key in node.reads:
             node.after += filter(None, [self._last_write.get(key)])

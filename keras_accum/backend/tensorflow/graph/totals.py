@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.graph.traced_ops import checked
+from keras_accum.backend.tensorflow.runtime import tf_internals
 from keras_accum.plan.actions import Carried, StaticShape, Total
 from keras_accum.statistics import moments
 
@@ -62,7 +63,11 @@ class Reduced(Total):
                 tf.constant(False),
             ]
         if len(parts) == 2:
-            return [tf.tensor_scatter_nd_add(state[0], parts[1][:, None], part)]
+            total, rows = state[0], parts[1][:, None]
+            if tf_internals.in_xla() or not self.dtype.is_floating:
+                return [tf.tensor_scatter_nd_add(total, rows, part)]
+            # Outside XLA, that op would copy the total in each round.
+            return [tf.raw_ops.ScatterNdNonAliasingAdd(input=total, indices=rows, updates=part)]
         if self.way == "Sum" and self.dtype.is_floating and None not in self.shape:
             # oneDNN takes an `Add` after a product for its bias, and then fails on a single row.
             return [tf.add_n([state[0], tf.ensure_shape(part, self.shape)])]

@@ -35,6 +35,8 @@ def update(optimizer: Any, step: Any, gradient: Any, variable: Any, rate: Any) -
         keras_on_tf.tf_variable(variable).handle,
         tf.cast(gradient, variable.dtype),
     )
+    if isinstance(gradient, tf.IndexedSlices):
+        gradient = tf.IndexedSlices(gradient.values, gradient.indices, tuple(variable.shape))
     return kernel(optimizer, number, slot, var=handle, grad=gradient, lr=number(rate))
 
 
@@ -56,10 +58,14 @@ def _adam(adam: Any, number: Callable[..., Any], slot: Callable[..., Any], **giv
     if isinstance(slices := given["grad"], tf.IndexedSlices):
         # Keras squares each occurrence of an id by itself. So one pass moves only the momentum, by
         # the slices' sum, and a second one does the rest, by the root of the sum of their squares.
-        squares = tf.IndexedSlices(tf.square(slices.values), slices.indices, slices.dense_shape)
-        first = {"lr": number(0), "beta2": number(1), "epsilon": number(1)}
-        tf.raw_ops.ResourceApplyAdam(**given | first | {"grad": tf.convert_to_tensor(slices)})
-        given |= {"beta1": number(1), "grad": tf.sqrt(tf.convert_to_tensor(squares))}
+        total, squares = (
+            tf.math.unsorted_segment_sum(values, slices.indices, slices.dense_shape[0])
+            for values in (slices.values, tf.square(slices.values))
+        )
+        # TensorFlow copies a table that is gathered from for each update, even by nothing.
+        first = {"var": slots["v"], "lr": number(0), "beta2": number(1), "epsilon": number(1)}
+        tf.raw_ops.ResourceApplyAdam(**given | first | {"grad": total})
+        given |= {"beta1": number(1), "grad": tf.sqrt(squares)}
     tf.raw_ops.ResourceApplyAdam(**given)
     return True
 
