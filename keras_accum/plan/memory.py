@@ -18,10 +18,12 @@ class Moment(NamedTuple):
     """What one op reads and makes, by keys for its tensors.
 
     A result that shares the memory of another tensor has that one's key in place of an allocation.
+    A tensor that it `may_overwrite` makes room for its results, if nothing reads that later.
     """
 
     reads: Iterable[Hashable]
     makes: Mapping[Hashable, Allocation | Hashable]
+    may_overwrite: Iterable[Hashable] = ()
 
 
 def at_peak(moments: Sequence[Moment]) -> list[Allocation]:
@@ -36,6 +38,8 @@ def at_peak(moments: Sequence[Moment]) -> list[Allocation]:
         for key in (owners.get(key) for key in moment.reads):
             if key in spans:
                 spans[key][1] = now
+        for key in spans.keys() & map(owners.get, moment.may_overwrite):
+            spans[key][1] = now - 1
         for key, made in moment.makes.items():
             if key in owners:
                 continue

@@ -52,6 +52,20 @@ def test_on_one_device(cls):
     assert bool(plan_of(model).whole) == (cls in models.MIX_ROWS)
 
 
+@pytest.mark.parametrize("cls", each(ALL, quick=(models.SimClr, models.Experts)))
+@pytest.mark.each_value
+def test_no_plan_takes_more_memory_than_the_unsplit_step(cls):
+    """With enough rows for the activations to outweigh a plan's few counters."""
+    if cls is models.Texts:
+        pytest.skip("Its ragged data cannot be repeated in this way.")
+    rows = take(cls.data(), 0, 16)
+    data = keras.tree.map_structure(lambda array: np.concatenate([array] * 64), rows)
+    model = cls()
+    model.compile(**cls.arguments())
+    plan = explain(model, *(data if isinstance(data, tuple) else [data]), micro_batch_size=16)
+    assert plan.peak <= plan.unsplit_peak, plan
+
+
 ON_TWO = models.Gan, models.SimClr, models.Dino, models.ForReplicas, models.BatchMetrics
 
 

@@ -46,6 +46,18 @@ def scores(y, h):
     return ops.logsumexp(ops.matmul(h, ops.transpose(h)), 1)
 
 
+@pytest.mark.tensorflow
+def test_in_batch_softmax_takes_one_matrix_unsplit():
+    def loss(y, h):
+        matches = ops.arange(ops.shape(h)[0])
+        return ops.sparse_categorical_crossentropy(matches, h @ ops.transpose(h), True)
+
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(8)])
+    model.compile("sgd", loss)
+    plan = explain(model, *regression(ROWS), micro_batch_size=8)
+    assert plan.unsplit_peak == pytest.approx(4 * ROWS**2, rel=0.2)
+
+
 def test_a_gradient_at_the_peak_is_named_by_the_line_of_its_op():
     model = keras.Sequential([keras.Input((4,)), layers.Dense(WIDTH)])
     model.compile("sgd", scores)

@@ -40,12 +40,14 @@ class Scope:
         must_compile: Whether a function around it must be compiled with XLA.
         is_in_block: Whether it was traced within a block that has rows.
         is_repeated: Whether it lies in a `while` that is written out round by round.
+        is_rewritten: Whether it is one of the simpler ops that a rule has put in another's place.
     """
 
     selectors: tuple[Value, ...] = ()
     must_compile: bool = False
     is_in_block: bool = False
     is_repeated: bool = False
+    is_rewritten: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +92,7 @@ class Call(TracedOp):
         super().__init__(op, inputs, scope.selectors)
         self.scope, self.state, self._visit = scope, state, visit
         self.builder, self.views, self.counting = state.builder, state.views, state.views.counting
-        self.outputs, self.makes_pairs = op.outputs, False
+        self.outputs, self.makes_pairs, self.is_rewritten = op.outputs, False, scope.is_rewritten
         self.copy: Callable[..., Any] = Copy(op, scope.must_compile)
 
     def anew(self, inputs: list[Value]) -> "Call":

@@ -5,6 +5,7 @@ To most rules that is a length like any other. `axes.py` makes pairs, and can co
 along its other axis. `rules/matrices.py` has the ops that need more than that.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -52,4 +53,4 @@ def rewritten(call: Call, function: Callable[..., Any], inputs: Sequence[Value])
 
     specs = [tf.TensorSpec(value.static_shape(), value.dtype) for value in inputs]
     traced = tf.function(named, autograph=False).get_concrete_function(*specs)
-    return call.visit(traced.graph, inputs)
+    return call.visit(traced.graph, inputs, dataclasses.replace(call.scope, is_rewritten=True))

@@ -85,6 +85,9 @@ class TracedOp:
         options: For a `cond` or a `switch_case`, what each result is in each branch.
     """
 
+    # Whether a rule has made it up, so that the step as it was traced does not run it.
+    is_rewritten = False
+
     def __init__(
         self, op: tf.Operation, inputs: list["Value"], selectors: tuple["Value", ...]
     ) -> None:

@@ -60,6 +60,8 @@ READING_SHAPES = _ops("Shape ShapeN Size Rank ZerosLike OnesLike")
 WITH_WORKSPACE = _ops(
     "Conv2DBackpropInput Conv2DBackpropFilter Conv3DBackpropInputV2 Conv3DBackpropFilterV2"
 )
+# They write their result over an input that nothing else needs.
+IN_PLACE = _ops("Mul SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits")
 # The data decides how many entries their result has.
 SELECTING = _ops(
     """Where Unique UniqueV2 UniqueWithCounts UniqueWithCountsV2 DynamicPartition ListDiff

@@ -33,16 +33,17 @@ class Peak(NamedTuple):
 def unsplit(program: Program, rows: int) -> Peak:
     """Returns the peak of the traced step as it is, on one replica's share of so many rows."""
     rows, moments = math.ceil(rows / program.target.replicas), []
-    for call in program.calls:
+    for call in (call for call in program.calls if not call.is_rewritten):
         reads = [] if call.type in op_table.READING_SHAPES else list(map(_port, call.inputs))
         makes: dict[Hashable, Any] = {
             _port(value): reads[0]
             if call.type in op_table.VIEWS
             else Allocation(_bytes(value, rows), call.op)
             for value in call.results
-            if value.source is call and _port(value)
+            if value.source and (value.source is call or value.source.is_rewritten) and _port(value)
         }
-        moments.append(Moment(reads, makes))
+        pairs = [_port(value) for value in call.inputs if Pair.of(value)]
+        moments.append(Moment(reads, makes, pairs if call.type in op_table.IN_PLACE else ()))
     used = program.captures[: len(program.function.captured_inputs)]
     return Peak(
         _fixed(program, used, rows), kernels.workspace(program, False), memory.at_peak(moments)

@@ -183,6 +183,16 @@ def test_what_is_checked_stays_in_micro_batches(formula, caplog):
     assert not explain(model, *take(cls.data(), 0, 10)).whole and not caplog.text
 
 
+def test_a_map_over_a_micro_batch_that_has_none_of_its_rows():
+    def formula(h, n):
+        lengths_unknown = h[:, None] * tf.ones((rows(h) // 2, 1))
+        fewer = tf.math.segment_sum(lengths_unknown, tf.range(rows(h)) // 4)
+        return tf.map_fn(lambda own: own - tf.reduce_max(own), fewer)
+
+    cls = stepping(formula)
+    assert_same_model(fitted(cls, micro_batch_size=2), fitted(cls))
+
+
 # Storage
 
 

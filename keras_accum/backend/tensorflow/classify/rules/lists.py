@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.counting import TRUE
 from keras_accum.backend.tensorflow.classify.rules import containers, entrywise, single_rows
 from keras_accum.backend.tensorflow.classify.rules.containers import Content, Items
 from keras_accum.backend.tensorflow.classify.rules.single_rows import OneRow
@@ -125,6 +126,11 @@ def stack(call: Call) -> list[Value]:
     if shape[axis] is None:
         raise Unproven
     ports = [call.views.local(value) for value in call.inputs]
+    may_be_empty = along_rows and not (call.builder.is_dry_run or sizes.is_at_least(shape[0], 1))
+    if may_be_empty and not static[1:].is_fully_defined():  # No item would show its shape then.
+        if None in dims:
+            raise Unproven
+        ports[1] = call.counting.of(dims, TRUE)
     return call.rows(ports, [shape], [axis], can_run_whole=False)
 
 
