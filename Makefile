@@ -53,7 +53,7 @@ benchmark: $(VENV)/extra-benchmark $(VENV)/extra-jax
 	$(VENV)/bin/python benchmarks/limits.py --plot docs/limits.png
 
 benchmark-accuracy: $(VENV)/extra-benchmark
-	$(VENV)/bin/python benchmarks/accuracy.py --plot docs/accuracy.png $(DATA)
+	$(VENV)/bin/python benchmarks/accuracy.py $(DATA)
 
 # In an environment of its own, because keras-hub needs an older Keras. It downloads distilgpt2.
 benchmark-lora:

@@ -62,9 +62,11 @@ class Planner:
 class _Compiled:
     """A plan, and what is remembered for running it. `arguments` are the shapes that it takes."""
 
-    def __init__(self, plan: Plan, variables: Sequence[keras.Variable], arguments: Any) -> None:
+    def __init__(
+        self, plan: Plan, variables: Sequence[keras.Variable], arguments: Any, phase: str
+    ) -> None:
         self.plan, self._arguments = plan, arguments
-        self.function = plan if is_stateless() else states.jitted(variables, plan)
+        self.function = plan if is_stateless() else states.jitted(variables, plan, phase)
 
     @functools.cached_property
     def constants(self) -> list[outline.Constant]:
@@ -171,7 +173,7 @@ class PlannedStep:
             plan = self._plan(data, sizes)
             if isinstance(plan, Untraceable):
                 return plan
-            return _Compiled(plan, self._variables, self._arguments(data))
+            return _Compiled(plan, self._variables, self._arguments(data), self._phase)
 
         if budget is None:
             return compiled(Sizes(size or rows, self._planner.settings.keep_every))

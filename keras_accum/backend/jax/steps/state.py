@@ -66,10 +66,15 @@ def pure(variables: Sequence[keras.Variable], step: Step) -> Run:
     return function
 
 
-def jitted(variables: Sequence[keras.Variable], function: Run) -> Run:
+def jitted(variables: Sequence[keras.Variable], function: Run, phase: str) -> Run:
     """Compiles a `pure` function, which then reuses the memory of the values that it is given."""
     shardings = [v.sharding for v in internals.values_of(variables)] if devices.mesh() else None
-    return jax.jit(function, donate_argnums=0, out_shardings=(None, shardings))
+
+    def step(values: Sequence[Tensor], data: Data) -> Any:
+        return function(values, data)
+
+    step.__name__ = f"{phase}_step"  # For profiles, and for JAX's logs and cache.
+    return jax.jit(step, donate_argnums=0, out_shardings=(None, shardings))
 
 
 def run_on(variables: Sequence[keras.Variable], function: Run, data: Data) -> Logs:
@@ -96,7 +101,7 @@ class Compiled:
         is_eager: bool = False,
     ) -> None:
         self._of_model, self._step = flat(variables_of(model, phase)), step
-        self._more_state, self._is_eager = more_state, is_eager
+        self._more_state, self._is_eager, self._phase = more_state, is_eager, phase
         self._start_anew()
 
     def _start_anew(self) -> None:
@@ -104,7 +109,7 @@ class Compiled:
         self._variables = [*self._of_model, *self._more]
         self._function = pure(self._variables, self._checked_step)
         if not self._is_eager:
-            self._function = jitted(self._variables, self._function)
+            self._function = jitted(self._variables, self._function, self._phase)
 
     def _checked_step(self, data: Data) -> Logs:
         logs = self._step(data)
