@@ -15,12 +15,12 @@ __all__ = ["AccumulationScheduler", "FlushWindow"]
 
 
 def _optimizers(callback: keras.callbacks.Callback, nested: bool) -> list[AccumulatingOptimizer]:
-    if not (found := wrappers(callback.model, nested)):
+    if not (optimizers := wrappers(callback.model, nested)):
         raise ValueError(
             f"`{type(callback).__name__}` needs a model that accumulates. Compile it with an "
             "`AccumulatingOptimizer`, or with the mixin's `accumulation_steps`."
         )
-    return found
+    return optimizers
 
 
 class FlushWindow(Epochs):

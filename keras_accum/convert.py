@@ -8,8 +8,9 @@ import keras
 
 from keras_accum._support import checks, hooks, messages
 from keras_accum._support.settings import Settings, checked_names
+from keras_accum.classes import add_mixin, copy_with_mixin, plain_with_optimizer
 from keras_accum.layers import references
-from keras_accum.mixin import AccumulationMixin, add_mixin, copy_with_mixin, plain_with_optimizer
+from keras_accum.mixin import AccumulationMixin
 from keras_accum.training import compiling
 from keras_accum.training.methods import main_accumulator
 

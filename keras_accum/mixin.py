@@ -1,10 +1,9 @@
-"""`AccumulationMixin`, where Keras's training calls meet our steps, and classes made with it."""
+"""`AccumulationMixin`, where Keras's training calls meet our steps."""
 
 import contextlib
-import functools
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -40,6 +39,8 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
     # What `accumulate` has asked for. It holds through each `compile` that names no options.
     _accumulate_options = Settings()
     _accumulation_training: Training | None = None
+    # Gives a plain model the mixin. `classes.py` sets it, since that module needs this class.
+    _add_to: Callable[[keras.Model], None]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         checks.require_supported_backend()
@@ -243,7 +244,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
             # `clone_model` makes a plain model, and is about to compile it with this.
             clone = keras_internals.clone_in_the_making(self)
             if clone is not None:
-                add_mixin(clone)
+                self._add_to(clone)
         return config
 
     def compile_from_config(self: Any, config: dict[str, Any]) -> None:
@@ -305,148 +306,3 @@ class _Call:
 
     def run(self) -> Any:
         return self._method(*self._args, **self._kwargs)
-
-
-# Classes that are given the mixin, or lose it, after they were defined
-
-_CONFIG_KEY = "with_accumulation"
-
-# The module that saved files name for a class that was given the mixin.
-_MODULE = "keras_accum.convert"
-_register = keras.saving.register_keras_serializable("keras_accum", "WithAccumulation")
-
-
-@_register
-class _Saved:
-    """What the classes from `with_accumulation` share. They all save under this one's name."""
-
-    def get_config(self) -> dict[str, Any]:
-        plain = plain_copy(self)
-        cls = type(plain)
-        is_public = getattr(keras, cls.__name__, None) is cls
-        origin = {
-            "format_version": checks.FORMAT_VERSION,
-            "module": "keras" if is_public else cls.__module__,
-            "class_name": cls.__name__,
-            "registered_name": None if is_public else keras.saving.get_registered_name(cls),
-        }
-        if (standing := cast(AccumulationMixin, self)._accumulate_options).named():
-            origin["standing"] = standing.get_config()
-        _unread_part(config := plain.get_config())[_CONFIG_KEY] = origin
-        return config
-
-    def save(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """Keras finds a user's class only by its registered name, so the file must have that."""
-        plain, config = plain_copy(self), self.get_compile_config() or {}
-        is_compiled_by_keras = all(
-            getattr(type(plain), name) is getattr(keras.Model, name)
-            for name in ("compile", "compile_from_config")
-        )
-        can_resume = is_compiled_by_keras and self.built and main_accumulator(self)
-        if type(self).__module__ != _MODULE or not (can_resume and "accumulation" in config):
-            return super().save(*args, **kwargs)  # type: ignore[misc]
-        carried = {name: config.pop(name) for name in ("optimizer", "accumulation")}
-        carrier = {"class_name": "Resuming", "registered_name": "keras_accum>Resuming"}
-        config["optimizer"] = {"module": _MODULE, **carrier, "config": carried}
-        vars(plain)["get_compile_config"] = lambda: config
-        return plain.save(*args, **kwargs)
-
-    @classmethod
-    def from_config(cls: Any, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        config = dict(config)
-        origin = dict(config.pop(_CONFIG_KEY, None) or _unread_part(config).get(_CONFIG_KEY, {}))
-        if not origin:
-            return copy_with_mixin(_without_mixin(cast(Any, cls)).from_config(config))
-        checks.readable_format(origin.pop("format_version", None))
-        standing = (
-            Settings.from_config(saved) if (saved := origin.pop("standing", None)) else Settings()
-        )
-        model = keras.saving.deserialize_keras_object({**origin, "config": config}, custom_objects)
-        add_mixin(model)
-        model._accumulate_options = standing
-        return model
-
-    def __reduce__(self) -> Any:
-        # Pickle cannot find a class that was made at run time.
-        return keras_internals.unpickle_model, super().__reduce__()[1]
-
-
-def _unread_part(config: dict[str, Any]) -> dict[str, Any]:
-    """Returns the entry of some layer or policy, where plain Keras ignores a key of ours."""
-    entries = (v[0] if isinstance(v, list) and v else v for _, v in sorted(config.items()))
-    return next((v for v in entries if isinstance(v, dict) and "class_name" in v), config)
-
-
-@functools.cache
-def class_with_mixin(base: type) -> type:
-    if isinstance(base, _SkipsMixin):  # It would skip the mixin again.
-        return base.__bases__[0]
-    # Where our registered name is unknown, Keras imports its own classes by module and name.
-    is_keras = base.__module__.startswith(("keras.", "keras_hub."))
-    members: dict[str, Any] = {"__module__": base.__module__ if is_keras else _MODULE}
-    if hasattr(base, "save_to_preset"):
-        members["save_to_preset"] = _save_to_preset
-    cls = _register(type(base.__name__, (_Saved, AccumulationMixin, base), members))
-    _register(_Saved)  # The name must go on leading to the class that can load them all.
-    return cls
-
-
-def _save_to_preset(self: keras.Model, *args: Any, **kwargs: Any) -> Any:
-    """Writes a keras-hub preset of the plain model, which then loads without keras_accum."""
-    return plain_with_optimizer(self).save_to_preset(*args, **kwargs)
-
-
-def add_mixin(model: keras.Model) -> None:
-    """Gives this very model the mixin, unless it has it."""
-    if not isinstance(model, AccumulationMixin):
-        model.__class__ = class_with_mixin(model.__class__)
-
-
-def copy_with_mixin(model: keras.Model) -> Any:
-    """Returns a model that has the mixin, and shares all of this one's layers and variables."""
-    if isinstance(model, AccumulationMixin):
-        return model
-    return keras_internals.copy_as(model, class_with_mixin(model.__class__))
-
-
-def plain_copy(model: keras.Model) -> keras.Model:
-    """Returns a model that lacks the mixin, and shares all of this one's layers and variables."""
-    plain = keras_internals.copy_as(model, _without_mixin(model.__class__))
-    for name in ("_accumulation_settings", "_accumulate_options", "_accumulation_training"):
-        vars(plain).pop(name, None)
-    return plain
-
-
-def plain_with_optimizer(model: keras.Model) -> keras.Model:
-    """Like `plain_copy`, and a compiled result has the inner optimizer in place of the wrapper."""
-    plain = plain_copy(model)
-    if isinstance(getattr(model, "optimizer", None), AccumulatingOptimizer):
-        keras_internals.set_optimizer(plain, compiling.unwrapped(model.optimizer))
-    return plain
-
-
-class _SkipsMixin(type):
-    """The metaclass of a class that leaves the mixin out of its method resolution order."""
-
-    def mro(cls) -> list[type]:
-        return [base for base in super().mro() if base not in AccumulationMixin.__mro__[:-1]]
-
-
-@functools.cache
-def _without_mixin(cls: type) -> Any:
-    if not issubclass(cls, AccumulationMixin):
-        return cls
-    others = [base for base in cls.__bases__ if base not in (_Saved, AccumulationMixin)]
-    defines_nothing = all(
-        name.startswith("__") and not callable(v) for name, v in vars(cls).items()
-    )
-    if (defines_nothing or _Saved in cls.__bases__) and len(others) == 1:
-        return _without_mixin(others[0])
-    # The user's methods call `super()`, which needs their class to stay among the bases.
-    plain = _SkipsMixin(cls.__name__, (cls,), {"__module__": cls.__module__})
-    package, _, name = keras.saving.get_registered_name(cls).rpartition(">")
-    if package:
-        register = keras.saving.register_keras_serializable(package, name)
-        register(plain)
-        register(cls)
-    return plain

@@ -78,7 +78,8 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         for setting in _FORWARDED:
             delattr(self, setting)
         options = Options(reduction, skip_nonfinite, adaptive_clip, track_norm)
-        self._accumulator = backend.accumulator(inner, steps, options, scale_settings)
+        runtime = backend.runtime(inner)
+        self._accumulator = backend.accumulator_type(runtime, inner, steps, options, scale_settings)
         self._accumulation = SavedState(self._accumulator)
 
     @property

@@ -59,13 +59,13 @@ def recalibrate_statistics(
             raise ValueError(_NO_ROWS)
         for number, layers in enumerate(measuring.rounds(model, backend.pieces(model, first)[0])):
             batches = read()[0] if number else itertools.chain([first], batches)
-            found = measuring.moments_over(model, layers, _with_progress(batches, length, level))
-            if not all(counts.any() for counts, _, _ in found):
+            measured = measuring.moments_over(model, layers, _with_progress(batches, length, level))
+            if not all(counts.any() for counts, _, _ in measured):
                 raise ValueError(_NO_ROWS)
             variables = [variable for layer in layers for variable in norm_layers.statistics(layer)]
             undo.callback(_refresh, model, layers)
             undo.callback(backend.snapshot(variables).restore)
-            for layer, pooled in zip(layers, found, strict=True):
+            for layer, pooled in zip(layers, measured, strict=True):
                 _assign(layer, pooled)
             _refresh(model, layers)
         undo.pop_all()

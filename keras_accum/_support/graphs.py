@@ -8,10 +8,10 @@ T = TypeVar("T")
 
 def reach(start: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
     """Returns `start` together with all that its neighbours lead to."""
-    found = set(start)
-    frontier = list(found)
+    reached = set(start)
+    frontier = list(reached)
     while frontier:
-        new = set(neighbours(frontier.pop())) - found
-        found |= new
+        new = set(neighbours(frontier.pop())) - reached
+        reached |= new
         frontier += new
-    return found
+    return reached

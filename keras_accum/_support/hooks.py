@@ -61,8 +61,8 @@ def _reclass(target: Any, change: Callable[[list[_Member], _Member], None], item
 def _subclass(base: type, members: frozenset[_Member]) -> type:
     def derive(bases: tuple[type, ...], owner: type | None) -> type:
         source = owner or below
-        own = {name: _dispatcher(source, (name, of)) for name, of in members if of is owner}
-        return type(base.__name__, bases, {"__module__": base.__module__, **own})
+        dispatchers = {name: _dispatcher(source, (name, of)) for name, of in members if of is owner}
+        return type(base.__name__, bases, {"__module__": base.__module__, **dispatchers})
 
     below = base
     for owner in {of for _, of in members if of}:

@@ -170,7 +170,7 @@ def visiting_compiled_losses(model: keras.Model, visit: Callable[[Any], None]) -
         yield
 
 
-def held(layer: keras.Layer, kind: type) -> list[Any]:
+def attributes_of_type(layer: keras.Layer, kind: type) -> list[Any]:
     """Returns the objects of a kind among a layer's attributes, apart from its compiled losses."""
     seen: dict[int, Any] = {}
 
@@ -190,9 +190,11 @@ def held(layer: keras.Layer, kind: type) -> list[Any]:
 
 def users_attributes(layer: keras.Layer) -> dict[str, Any]:
     """Returns the layer's attributes, without Keras's own records and its wrappers of methods."""
-    own = ("_self_", "_tracker", *_COMPILED)
+    of_keras = ("_self_", "_tracker", *_COMPILED)
     wrappers = ("build", "call", "quantize", "quantized_call")
-    return {k: v for k, v in vars(layer).items() if not k.startswith(own) and k not in wrappers}
+    return {
+        k: v for k, v in vars(layer).items() if not k.startswith(of_keras) and k not in wrappers
+    }
 
 
 def visit_compiled_metrics(model: keras.Model, y: Any, y_pred: Any, visit: Hook) -> None:

@@ -18,9 +18,10 @@ from keras_accum._support.aliases import Context, Data, Logs, Run, Step, Tensor,
 from keras_accum._support.messages import Messages
 from keras_accum._support.settings import Settings
 from keras_accum.layers.snapshot import Snapshot
-from keras_accum.plan.outline import Constant, Outline
+from keras_accum.plan.fitting import Budget, Sizes
+from keras_accum.plan.outline import HardCodedNumber, Outline
 from keras_accum.plan.report import Finding, Place, PlanReport
-from keras_accum.window.accumulator import Accumulator, Options
+from keras_accum.window.accumulator import Accumulator
 from keras_accum.window.runtime import Runtime
 
 T = TypeVar("T")
@@ -62,7 +63,7 @@ class Planned(NamedTuple):
     run: Callable[[], Logs]
     report: PlanReport | None = None
     at_risk: Sequence[Variable] = ()
-    constants: Callable[[], Sequence[Constant]] = list
+    constants: Callable[[], Sequence[HardCodedNumber]] = list
     is_whole: bool = False
     needs_stacking: bool = False
 
@@ -80,12 +81,40 @@ class PlannedStep(Protocol):
         """Reports on the plan for one batch, and runs nothing."""
 
 
-class Planner(Protocol):
-    """Plans the steps of one compiled model, which all have the same size of micro-batch."""
+class Planner:
+    """What the plans of one compiled model share, such as the size of micro-batch.
+
+    Attributes:
+        planned_step: The backend's class, which takes a planner and the arguments of `plans_for`.
+        stated_size: The size that the user has given, if any.
+        budget: Chooses sizes by memory, if the settings ask for that.
+    """
+
+    planned_step: Callable[..., PlannedStep]
+
+    def __init__(self, model: keras.Model, settings: Settings, messages: Messages) -> None:
+        self.model, self.settings, self.messages = model, settings, messages
+        size = settings.micro_batch_size
+        self.stated_size = size if isinstance(size, int) else None
+        self.budget: Budget | None = None
+        if settings.has_budget:
+            self.budget = Budget(settings.memory_limit, settings.keeps, self.free_memory)
+
+    def free_memory(self) -> int | None:
+        """Returns the bytes that one device has left, if it can tell."""
+        raise NotImplementedError
 
     @property
     def micro_batch_size(self) -> int | None:
         """The rows in a micro-batch, once they are known."""
+        return (self.budget and self.budget.rows_in_use) or self.stated_size
+
+    def announce(self, sizes: Sizes, rows: int, phase: str) -> None:
+        """Is told of a run that would have had micro-batches of so many rows without a budget."""
+        if self.budget:
+            news = self.budget.note_use(sizes, rows, phase == "train")
+            is_as_stated = self.settings.micro_batch_size != "auto" and sizes.rows >= rows
+            self.messages.announce(None if is_as_stated and not sizes.length else news)
 
     def plans_for(
         self,
@@ -100,6 +129,7 @@ class Planner(Protocol):
         If it `is_eager`, its Python must run anew for each batch. `more_state` lists variables of
         ours that it assigns.
         """
+        return self.planned_step(self, phase, step, accumulators, is_eager, more_state)
 
 
 class RowWiseProof(Protocol):
@@ -125,6 +155,8 @@ class Backend(Protocol):
     plans_any_lengths: bool = False
     # How a traced step calls NumPy code, in the words of a message.
     python_callback: str = ""
+    # The class that owns an optimizer's window.
+    accumulator_type: type[Accumulator] = Accumulator
     # The class that keeps the values of variables, to put them back.
     snapshot: type[Snapshot] = Snapshot
     # The framework's own variables, which a model may hold beside Keras's.
@@ -132,16 +164,8 @@ class Backend(Protocol):
 
     # The optimizer and its devices
 
-    def accumulator(
-        self,
-        inner: keras.Optimizer,
-        steps: int,
-        options: Options,
-        scale_settings: keras.Optimizer | None,
-    ) -> Accumulator:
-        """Makes the owner of a window. `scale_settings` is a `LossScaleOptimizer`."""
-
-    def runtime(self, model: keras.Model) -> Runtime:
+    def runtime(self, owner: keras.Model | keras.Optimizer) -> Runtime:
+        """Returns the view of the devices that a model or an optimizer runs on."""
         return Runtime()
 
     def data_replicas(self, model: keras.Model) -> int:
@@ -320,8 +344,8 @@ class Backend(Protocol):
 
     def data_set(self, model: keras.Model, adapter: Any, steps: int | None) -> Iterable[Data]:
         """Returns up to so many batches from one of Keras's data adapters, ready for the model."""
-        found = itertools.islice(adapter.get_numpy_iterator(), steps)
-        return (self.as_tensors(batches.preprocess(model, batch)) for batch in found)
+        first = itertools.islice(adapter.get_numpy_iterator(), steps)
+        return (self.as_tensors(batches.preprocess(model, batch)) for batch in first)
 
 
 class RunningTotal(Protocol):

@@ -53,7 +53,7 @@ def of_logs(ours: Outcome, reference: Outcome) -> float:
         return 0.0
     errors = [0.0]
     for name, value in reference.logs.items():
-        first, second = (_vector(keras.tree.flatten(own)) for own in (ours.logs[name], value))
+        first, second = (_vector(keras.tree.flatten(logged)) for logged in (ours.logs[name], value))
         if not np.array_equal(first, second, equal_nan=True):
             # A value near zero is a difference of larger ones, and rounds as those do.
             errors.append(

@@ -14,7 +14,7 @@ from keras_accum._support.aliases import Data
 from keras_accum._support.settings import Settings, checked_names
 from keras_accum.backend import backend
 from keras_accum.backend.protocol import Untraceable
-from keras_accum.mixin import copy_with_mixin
+from keras_accum.classes import copy_with_mixin
 from keras_accum.plan.report import Finding, PlanReport
 from keras_accum.training import compiling, counting, feeding, methods
 from keras_accum.training.paths import Path
@@ -55,18 +55,18 @@ class Explanation:
             return f"The step has no plan, because {self.no_plan}. It runs on the whole batch."
         memory = self._report.memory
         whole, largest = (
-            [f for f in own if f.size >= _SMALL * memory.peak]
-            for own in (self.whole, memory.largest)
+            [f for f in findings if f.size >= _SMALL * memory.peak]
+            for findings in (self.whole, memory.largest)
         )
         table = rich.table.Table("", "why", "op", "layer", "where", box=None, pad_edge=False)
         rows = [
             *((f"loop {i}", *reason) for i, reason in enumerate(self._report.loops, 1)),
-            *(("whole", filesize.decimal(found.size), found) for found in whole),
-            *(("at the peak", filesize.decimal(found.size), found) for found in largest),
-            *(("trusted", found.reason, found) for found in self.trusted),
+            *(("whole", filesize.decimal(finding.size), finding) for finding in whole),
+            *(("at the peak", filesize.decimal(finding.size), finding) for finding in largest),
+            *(("trusted", finding.reason, finding) for finding in self.trusted),
         ]
-        for title, why, found in rows:
-            place = (found.op, found.layer, f"{found.file}:{found.line}") if found else ()
+        for title, why, finding in rows:
+            place = (finding.op, finding.layer, f"{finding.file}:{finding.line}") if finding else ()
             table.add_row(title, why, *place)
         console = rich.console.Console(width=1000, color_system=None, markup=False)
         with console.capture() as captured:
@@ -110,14 +110,14 @@ def explain(
     runner = Training(model, settings, is_silent=True).runner("train", model.train_step)
     if isinstance(report := runner.large_batch.explain(data), Untraceable):
         return Explanation(1, no_plan=f"it cannot be traced at {report.place}", held=held)
-    found, memory = (tuple(report.whole), tuple(report.trusted)), report.memory
+    findings, memory = (tuple(report.whole), tuple(report.trusted)), report.memory
     peaks = memory.peak, memory.unsplit_peak
-    return Explanation(len(report.loops), *found, None, *peaks, report, held)
+    return Explanation(len(report.loops), *findings, None, *peaks, report, held)
 
 
 def _copy_with(model: keras.Model, options: dict[str, Any]) -> tuple[keras.Model, Settings]:
     """Returns a copy that shares the model's state, and has the optimizer that the options need."""
-    copy = keras_internals.copy_as(own := copy_with_mixin(model), type(own))
+    copy = keras_internals.copy_as(with_mixin := copy_with_mixin(model), type(with_mixin))
     settings = compiling.settings_of(copy).overridden(options)
     if not methods.wrappers(copy) and not settings.size_option:
         settings = dataclasses.replace(settings, micro_batch_size=1)

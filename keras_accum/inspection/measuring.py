@@ -88,13 +88,13 @@ def _observe(model: keras.Model, data: Data) -> list[_Call]:
     calls = []
 
     def fitted(layer: keras.Layer, original: Hook, inputs: Tensor) -> Tensor:
-        found = _moments(inputs, keras_internals.normalized_axes(layer))
-        calls.append(_Call(layer, found, original(inputs)))
+        measured = _moments(inputs, keras_internals.normalized_axes(layer))
+        calls.append(_Call(layer, measured, original(inputs)))
         return calls[-1].outputs
 
-    def normalising(layer: keras.Layer, inputs: Tensor, mask: Tensor, *own: Tensor) -> Tensor:
+    def normalising(layer: keras.Layer, inputs: Tensor, mask: Tensor, *of_batch: Tensor) -> Tensor:
         calls.append(_Call(layer, _moments(inputs, *norm_layers.positions(layer, inputs, mask))))
-        return own
+        return of_batch
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(model_state.observing(model, fitted))

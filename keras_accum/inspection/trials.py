@@ -17,8 +17,8 @@ from keras_accum._support.dtypes import wide
 from keras_accum._support.settings import Settings
 from keras_accum.backend import backend
 from keras_accum.backend.protocol import Sketch
+from keras_accum.classes import copy_with_mixin
 from keras_accum.layers import model_state
-from keras_accum.mixin import copy_with_mixin
 from keras_accum.statistics.norm_layers import batch_norms
 from keras_accum.training import compiling, methods
 from keras_accum.training.runner import Runner
@@ -104,7 +104,7 @@ class Trials:
         """Gives each wrapper an empty window, and has a `_StandIn` make every update."""
         updating = []
         with contextlib.ExitStack() as stack:
-            for real in model_state.held(self._model, keras.Optimizer):
+            for real in model_state.objects_of_type(self._model, keras.Optimizer):
                 if not is_wrapper(real):
                     updating += update.leaves(getattr(real, "inner_optimizer", real))
                     continue
@@ -114,7 +114,7 @@ class Trials:
                 )
                 inner.iterations.assign(real.iterations.numpy())
                 options = Options(real.reduction, track_norm=real.track_norm)
-                new = backend.accumulator(inner, steps, options, None)
+                new = backend.accumulator_type(backend.runtime(inner), inner, steps, options, None)
                 scale = float(real.loss_scale) / self._scale_divisor
                 new.loss_scale.set_config(
                     {
@@ -152,21 +152,21 @@ def _used_by_step(model: keras.Model, batch: Data) -> Sequence[Variable]:
 
 
 def _state_of(model: keras.Model) -> list[Variable]:
-    optimizers = model_state.held(model, keras.Optimizer)
+    optimizers = model_state.objects_of_type(model, keras.Optimizer)
     counters = [v for optimizer in optimizers for v in optimizer.variables if not v.shape]
-    return [*model_state.held(model, backend.variable_type), *model.variables, *counters]
+    return [*model_state.objects_of_type(model, backend.variable_type), *model.variables, *counters]
 
 
 def _not_compared(model: keras.Model) -> list[Variable]:
     """Seeds move with each micro-batch, metrics show in the logs, and the optimizers stand in."""
-    found = [
+    variables = [
         *model_state.seeds(model),
         *model_state.metric_variables(model),
         *model.metrics_variables,
     ]
-    for optimizer in model_state.held(model, keras.Optimizer):
-        found += optimizer.variables
-    return found
+    for optimizer in model_state.objects_of_type(model, keras.Optimizer):
+        variables += optimizer.variables
+    return variables
 
 
 def noise_layers(model: keras.Model) -> list[keras.Layer]:

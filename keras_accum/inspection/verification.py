@@ -84,13 +84,15 @@ def verify(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None)
     checks.require_trace("`verify`")
     checks.keras_3(type(model))
     settings = settings_of(model) if isinstance(model, AccumulationMixin) else None
-    held = wrappers(model) if isinstance(model, keras.Model) and model.compiled else []
-    if not held and not (settings and settings.size_option):
+    optimizers = wrappers(model) if isinstance(model, keras.Model) and model.compiled else []
+    if not optimizers and not (settings and settings.size_option):
         raise ValueError(
             "`verify` needs a model that is compiled to accumulate. Call `keras_accum.accumulate` "
             "with `accumulation_steps` or `micro_batch_size`, or use an `AccumulatingOptimizer`."
         )
-    lengths = {optimizer.steps for optimizer in held} or {settings and settings.accumulation_steps}
+    lengths = {optimizer.steps for optimizer in optimizers} or {
+        settings and settings.accumulation_steps
+    }
     is_fixed = not (settings and (settings.split or settings.samples_per_update))
     steps = max(filter(None, lengths)) if is_fixed else _PARTS
     parts = feeding.first_batches(model, (x, y, sample_weight), most=steps)
@@ -203,9 +205,9 @@ class _Examination:
                 "out, or freeze the layers."
             )
         report = None if choice.path is Path.STREAMED else ours.runner.large_batch.accepted
-        for found in report.trusted if report else ():
-            if found.kind == Reason.VOUCHED:
-                yield f"There is a `row_wise` mark on {found}. If it mixes rows, take the mark off."
+        for finding in report.trusted if report else ():
+            if finding.kind == Reason.VOUCHED:
+                yield f"There is a `row_wise` mark on {finding}. If it mixes rows, take the mark off."
 
 
 def _keys(variables: Iterable[Variable]) -> set[Hashable]:

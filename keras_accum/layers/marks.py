@@ -89,11 +89,11 @@ def on_whole_batch(model: keras.Model, callback: Callable[[str], None]) -> Conte
 
 def of_layers(model: keras.Model) -> dict[str, list[int]]:
     """Returns the numbers of the model's layers that have each mark, for saving."""
-    found: dict[str, list[int]] = {}
+    numbers: dict[str, list[int]] = {}
     for number, layer in enumerate(keras_internals.all_layers(model)):
         if mark := mark_of(layer):
-            found.setdefault(mark, []).append(number)
-    return found
+            numbers.setdefault(mark, []).append(number)
+    return numbers
 
 
 def restore(model: keras.Model, saved: Mapping[str, Sequence[int]]) -> None:

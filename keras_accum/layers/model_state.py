@@ -83,11 +83,13 @@ def seeds(model: keras.Model) -> list[keras.Variable]:
     return [*keras_internals.seed_states(model), *keras_internals.global_seeds()]
 
 
-def held(model: keras.Model, kind: type, nested: bool = True) -> list[Any]:
+def objects_of_type(model: keras.Model, kind: type, nested: bool = True) -> list[Any]:
     """Returns the objects of this kind that the model holds, or with `nested` any of its layers."""
     holders = keras_internals.all_layers(model) if nested else [model]
-    found = [item for holder in holders for item in keras_internals.held(holder, kind)]
-    return list({id(item): item for item in found}.values())
+    objects = [
+        item for holder in holders for item in keras_internals.attributes_of_type(holder, kind)
+    ]
+    return list({id(item): item for item in objects}.values())
 
 
 def metric_variables(model: keras.Model) -> list[keras.Variable]:

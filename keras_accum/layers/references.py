@@ -14,21 +14,21 @@ from keras_accum._support.graphs import reach
 
 def leading_to(original: keras.Model, copy: keras.Model) -> list[str]:
     """Returns the attributes of the copy and of its layers that lead to the original."""
-    found = []
+    names = []
     for layer in keras_internals.all_layers(copy):
         for name, value in keras_internals.users_attributes(layer).items():
             if _leads_to(value, original):
-                found.append(name if layer is copy else f"{layer.name}.{name}")
-    return found
+                names.append(name if layer is copy else f"{layer.name}.{name}")
+    return names
 
 
 def _leads_to(start: Any, target: keras.Model) -> bool:
     objects = {id(start): start}
 
     def neighbours(key: int) -> list[int]:
-        held = list(_held_by(objects[key]))
-        objects.update(zip(map(id, held), held, strict=True))
-        return list(map(id, held))
+        referents = list(_held_by(objects[key]))
+        objects.update(zip(map(id, referents), referents, strict=True))
+        return list(map(id, referents))
 
     return id(target) in reach([id(start)], neighbours)
 

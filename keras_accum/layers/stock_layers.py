@@ -50,4 +50,4 @@ def _runs_only_keras(layer: keras.Layer) -> bool:
 
 def _is_activation(function: Any) -> bool:
     """Keras's own work entry by entry, or along the last axis."""
-    return any(function is own for own in vars(keras.activations).values())
+    return any(function is stock for stock in vars(keras.activations).values())

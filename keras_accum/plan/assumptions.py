@@ -40,5 +40,5 @@ class Everything:
 
 def broken(message: str, assumptions: Sequence[Assumption]) -> Assumption | None:
     """Returns the assumption whose check has failed with this message, if it is from one."""
-    found = _NUMBER.search(message)
-    return assumptions[int(found[1])] if found else None
+    match = _NUMBER.search(message)
+    return assumptions[int(match[1])] if match else None

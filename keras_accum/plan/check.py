@@ -78,7 +78,7 @@ class _Run:
             self._ready.add(node)
 
     def loop(self, loop: Loop) -> None:
-        now, own, reads = next(self._clock), set[Node](), set(loop.reads)
+        now, in_loop, reads = next(self._clock), set[Node](), set(loop.reads)
         _demand(reads <= self._kept, None, "a loop reads a tensor that is not kept")
         for node in loop.nodes:
             _demand(node.kind is not Kind.ONCE, node, "a node that runs once lies within a loop")
@@ -86,7 +86,7 @@ class _Run:
                 if port.node.kind is not Kind.ROW:
                     self.read_between(port, node)
                 elif port not in reads:
-                    _demand(port.node in own, node, "a tensor is read before it is ready")
+                    _demand(port.node in in_loop, node, "a tensor is read before it is ready")
                     is_first = self.times[port.node] == [now]
                     _demand(
                         is_first or port not in self._pinned,
@@ -94,9 +94,11 @@ class _Run:
                         "a tensor that must keep its bits is computed again",
                     )
             self._run(node, now)
-            own.add(node)
+            in_loop.add(node)
         for port in loop.keeps:
-            _demand(port.node in own, port.node, "a loop keeps a tensor that it does not compute")
+            _demand(
+                port.node in in_loop, port.node, "a loop keeps a tensor that it does not compute"
+            )
         self._kept = self._kept - set(loop.frees) | set(loop.keeps)
         self._ready.update(loop.meets)
         totals = {meet.total for meet in loop.meets}
@@ -120,9 +122,9 @@ def _check_repeats(traced: Sequence[Node], times: dict[Node, list[int]]) -> None
         _demand(
             bool(times[node]) or not (node.is_effect or node.is_check), node, "an effect is lost"
         )
-    for node, own in times.items():
+    for node, runs in times.items():
         may_repeat = node.kind is Kind.ROW and node.is_repeatable and not node.is_effect
-        _demand(len(own) <= 1 or may_repeat, node, "what must happen once happens again")
+        _demand(len(runs) <= 1 or may_repeat, node, "what must happen once happens again")
 
 
 def _check_order(traced: Sequence[Node], times: dict[Node, list[int]]) -> None:
@@ -130,8 +132,8 @@ def _check_order(traced: Sequence[Node], times: dict[Node, list[int]]) -> None:
     written: dict[Hashable, int] = collections.defaultdict(lambda: -1)
     used: dict[Hashable, int] = collections.defaultdict(lambda: -1)
     for node in traced:
-        if own := times[node]:
+        if runs := times[node]:
             earlier = [*(written[key] for key in node.reads), *(used[key] for key in node.writes)]
-            _demand(max(earlier, default=-1) < own[0], node, "effects are out of order")
-            used.update({key: max(used[key], own[-1]) for key in (*node.reads, *node.writes)})
-            written.update(dict.fromkeys(node.writes, own[-1]))
+            _demand(max(earlier, default=-1) < runs[0], node, "effects are out of order")
+            used.update({key: max(used[key], runs[-1]) for key in (*node.reads, *node.writes)})
+            written.update(dict.fromkeys(node.writes, runs[-1]))

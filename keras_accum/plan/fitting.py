@@ -68,8 +68,8 @@ def lengths_to_cut(inputs: Iterable[Sequence[int | None]], largest: Sequence[int
     """
     second = [shape[1] for shape in inputs if len(shape) > 1 and shape[1]]
     likely = [n for n in (*second, *(n - 1 for n in second)) if n > 1]
-    found = [n for n in likely if any(dim % n == 0 for dim in largest)]
-    return list(dict.fromkeys([*found, *(dim for dim in largest[:-1] if dim >= _LONG)]))
+    dividing = [n for n in likely if any(dim % n == 0 for dim in largest)]
+    return list(dict.fromkeys([*dividing, *(dim for dim in largest[:-1] if dim >= _LONG)]))
 
 
 class Budget:
@@ -109,7 +109,7 @@ class Budget:
             smallest.append(estimate(sizes_for(low)))
             if smallest[-1].needed <= room:
                 return sizes_for(_largest(lambda n: estimate(sizes_for(n)).needed, low, high, room))  # noqa: B023
-        raise self._too_little(room, min(smallest, key=lambda found: found.needed))
+        raise self._too_little(room, min(smallest, key=lambda each: each.needed))
 
     def _ways(
         self, rows: int, fewest: int, estimate: Estimator
@@ -126,7 +126,7 @@ class Budget:
 
     def _too_little(self, room: float, least: Estimate) -> Refused:
         what = "that are free" if self._limit is None else "of `memory_limit`"
-        tensors = [f"{found} ({filesize.decimal(found.size)})" for found in least.largest]
+        tensors = [f"{tensor} ({filesize.decimal(tensor.size)})" for tensor in least.largest]
         listed = "; ".join(dict.fromkeys(tensors))
         because = f" The largest other tensors come from {listed}." if tensors else ""
         if math.isinf(least.needed):
@@ -144,8 +144,8 @@ class Budget:
         if failed.rows > fewest_rows:
             self._most_rows = max((failed.rows + 1) // 2, fewest_rows)
         else:
-            found = estimate(failed)
-            self._limit = (found.resident + found.needed) / 2 - 1
+            too_large = estimate(failed)
+            self._limit = (too_large.resident + too_large.needed) / 2 - 1
 
     def note_use(self, sizes: Sizes, rows: int, is_training: bool) -> str | None:
         """Is told of a run on a batch of so many rows. Returns what is new to the user."""

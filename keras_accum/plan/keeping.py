@@ -59,7 +59,7 @@ def _beside_pairs(rows: Collection[Node], meets: Sequence[Sequence[Node]]) -> se
     A pair cannot be kept, but with these at hand one loop does all the work on it. Each is no
     larger than a tensor that the plan joins anyway.
     """
-    joins = [meet for own in meets for meet in own if meet.total.is_join]
+    joins = [meet for of_loop in meets for meet in of_loop if meet.total.is_join]
     joined = [_size(port) for meet in joins for port in _row_ports(meet)]
     limit = max((size for size in joined if size < math.inf), default=0)
     pairs = {node for node in rows if math.inf in node.sizes}
@@ -77,14 +77,14 @@ class _Planner:
     def __init__(
         self, nodes: Sequence[Node], goals: Sequence[Sequence[Node]], pinned: Collection[Port]
     ) -> None:
-        self.meets = [[node for node in own if node.kind is Kind.MEET] for own in goals]
+        self.meets = [[node for node in of_loop if node.kind is Kind.MEET] for of_loop in goals]
         self.pinned = pinned
         self.order = {node: i for i, node in enumerate(nodes)}
         # The first loop that needs each row op, and the ops by that loop.
         self.home: dict[Node, int] = {}
         self.new: list[list[Node]] = []
-        for i, own in enumerate(goals):
-            frontier, new = [*own, *(p for meet in self.meets[i] for p in meet.parents())], []
+        for i, of_loop in enumerate(goals):
+            frontier, new = [*of_loop, *(p for meet in self.meets[i] for p in meet.parents())], []
             while frontier:
                 if (node := frontier.pop()).kind is Kind.ROW and node not in self.home:
                     self.home[node] = i
@@ -100,8 +100,8 @@ class _Planner:
 
     def with_early(self, wanted: Collection[Node]) -> list[list[Node]]:
         """Returns goals that move each of these ops to the loop that has what it is made from."""
-        goals = [list(own) for own in self.meets]
-        ready = {meet: i + 1 for i, own in enumerate(self.meets) for meet in own}
+        goals = [list(meets) for meets in self.meets]
+        ready = {meet: i + 1 for i, meets in enumerate(self.meets) for meet in meets}
         for node in self.order:
             ready.setdefault(node, max((ready[parent] for parent in node.parents()), default=0))
         for node in filter(wanted.__contains__, self.order):
@@ -213,7 +213,9 @@ class _Planner:
 
     def in_segments(self, kept: set[Port], small: set[Port], keep_every: int | str) -> list[Loop]:
         uses = self._uses(kept)
-        spans = {p: (self.home[p.node], own[-1]) for p, own in uses.items() if p in kept - small}
+        spans = {
+            p: (self.home[p.node], readers[-1]) for p, readers in uses.items() if p in kept - small
+        }
         peak = max(
             range(len(self.meets)),
             key=lambda i: sum(
@@ -230,31 +232,31 @@ class _Planner:
         uses, position = self._uses(kept), {node: i for i, node in enumerate(chain)}
         due: dict[int, set[Port]] = {}
         for (start, _), (stop, _) in itertools.pairwise(cuts):
-            own = {p for p in waiting - inputs if start <= position.get(p.node, -1) < stop}
-            late = [loop for port in own for loop in uses.get(port, ()) if loop > peak]
+            ports = {p for p in waiting - inputs if start <= position.get(p.node, -1) < stop}
+            late = [loop for port in ports for loop in uses.get(port, ()) if loop > peak]
             if late:
-                due.setdefault(min(late), set()).update(own)
+                due.setdefault(min(late), set()).update(ports)
         refills = {}
-        for loop, own in due.items():
-            refills[loop] = self._loop(*self.cone(own, inputs | small, loop))
-            refills[loop].keeps = self._sorted(own)
+        for loop, ports in due.items():
+            refills[loop] = self._loop(*self.cone(ports, inputs | small, loop))
+            refills[loop].keeps = self._sorted(ports)
         return self.loops(kept, refills)
 
     def _cuts(
         self, chain: Sequence[Node], waiting: Collection[Port], small: Collection[Port]
-    ) -> list["_Cut"]:
+    ) -> list["_Boundary"]:
         """Finds, for each loop, the place among its ops where the fewest bytes are alive."""
         last_use = {port: i for i, node in enumerate(chain) for port in _row_ports(node)}
-        best: dict[int, _Cut] = {}
+        best: dict[int, _Boundary] = {}
         live: set[Port] = set()
         before = 0.0
         for i, node in enumerate(chain):
             cost = sum(map(_size, live))
             if self.home[node] not in best or cost < best[self.home[node]][2]:
                 best[self.home[node]] = i, frozenset(live), cost, before
-            own = [Port(node, k) for k in range(node.outputs)]
-            before += sum(_size(port) for port in own if port in waiting)
-            live.update(port for port in own if port not in small and node not in self.free)
+            results = [Port(node, k) for k in range(node.outputs)]
+            before += sum(_size(port) for port in results if port in waiting)
+            live.update(port for port in results if port not in small and node not in self.free)
             live = {port for port in live if last_use.get(port, -1) > i}
         return [
             *(cut for cut in best.values() if cut[2] < math.inf),
@@ -263,10 +265,10 @@ class _Planner:
 
 
 # A place in the chain of ops, what is live there, its bytes, and the bytes that wait before it.
-_Cut = tuple[int, frozenset[Port], float, float]
+_Boundary = tuple[int, frozenset[Port], float, float]
 
 
-def _choose(cuts: Sequence[_Cut], keep_every: int | str) -> list[tuple[int, frozenset[Port]]]:
+def _choose(cuts: Sequence[_Boundary], keep_every: int | str) -> list[tuple[int, frozenset[Port]]]:
     """Chooses where the segments start. The last one is still at hand when it is needed."""
     if isinstance(keep_every, int):
         return [cut[:2] for cut in cuts[:-1:keep_every]]
@@ -277,8 +279,8 @@ def _choose(cuts: Sequence[_Cut], keep_every: int | str) -> list[tuple[int, froz
         for j, cut in enumerate(cuts[1:], 1):
             fitting = [r for i, r in routes.items() if r[0] + cut[3] - cuts[i][3] <= budget]
             if fitting:
-                held, route = min(fitting, key=lambda route: route[0])
-                routes[j] = held + cut[2], [*route, j]
+                stored, route = min(fitting, key=lambda route: route[0])
+                routes[j] = stored + cut[2], [*route, j]
         return routes.get(len(cuts) - 1, (0, None))[1]
 
     low, high = 0.0, cuts[-1][3]

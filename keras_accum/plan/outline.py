@@ -73,7 +73,7 @@ class Use(enum.Enum):
     IS_LENGTH = enum.auto()
 
 
-class Constant(NamedTuple):
+class HardCodedNumber(NamedTuple):
     """A number in the step that may count something.
 
     Attributes:
@@ -88,31 +88,33 @@ class Constant(NamedTuple):
     entries_per_row: int = 1
 
 
-def constants(outline: Outline) -> Iterator[Constant]:
+def constants(outline: Outline) -> Iterator[HardCodedNumber]:
     for term in outline.terms:
         if term.role is Role.NOISE or (term.role is Role.RESHAPE and term.is_from_batch):
             given = term.inputs[0].shape if term.role is Role.RESHAPE else ()
             if len(term.shape) > 1 and term.shape[0] and term.shape[0] not in given[1:]:
-                yield Constant(term.shape[0], Use.IS_LENGTH, term.place())
+                yield HardCodedNumber(term.shape[0], Use.IS_LENGTH, term.place())
         elif term.is_from_batch:
             yield from _divisors(term)
 
 
-def _divisors(term: Term) -> Iterator[Constant]:
-    if term.role is Role.SUM and (found := _as_quotient(term.inputs[0].source)):
-        yield Constant(found[1], Use.DIVIDES_SUM, term.place(), found[2], _entries_per_row(term))
-    if not (found := _as_quotient(term)):
+def _divisors(term: Term) -> Iterator[HardCodedNumber]:
+    if term.role is Role.SUM and (quotient := _as_quotient(term.inputs[0].source)):
+        yield HardCodedNumber(
+            quotient[1], Use.DIVIDES_SUM, term.place(), quotient[2], _entries_per_row(term)
+        )
+    if not (quotient := _as_quotient(term)):
         return
-    dividend, number, is_inverted = found
+    dividend, number, is_inverted = quotient
     is_quotient_of_sum = dividend.role is Role.DIVIDE and dividend.inputs[0].source.role is Role.SUM
     if dividend.role is Role.SUM:
         entries, first = _entries_per_row(dividend), dividend.inputs[0].shape[:1]
         if not (first and first[0] and first[0] * entries == number):  # Or it is a mean.
-            yield Constant(number, Use.DIVIDES_SUM, term.place(), is_inverted, entries)
+            yield HardCodedNumber(number, Use.DIVIDES_SUM, term.place(), is_inverted, entries)
     elif not term.shape:
         is_mean = dividend.role is Role.MEAN or is_quotient_of_sum
         use = Use.DIVIDES_MEAN if is_mean else Use.DIVIDES_SCALAR
-        yield Constant(number, use, term.place(), is_inverted)
+        yield HardCodedNumber(number, use, term.place(), is_inverted)
 
 
 def _as_quotient(term: Term) -> tuple[Term, float, bool] | None:

@@ -34,8 +34,8 @@ class Place(NamedTuple):
         places = [cls(*frame) for frame in frames]
         outside = [place for place in places if not place.file.startswith((OUR_FOLDER, "<"))]
         # A replica's thread has none of the user's frames, and Keras's say more than ours.
-        own = [place for place in outside if not place.file.startswith(libraries)]
-        return (own or outside or places or [cls("?", 0, "?")])[-1]
+        of_user = [place for place in outside if not place.file.startswith(libraries)]
+        return (of_user or outside or places or [cls("?", 0, "?")])[-1]
 
     @classmethod
     def of_error(cls, error: BaseException, libraries: tuple[str, ...]) -> "Place":
@@ -127,8 +127,8 @@ def why_loops(loops: Sequence[Loop], find: Callable[[list[Any]], Finding]) -> li
     """Returns each loop's reason. `find` names one of the ops that a later loop waits for."""
 
     def needs(loop: Loop) -> set[Node]:
-        own = set(loop.nodes)
-        return ancestry(loop.nodes, lambda node: node.kind is Kind.ONCE or node in own)
+        in_loop = set(loop.nodes)
+        return ancestry(loop.nodes, lambda node: node.kind is Kind.ONCE or node in in_loop)
 
     def why(number: int, loop: Loop) -> LoopReason:
         for later in needed[number + 1 :]:
@@ -190,16 +190,16 @@ class PlanReport:
     def memory_notices(self) -> Iterator[tuple[Hashable, str]]:
         """Yields each notice with a key that stays the same from plan to plan."""
         memory = self.memory
-        for found in sorted(self.whole, key=lambda found: -found.size):
-            if found.size >= LARGE:
+        for tensor in sorted(self.whole, key=lambda tensor: -tensor.size):
+            if tensor.size >= LARGE:
                 text = (
-                    f"Memory grows with the batch, because {found} runs on all rows at once "
-                    f"({filesize.decimal(found.size)}). If it treats each row by itself, mark its "
+                    f"Memory grows with the batch, because {tensor} runs on all rows at once "
+                    f"({filesize.decimal(tensor.size)}). If it treats each row by itself, mark its "
                     "layer or function with `keras_accum.row_wise`."
                 )
-                yield (found.layer, found.file, found.line), text
-        if memory.saves_too_little and all(found.size < LARGE for found in self.whole):
-            because = "".join(f", above all for {found}" for found in memory.largest[:1])
+                yield (tensor.layer, tensor.file, tensor.line), text
+        if memory.saves_too_little and all(tensor.size < LARGE for tensor in self.whole):
+            because = "".join(f", above all for {tensor}" for tensor in memory.largest[:1])
             text = (
                 f"Micro-batches save little memory here: the peak is about "
                 f"{filesize.decimal(memory.peak)}{because}, against "

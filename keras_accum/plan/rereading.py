@@ -35,5 +35,5 @@ def reread(traced: list[Node], loops: Sequence[Loop], rest: list[Node]) -> list[
         first = (i for i, node in enumerate(group) if node.writes or new & {*node.parents()})
         at = next(first, 0)
         group[at:at] = fresh.values()
-    traced[:] = [own for node in traced for own in (node, *twins.get(node, ()))]
+    traced[:] = [each for node in traced for each in (node, *twins.get(node, ()))]
     return [read for reads in twins.values() for read in reads]

@@ -31,7 +31,6 @@ class Symbol:
         least: Its smallest value, if it is a size.
         typical: A guess, for estimates of memory.
         counter_of: For the counter of a loop over rows, those rows.
-        is_longest: Whether it is the length of the longest row, which the others are padded to.
         formula: For one that follows from other sizes, makes it anew from those, each changed by
             the function that it is given.
         is_dry_run: Whether it belongs to the body of a `while`, and means nothing outside it.
@@ -46,7 +45,6 @@ class Symbol:
     least: int = 0
     typical: float = 32.0
     counter_of: "Dim | None" = None
-    is_longest: bool = False
     formula: "Callable[[Callable[[Dim], Dim]], Dim] | None" = None
     is_dry_run: bool = False
     uncut_of: "Symbol | None" = None
@@ -80,10 +78,10 @@ class RowGroup(Symbol):
 Monomial: TypeAlias = tuple[Symbol, ...]
 
 
-class Part(NamedTuple):
+class Segment(NamedTuple):
     """A stretch of an axis whose entries lie as if reshaped from `(outer, group, inner)`.
 
-    The rows of a batch are one part with `outer` and `inner` of 1. Two views of the batch that are
+    The rows of a batch are one segment with `outer` and `inner` of 1. Two views of the batch that are
     concatenated have an `outer` of 2, and flattened tokens have their length for `inner`.
     """
 
@@ -98,13 +96,13 @@ class Part(NamedTuple):
 class Size:
     """A polynomial that is no constant. Arithmetic gives an `int` where it can.
 
-    One that grows with the rows also remembers, as `parts`, how an axis of that length is laid out.
+    One that grows with the rows also remembers, as `segments`, how an axis of that length is laid out.
     """
 
-    def __init__(self, terms: Mapping[Monomial, int], parts: tuple[Part, ...] | None) -> None:
+    def __init__(self, terms: Mapping[Monomial, int], segments: tuple[Segment, ...] | None) -> None:
         self.terms = terms
         self.symbols = {symbol for monomial in terms for symbol in monomial}
-        self._parts = parts
+        self._segments = segments
         self._hash = hash(frozenset(terms.items()))
 
     @staticmethod
@@ -112,33 +110,35 @@ class Size:
         return Size({(symbol,): 1}, None)
 
     @functools.cached_property
-    def parts(self) -> tuple[Part, ...] | None:
+    def segments(self) -> tuple[Segment, ...] | None:
         groups = [symbol for symbol in self.symbols if isinstance(symbol, RowGroup)]
-        if self._parts or len(groups) != 1:
-            return self._parts
+        if self._segments or len(groups) != 1:
+            return self._segments
         inner = _quotient(self, Size.of(groups[0]))
         if inner is None or grows(inner) or min(terms_of(inner).values()) < 0:
             return None
-        return (Part(1, groups[0], inner),)
+        return (Segment(1, groups[0], inner),)
 
     def __add__(self, other: "Dim") -> "Dim":
         terms = collections.Counter(self.terms)
         terms.update(terms_of(other))
         if other == 0:
             return self
-        theirs = parts_of(other)
-        return _make(terms, _merged(self.parts + theirs) if self.parts and theirs else None)
+        theirs = segments_of(other)
+        return _make(terms, _merged(self.segments + theirs) if self.segments and theirs else None)
 
     def __mul__(self, other: "Dim") -> "Dim":
-        if isinstance(other, Size) and other.parts and not self.parts:
+        if isinstance(other, Size) and other.segments and not self.segments:
             return other * self
         terms: dict[Monomial, int] = collections.defaultdict(int)
         for (a, x), (b, y) in itertools.product(self.terms.items(), terms_of(other).items()):
             terms[tuple(sorted(a + b, key=operator.attrgetter("number")))] += x * y
-        parts = None
-        if self._parts and not grows(other) and not (isinstance(other, int) and other < 0):
-            parts = tuple(part._replace(inner=part.inner * other) for part in self._parts)
-        return _make(terms, parts)
+        segments = None
+        if self._segments and not grows(other) and not (isinstance(other, int) and other < 0):
+            segments = tuple(
+                segment._replace(inner=segment.inner * other) for segment in self._segments
+            )
+        return _make(terms, segments)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -167,17 +167,17 @@ class Size:
 Dim: TypeAlias = int | Size
 
 
-def _make(terms: Mapping[Monomial, int], parts: tuple[Part, ...] | None = None) -> Dim:
+def _make(terms: Mapping[Monomial, int], segments: tuple[Segment, ...] | None = None) -> Dim:
     terms = {monomial: factor for monomial, factor in terms.items() if factor}
-    return Size(terms, parts) if terms.keys() - {()} else terms.get((), 0)
+    return Size(terms, segments) if terms.keys() - {()} else terms.get((), 0)
 
 
-def _merged(parts: Iterable[Part]) -> tuple[Part, ...]:
-    merged: list[Part] = []
-    for part in parts:
-        if merged and merged[-1][1:] == part[1:]:
-            part = part._replace(outer=merged.pop().outer + part.outer)
-        merged.append(part)
+def _merged(segments: Iterable[Segment]) -> tuple[Segment, ...]:
+    merged: list[Segment] = []
+    for segment in segments:
+        if merged and merged[-1][1:] == segment[1:]:
+            segment = segment._replace(outer=merged.pop().outer + segment.outer)
+        merged.append(segment)
     return tuple(merged)
 
 
@@ -189,15 +189,15 @@ def symbols_of(dims: Iterable[Any]) -> set[Symbol]:
     return {symbol for dim in dims if isinstance(dim, Size) for symbol in dim.symbols}
 
 
-def parts_of(dim: Any) -> tuple[Part, ...] | None:
+def segments_of(dim: Any) -> tuple[Segment, ...] | None:
     """Returns how micro-batches share an axis of this length, or None if they cannot."""
-    return dim.parts if isinstance(dim, Size) else None
+    return dim.segments if isinstance(dim, Size) else None
 
 
-def laid_out(parts: Iterable[Part]) -> Dim:
-    """Returns the length of an axis that has these parts."""
-    parts = _merged(parts)
-    return _make(terms_of(sum(part.size() for part in parts)), parts)
+def laid_out(segments: Iterable[Segment]) -> Dim:
+    """Returns the length of an axis that has these segments."""
+    segments = _merged(segments)
+    return _make(terms_of(sum(segment.size() for segment in segments)), segments)
 
 
 def grows(dim: Any) -> bool:
@@ -210,13 +210,13 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """Returns the quotient if it is a whole number for every batch, and else None."""
-    result, parts = _quotient(dividend, divisor), parts_of(dividend)
-    if result is None or not parts or grows(divisor):
+    result, segments = _quotient(dividend, divisor), segments_of(dividend)
+    if result is None or not segments or grows(divisor):
         return result
     for field in ("inner", "outer"):
-        shares: list[Any] = [_quotient(getattr(part, field), divisor) for part in parts]
+        shares: list[Any] = [_quotient(getattr(segment, field), divisor) for segment in segments]
         if None not in shares:
-            return laid_out(p._replace(**{field: s}) for p, s in zip(parts, shares, strict=True))
+            return laid_out(p._replace(**{field: s}) for p, s in zip(segments, shares, strict=True))
     return result
 
 
@@ -228,11 +228,11 @@ def _quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     # Any term of the divisor, times the quotient's only term, is a term of the dividend.
     below, factor = next(iter(terms_of(divisor).items()))
     candidates = {}
-    for monomial, own in terms_of(dividend).items():
+    for monomial, coefficient in terms_of(dividend).items():
         rest = collections.Counter(monomial)
         rest.subtract(below)
-        if min(rest.values(), default=0) >= 0 and own % factor == 0:
-            candidates[tuple(rest.elements())] = own // factor
+        if min(rest.values(), default=0) >= 0 and coefficient % factor == 0:
+            candidates[tuple(rest.elements())] = coefficient // factor
     tries = [_make(candidates), *(_make({m: k}) for m, k in candidates.items())]
     return next((result for result in tries if result * divisor == dividend), None)
 
@@ -292,21 +292,25 @@ def as_growing(dim: Dim) -> Dim:
 
 def same_layout(first: Dim, second: Dim) -> bool:
     """Whether micro-batches get the same entries of two axes, given that their lengths agree."""
-    ours, theirs = parts_of(first), parts_of(second)
+    ours, theirs = segments_of(first), segments_of(second)
     if not ours or not theirs:
         return False
     return ours == theirs or (len(ours) == len(theirs) == 1 and ours[0][:2] == theirs[0][:2])
 
 
 def between(dim: Dim, begin: Dim, end: Dim) -> Dim | None:
-    """Returns the length of a stretch of an axis, if it begins and ends where parts do."""
-    pieces = list(_pieces(parts_of(dim) or ()))
-    edges = list(itertools.accumulate((piece.size() for piece in pieces), initial=0))
+    """Returns the length of a stretch of an axis, if it begins and ends where segments do."""
+    repeats = list(_repeats(segments_of(dim) or ()))
+    edges = list(itertools.accumulate((repeat.size() for repeat in repeats), initial=0))
     if begin not in edges or end not in edges or edges.index(begin) >= edges.index(end):
         return None
-    return laid_out(pieces[edges.index(begin) : edges.index(end)])
+    return laid_out(repeats[edges.index(begin) : edges.index(end)])
 
 
-def _pieces(parts: Iterable[Part]) -> Iterator[Part]:
-    for part in parts:
-        yield from [part._replace(outer=1)] * part.outer if isinstance(part.outer, int) else [part]
+def _repeats(segments: Iterable[Segment]) -> Iterator[Segment]:
+    for segment in segments:
+        yield from (
+            [segment._replace(outer=1)] * segment.outer
+            if isinstance(segment.outer, int)
+            else [segment]
+        )

@@ -88,8 +88,8 @@ def capture(
     check_poolable(layers)
     calls: list[LayerCall] = []
 
-    def on_moments(layer: keras.Layer, inputs: Tensor, mask: Tensor, *found: Tensor) -> Any:
-        packed = export(moments.pack(count(layer, inputs, mask), *map(ops.stop_gradient, found)))
+    def on_moments(layer: keras.Layer, inputs: Tensor, mask: Tensor, *of_batch: Tensor) -> Any:
+        packed = export(moments.pack(count(layer, inputs, mask), *map(ops.stop_gradient, of_batch)))
         if packed is None:
             raise ValueError(
                 f"Layer '{layer.name}' runs within a `cond`, a loop or a compiled function of the "
@@ -97,7 +97,7 @@ def capture(
                 "freeze it, or pass `hold_batches=True`."
             )
         calls.append(LayerCall(layer, packed))
-        return found
+        return of_batch
 
     def on_update(layer: keras.Layer, _: Hook, value: Tensor) -> Tensor:
         if not any(call.layer is layer for call in calls):

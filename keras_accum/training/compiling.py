@@ -53,9 +53,9 @@ def unwrapped(optimizer: AccumulatingOptimizer) -> keras.Optimizer:
     return plain
 
 
-def check_model(model: keras.Model, settings: Settings, held: Sequence[Any] = ()) -> None:
-    """Refuses a model that cannot accumulate in this way, or not with the wrappers it `held`."""
-    backend.check_model(model, [wrapper.inner_optimizer for wrapper in held])
+def check_model(model: keras.Model, settings: Settings, optimizers: Sequence[Any] = ()) -> None:
+    """Refuses a model that cannot accumulate in this way, or not with these wrappers."""
+    backend.check_model(model, [wrapper.inner_optimizer for wrapper in optimizers])
     if settings.hold_batches is False:
         check_poolable(batch_norms(model))
 
@@ -69,11 +69,11 @@ def _make_training(
     if not (is_wrapped or settings.size_option or (is_own and wrappers(model, nested=False))):
         settings.check_without_window()
         return None
-    held = wrappers(model, nested=is_own) if is_own else [optimizer]
-    check_model(model, settings, held)
+    optimizers = wrappers(model, nested=is_own) if is_own else [optimizer]
+    check_model(model, settings, optimizers)
     training = Training(model, settings)
 
-    for accumulator in map(accumulator_of, held):
+    for accumulator in map(accumulator_of, optimizers):
         accumulator.window.moments.layers = functools.partial(batch_norms, model)
     if is_wrapped:
         accumulator = accumulator_of(optimizer)

@@ -12,15 +12,15 @@ from keras_accum._support import batches, keras_internals
 from keras_accum._support.aliases import Data
 from keras_accum.backend import backend
 from keras_accum.plan.errors import Refused
-from keras_accum.plan.outline import Constant, Use
+from keras_accum.plan.outline import HardCodedNumber, Use
 from keras_accum.training import stacking
 
 
 def check_rows(
     model: keras.Model,
     pieces: Sequence[Data],
-    of_window: Sequence[Constant],
-    of_piece: Callable[[], Sequence[Constant]],
+    of_window: Sequence[HardCodedNumber],
+    of_piece: Callable[[], Sequence[HardCodedNumber]],
 ) -> None:
     """`of_piece` returns the constants that the step has at other numbers of rows too."""
     per_piece, in_all = batches.count_rows(pieces[0]), sum(map(batches.count_rows, pieces))
@@ -35,11 +35,11 @@ def check_rows(
                 raise stacking.two_readings(rows, constant.place)
 
 
-def check_replicas(model: keras.Model, found: Sequence[Constant]) -> None:
+def check_replicas(model: keras.Model, constants: Sequence[HardCodedNumber]) -> None:
     replicas = backend.runtime(model).replicas_in_all
     attributes = keras_internals.users_attributes(model)
     is_stored = any(type(v) is int and v == replicas for k, v in attributes.items() if k[0] != "_")
-    for constant in found:
+    for constant in constants:
         is_plain = constant.use is Use.DIVIDES_MEAN and not constant.is_inverted
         is_of_loss = constant.use in (Use.DIVIDES_MEAN, Use.DIVIDES_SCALAR)
         is_suspect = is_plain or (is_of_loss and is_stored)

@@ -47,8 +47,8 @@ def check_countable(model: keras.Model, piece: Data) -> None:
 
 def lengths(settings: Settings, accumulators: Sequence[Accumulator]) -> set[int | None]:
     """Returns the batches in these wrappers' next windows. None stands for a budget of samples."""
-    found = {None if each.sized_by else each.next_length() for each in accumulators}
-    return found or {settings.accumulation_steps}
+    of_wrappers = {None if each.sized_by else each.next_length() for each in accumulators}
+    return of_wrappers or {settings.accumulation_steps}
 
 
 class Filling:

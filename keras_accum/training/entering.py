@@ -73,8 +73,8 @@ def _plain_bound(model: keras.Model, bound: Any) -> Run:
     """Does the same for a method that has been looked up on the model."""
     if not backend.python_function(bound):
         return bound
-    found: list[Any] = [vars(cls).get(bound.__name__) for cls in type(model).__mro__]
-    return _plain(next(filter(backend.python_function, found))).__get__(model)
+    definitions: list[Any] = [vars(cls).get(bound.__name__) for cls in type(model).__mro__]
+    return _plain(next(filter(backend.python_function, definitions))).__get__(model)
 
 
 def wrap_own_methods(cls: type, mixin: type) -> None:
@@ -111,8 +111,8 @@ def _compiling(method: Callable[..., Any]) -> Any:
         # The mixin's own `compile` may run within this one, and must not apply them a second time.
         with compiling.without_standing(self):
             if not takes_any:
-                own = {name: value for name, value in kwargs.items() if name not in options}
-                return compiling.compile_with(self, method.__get__(self), settings, args, own)
+                others = {name: value for name, value in kwargs.items() if name not in options}
+                return compiling.compile_with(self, method.__get__(self), settings, args, others)
             method(self, *args, **kwargs)
             if self._accumulation_settings.size_option:
                 return None

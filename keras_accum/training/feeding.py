@@ -41,11 +41,11 @@ def first_batches(model: keras.Model, given: tuple[Any, Any, Any], most: int = 1
         raise ValueError("Ready-made batches hold their own targets and weights. Pass `x` alone.")
     if isinstance(x, keras.utils.PyDataset):
         x = map(x.__getitem__, range(x.num_batches or most))
-    found = itertools.islice(x, most) if is_stream else x if is_list else None
-    if found is None:
-        found = [keras.utils.pack_x_y_sample_weight(*map(_arrays, given))]
+    taken = itertools.islice(x, most) if is_stream else x if is_list else None
+    if taken is None:
+        taken = [keras.utils.pack_x_y_sample_weight(*map(_arrays, given))]
     convert = backend.as_tensors
-    result = [convert(batches.preprocess(model, convert(batch))) for batch in found]
+    result = [convert(batches.preprocess(model, convert(batch))) for batch in taken]
     if not result or not all(map(_has_rows, result)):
         raise ValueError(
             "The data has no rows. Pass one batch of arrays, or a data set of batches."

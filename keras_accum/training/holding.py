@@ -119,7 +119,9 @@ class Holder(Held):
         if any(accumulator.has_lost_state() for accumulator in accumulators):
             return None
         optimizers = (
-            model_state.held(self._model, keras.Optimizer) if self._phase == "train" else []
+            model_state.objects_of_type(self._model, keras.Optimizer)
+            if self._phase == "train"
+            else []
         )
         counters = [*(o.iterations for o in optimizers), *(each.skipped for each in accumulators)]
         return list(map(as_int, counters))

@@ -53,7 +53,7 @@ class LargeBatch:
         self._folding = FoldingFrames(model, phase, self._step)
         self._plans = planner.plans_for(phase, self._folding, self._accumulators, is_eager)
         self.accepted: PlanReport | None = None
-        self._constants: dict[int, list[outline.Constant]] = {}
+        self._constants: dict[int, list[outline.HardCodedNumber]] = {}
         if settings.split:
             _check_layers(model)
 
@@ -126,12 +126,12 @@ class LargeBatch:
     def _sketch(self, piece: Data, copies: int = 1) -> Sketch | Untraceable:
         return backend.sketch(self._model, self._step, piece, copies)
 
-    def _constants_at_any_rows(self, piece: Data) -> list[outline.Constant]:
+    def _constants_at_any_rows(self, piece: Data) -> list[outline.HardCodedNumber]:
         """On JAX a count of rows is a constant of each trace, but not the same one in all."""
         if (rows := batches.count_rows(piece)) not in self._constants:
             sketches = [s for s in map(self._sketch, [piece] * 2, (2, 3)) if isinstance(s, Sketch)]
-            found = [set(outline.constants(sketch.outline())) for sketch in sketches]
-            self._constants[rows] = list(set.intersection(*found)) if found else []
+            of_each = [set(outline.constants(sketch.outline())) for sketch in sketches]
+            self._constants[rows] = list(set.intersection(*of_each)) if of_each else []
         return self._constants[rows]
 
     def _step(self, data: Data) -> Logs:

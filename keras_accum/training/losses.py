@@ -89,17 +89,17 @@ def watching(model: keras.Model, finish: Callable[[LossCall], Tensor]) -> Iterat
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(keras_internals.visiting_compiled_losses(model, watch))
-        for loss in keras_internals.held(model, keras.Loss):
+        for loss in keras_internals.attributes_of_type(model, keras.Loss):
             watch(loss)
         yield
 
 
 def _called(loss: keras.Loss, original: Hook, *args: Any, **kwargs: Any) -> LossCall:
     given = dict(zip(("y_true", "y_pred", "sample_weight"), args, strict=False)) | kwargs
-    sample_weight, reduction, found = given.get("sample_weight"), loss.reduction, []
+    sample_weight, reduction, results = given.get("sample_weight"), loss.reduction, []
 
     def call(unreduced: Hook, *args: Any, **kwargs: Any) -> Tensor:
-        found.append(values := unreduced(*args, **kwargs))
+        results.append(values := unreduced(*args, **kwargs))
         # The weights of one batch may cancel, and Keras's quotient would then lose their sum.
         if _divides_by_weights(loss, sample_weight) and len(getattr(values, "shape", ())):
             loss.reduction = "sum"
@@ -112,6 +112,6 @@ def _called(loss: keras.Loss, original: Hook, *args: Any, **kwargs: Any) -> Loss
         loss.reduction = reduction
     if tuple(result.shape) == (0,):  # Keras leaves an empty batch unreduced.
         result = ops.sum(result)
-    masks = [keras_internals.get_mask(tensor) for tensor in (given.get("y_pred"), *found[-1:])]
-    values = found[-1] if found and ops.is_tensor(found[-1]) else None
+    masks = [keras_internals.get_mask(tensor) for tensor in (given.get("y_pred"), *results[-1:])]
+    values = results[-1] if results and ops.is_tensor(results[-1]) else None
     return LossCall(loss, values, [m for m in masks if m is not None], sample_weight, result)

@@ -48,7 +48,7 @@ def overrides(model: keras.Model, name: str) -> bool:
 
 def wrappers(model: keras.Model, nested: bool = True) -> list[keras.Optimizer]:
     """Returns each `AccumulatingOptimizer` that the model holds. A GAN has two."""
-    return list(filter(is_wrapper, model_state.held(model, keras.Optimizer, nested)))
+    return list(filter(is_wrapper, model_state.objects_of_type(model, keras.Optimizer, nested)))
 
 
 def accumulators(model: keras.Model) -> list[Accumulator]:

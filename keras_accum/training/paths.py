@@ -113,7 +113,7 @@ class _Uses:
 
     def noting(self, model: keras.Model) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
-        for optimizer in model_state.held(model, keras.Optimizer):
+        for optimizer in model_state.objects_of_type(model, keras.Optimizer):
             if not is_wrapper(optimizer):
                 stack.enter_context(hooks.replacing(optimizer, "apply", self._apply_plain))
                 continue

@@ -141,7 +141,7 @@ class RowWise:
 
     def _of_metrics(self, y: Data, y_pred: Data) -> list[Tensor]:
         """Keras's own metrics add up what each row gives. A function's results must have rows."""
-        found: list[Tensor] = []
+        with_rows: list[Tensor] = []
 
         def visit(metric: keras.Metric, y: Tensor, y_pred: Tensor) -> None:
             owner = hooks.own_class(metric).update_state.__module__
@@ -150,7 +150,7 @@ class RowWise:
             values = keras_internals.metric_values(metric, y, y_pred)
             if not all(ops.is_tensor(tensor) and len(tensor.shape) for tensor in values):
                 self._refuse(f"the metric '{metric.name}' combines the rows of a batch")
-            found.extend(values)
+            with_rows.extend(values)
 
         keras_internals.visit_compiled_metrics(self._model, y, y_pred, visit)
-        return found
+        return with_rows

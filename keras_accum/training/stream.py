@@ -76,8 +76,8 @@ class Stream:
     def accumulators(self) -> list[Accumulator]:
         """The wrappers that the step may apply. The first one's window has the moments."""
         main = methods.main_accumulator(self.model)
-        found = [main] if main and self.is_stock else methods.accumulators(self.model)
-        return sorted(found, key=lambda each: each is not main) if self.phase == "train" else []
+        applied = [main] if main and self.is_stock else methods.accumulators(self.model)
+        return sorted(applied, key=lambda each: each is not main) if self.phase == "train" else []
 
     def more_state(self) -> list[keras.Variable]:
         """Returns the variables that it assigns, beside those of the model and its optimizer."""
@@ -183,7 +183,9 @@ class _Batch:
     def _weight_of(self, call: losses.LossCall) -> Weight | None:
         if not call.is_mean:
             # A loss that the step holds by itself may be divided by a count of the step's own.
-            is_held = any(call.loss is k for k in keras_internals.held(self._model, keras.Loss))
+            is_held = any(
+                call.loss is k for k in keras_internals.attributes_of_type(self._model, keras.Loss)
+            )
             is_sum = call.loss.reduction in ("sum", "none", None)
             return _OF_A_SUM if is_sum and (self._stream.is_stock or not is_held) else None
         count = call.divisor()
@@ -209,15 +211,15 @@ class _Batch:
 
     def _with_regularizers(self, original: Hook) -> list[Tensor]:
         """Stands in for `model.losses`, so that weight regularisers count once for each window."""
-        found = original()
+        terms = original()
         count = sum(weight.regularizer is not None for weight in self._model.trainable_weights)
         if not (count and self._weights):
-            return found
+            return terms
         weight = self._weight(self._host)
         if weight.amount is weight.divisor is not None:
-            return found
+            return terms
         share = (self._once if weight.amount is None else weight.amount) / _divisor(weight)
-        return [*found[:-count], *(term * ops.cast(share, term.dtype) for term in found[-count:])]
+        return [*terms[:-count], *(term * ops.cast(share, term.dtype) for term in terms[-count:])]
 
     def _share_of_window(self, accumulator: Accumulator) -> Tensor | None:
         """In 16 bits, returns about what part of its window this batch is. Otherwise None.

@@ -17,6 +17,7 @@ from keras_accum._support.aliases import Context, Tensor, Variable
 from keras_accum._support.dtypes import COUNT, wide
 from keras_accum.window import update
 from keras_accum.window.loss_scale import LossScale
+from keras_accum.window.runtime import Runtime
 from keras_accum.window.sums import Window
 from keras_accum.window.variables import as_int, counter, is_overwritten, is_sparse
 
@@ -54,25 +55,32 @@ class Accumulator:
         norm: The norm of the last update's gradient, if that is tracked.
     """
 
+    # The classes of its parts, which a backend may replace.
+    window_type: type[Window] = Window
+    loss_scale_type: type[LossScale] = LossScale
+
     targets: tuple[Variable, ...]
     updated: keras.Variable
     norm: keras.Variable | None
 
     def __init__(
         self,
+        runtime: Runtime,
         inner: keras.Optimizer,
         steps: int,
         options: Options,
-        window: Window,
-        loss_scale: LossScale,
+        scale_settings: keras.Optimizer | None,
     ) -> None:
-        self.inner, self.configured_steps, self.options = inner, steps, options
-        self.runtime, self.window, self.loss_scale = window.runtime, window, loss_scale
+        """`scale_settings` is a `LossScaleOptimizer` to take the loss scale's settings from."""
+        self.runtime, self.options = runtime, options
+        self.inner, self.configured_steps = inner, steps
         self.sized_by: str | None = None
         self.built = self.is_for_option = False
         self.needs_occurrences = update.treats_occurrences_apart(inner)
 
         def create() -> None:
+            self.window = self.window_type(runtime)
+            self.loss_scale = self.loss_scale_type(runtime, scale_settings, inner.loss_scale_factor)
             self.changed_steps = counter("changed_steps")
             self.skipped = counter("skipped_updates")
             self.skip_streak = counter("skip_streak")
@@ -352,8 +360,8 @@ class Accumulator:
             yield
             return
         window = self.window
-        own = [*self.counters(), *window.state(), *window.moments.rows, self.updated]
-        changing = [*self.targets, *self.inner.variables, *window.moments.statistics(), *own]
+        of_window = [*self.counters(), *window.state(), *window.moments.rows, self.updated]
+        changing = [*self.targets, *self.inner.variables, *window.moments.statistics(), *of_window]
         with self.runtime.restored_on_error(changing):
             yield
 

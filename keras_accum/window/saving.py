@@ -268,9 +268,9 @@ def ensure_built(optimizer: keras.Optimizer, variables: Sequence[Any]) -> None:
 @contextlib.contextmanager
 def standing_in(optimizer: keras.Optimizer, accumulator: Accumulator) -> Iterator[None]:
     """Within the block, the wrapper has another accumulator, and its own is left alone."""
-    own = {name: vars(optimizer)[name] for name in ("_accumulator", "_accumulation")}
+    before = {name: vars(optimizer)[name] for name in ("_accumulator", "_accumulation")}
     optimizer.__dict__.update(_accumulator=accumulator, _accumulation=SavedState(accumulator))
     try:
         yield
     finally:
-        optimizer.__dict__.update(own)
+        optimizer.__dict__.update(before)

@@ -34,8 +34,8 @@ class Window:
             `count_samples` weighed each batch. The rest of it must then be weighed so too.
     """
 
-    def __init__(self, runtime: Runtime, moments: PendingMoments) -> None:
-        self.runtime, self.moments, self.held = runtime, moments, Held()
+    def __init__(self, runtime: Runtime, moments: PendingMoments | None = None) -> None:
+        self.runtime, self.moments, self.held = runtime, moments or PendingMoments(runtime), Held()
         self.pending = counter("pending_steps")
         self.length = counter("window_length")
         self.rows = counter("window_rows")
@@ -58,8 +58,8 @@ class Window:
         self.seen = keras.Variable("zeros", [len(variables)], COUNT, trainable=False, name="seen")
 
     def state(self) -> list[keras.Variable]:
-        own = [self.pending, self.length, self.rows, self.weight]
-        return own if self.seen is None else [*own, self.seen, *self.sums]
+        scalars = [self.pending, self.length, self.rows, self.weight]
+        return scalars if self.seen is None else [*scalars, self.seen, *self.sums]
 
     def open_moments(self) -> list[keras.Variable]:
         """Returns the moments as one more variable, for as long as the window holds any."""

@@ -65,7 +65,7 @@ def run_inner(
         had_gradient: For each variable that may have had no gradient in the window, by index,
             whether it had one. If not, it and its slots stay as they are, as for `None`.
     """
-    held = {
+    doubtful = {
         keras_internals.variable_key(optimizer, variables[i]): (had_one, runtime.read(variables[i]))
         for i, had_one in had_gradient.items()
     }
@@ -80,7 +80,9 @@ def run_inner(
         def undo_decay() -> None:
             variable.assign(before)
 
-        had_one, before = held.get(keras_internals.variable_key(optimizer, variable), (None, None))
+        had_one, before = doubtful.get(
+            keras_internals.variable_key(optimizer, variable), (None, None)
+        )
         step() if had_one is None else runtime.when(had_one, step, undo_decay)
 
     @contextlib.contextmanager
@@ -100,7 +102,7 @@ def run_inner(
     with _unscaled(optimizer), hooked():
         runtime.each(apply, gradients)
 
-    for i, (had_one, before) in zip(had_gradient, held.values(), strict=True):
+    for i, (had_one, before) in zip(had_gradient, doubtful.values(), strict=True):
         if variables[i].constraint is not None or is_overwritten(variables[i]):
             variables[i].assign(ops.where(had_one, ops.convert_to_tensor(variables[i]), before))
 

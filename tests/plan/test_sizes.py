@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_accum.plan import sizes
-from keras_accum.plan.sizes import Part, RowGroup, Size, Symbol
+from keras_accum.plan.sizes import RowGroup, Segment, Size, Symbol
 
 pytestmark = pytest.mark.each_value
 
@@ -45,7 +45,7 @@ def test_arithmetic_bounds_and_layouts(first, second, way, batch):
     result = way(first, second)
     assert value(result, batch) == way(value(first, batch), value(second, batch))
     assert not sizes.is_at_least(result, value(result, batch) + 1)
-    if parts := sizes.parts_of(result):
+    if parts := sizes.segments_of(result):
         assert sum(value(part.size(), batch) for part in parts) == value(result, batch)
 
 
@@ -70,7 +70,10 @@ def test_only_the_batch_is_known_to_have_a_row():
 def test_equal_lengths_may_be_laid_out_differently():
     stacked, repeated = rows + rows, rows * 2
     assert stacked == repeated and not sizes.same_layout(stacked, repeated)
-    assert (stacked.parts, repeated.parts) == ((Part(2, BATCH, 1),), (Part(1, BATCH, 2),))
+    assert (stacked.segments, repeated.segments) == (
+        (Segment(2, BATCH, 1),),
+        (Segment(1, BATCH, 2),),
+    )
     assert sizes.between(stacked, rows, 2 * rows) == rows
     assert sizes.between(repeated, 0, rows) is None and sizes.between(stacked, 1, rows) is None
 

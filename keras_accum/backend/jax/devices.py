@@ -40,10 +40,10 @@ def on_each(function: Run, axes: Collection[str], in_specs: Sequence[Any], out_s
         empty = {i: leaf for i, leaf in enumerate(leaves) if not np.size(leaf)}
 
         def within(*given: Any) -> Any:
-            own = list(structure.flatten_up_to(given))
+            arrays = list(structure.flatten_up_to(given))
             for i, leaf in empty.items():
-                own[i] = jax.numpy.zeros(leaf.shape, leaf.dtype)
-            return function(*structure.unflatten(own))
+                arrays[i] = jax.numpy.zeros(leaf.shape, leaf.dtype)
+            return function(*structure.unflatten(arrays))
 
         is_nested = bool(jax.sharding.get_abstract_mesh().manual_axes)
         return jax.shard_map(
@@ -97,7 +97,7 @@ def to_devices(data: Data) -> Data:
     """Undoes `to_host`."""
 
     def spread(leaf: np.ndarray) -> jax.Array:
-        own = as_array(leaf) if leaf.itemsize >= 8 else leaf
-        return jax.make_array_from_process_local_data(sharding_of(leaf.shape), own)
+        array = as_array(leaf) if leaf.itemsize >= 8 else leaf
+        return jax.make_array_from_process_local_data(sharding_of(leaf.shape), array)
 
     return jax.tree.map(spread if mesh() else as_array, data)

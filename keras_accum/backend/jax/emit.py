@@ -14,7 +14,7 @@ from jax import lax
 from keras_accum._support.aliases import Run, Tensor
 from keras_accum.backend.jax import devices
 from keras_accum.backend.jax.classify.lowering import Lowered, Meet, Take, run_nodes
-from keras_accum.backend.jax.graph.forms import Along, Combined, Cutting, Form, Part
+from keras_accum.backend.jax.graph.forms import Along, Combined, Cutting, Form, MicroBatch
 from keras_accum.backend.jax.graph.ops import Value
 from keras_accum.plan.nodes import Kind, Loop, Node, Port
 
@@ -54,23 +54,32 @@ class Program:
         zero = jnp.int32(0)
         for loop in self.loops:
             run_nodes(loop.before, known, args, None)
-            own = _Pass(self, loop)
-            buffers = own.take_buffers(free)
-            zero = own.run(known, zero)
-            used.update({result: own.totals[port] for port, result in buffers.items()})
+            one_pass = _Pass(self, loop)
+            buffers = one_pass.take_buffers(free)
+            zero = one_pass.run(known, zero)
+            used.update({result: one_pass.totals[port] for port, result in buffers.items()})
         run_nodes(self.rest, known, args, None)
         return _cleared([known[port] for port in self.lowered.results], used, idle or {})
 
 
 def _cleared(results: list[Tensor], used: Mapping[int, Tensor], idle: Mapping[int, int]) -> Any:
     """Turns totals into zeros again. XLA does so in place only after all that reads them."""
-    others = [own for i, own in enumerate(results) if i not in idle.values()]
-    arrays = (own for own in others if np.size(own) > 1 and jnp.issubdtype(own.dtype, jnp.floating))
+    others = [result for i, result in enumerate(results) if i not in idle.values()]
+    arrays = (
+        result
+        for result in others
+        if np.size(result) > 1 and jnp.issubdtype(result.dtype, jnp.floating)
+    )
     if used:
         never = lax.optimization_barrier(False) & (sum(a[(0,) * a.ndim] for a in arrays) > 0)
         for i, total in used.items():
             results[i] = jnp.where(never, total.reshape(results[i].shape), 0)
     return results
+
+
+def _slices_a_whole(node: Node) -> bool:
+    is_slice = isinstance(node.action, Take) and isinstance(node.action.form, Along)
+    return is_slice and node.inputs[0].node.kind is not Kind.ROW
 
 
 class _Pass:
@@ -83,10 +92,7 @@ class _Pass:
         rows = [node for node in loop.nodes if node.kind is Kind.ROW]
         # For each tensor of which a micro-batch gets a slice, where the whole is found.
         self.sliced = {port: port for port in loop.reads}
-        for node in rows:
-            is_slice = isinstance(node.action, Take) and isinstance(node.action.form, Along)
-            if is_slice and node.inputs[0].node.kind is not Kind.ROW:
-                self.sliced[Port(node)] = node.inputs[0]
+        self.sliced |= {Port(node): node.inputs[0] for node in filter(_slices_a_whole, rows)}
         self.ops = [node for node in rows if Port(node) not in self.sliced or node.outputs > 1]
         needed = (port for node in self.ops for port in node.inputs)
         self.shared = list(dict.fromkeys(p for p in needed if p.node.kind is not Kind.ROW))
@@ -97,12 +103,17 @@ class _Pass:
         for node in loop.meets:
             assert isinstance(node.action, Meet)
             self.results[Port(node)] = node.inputs[0], node.action.form
-        # For some kept tensors, one that no later loop reads, and that they overwrite as they go.
-        self.overwrites: dict[Port, Port] = {}
-        for port in (port for port in loop.keeps if len(self.meaning[port][1].segments) == 1):  # type: ignore[union-attr]
-            alike = (old for old in loop.frees if self._layout(old) == self._layout(port))
-            if old := next((old for old in alike if old not in self.overwrites.values()), None):
-                self.overwrites[port] = old
+        self.overwrites = self._overwrites(loop)
+
+    def _overwrites(self, loop: Loop) -> dict[Port, Port]:
+        """Pairs kept tensors with ones that no later loop reads, to overwrite those as they go."""
+        pairs: dict[Port, Port] = {}
+        for port in loop.keeps:
+            if len(self._local(self.meaning[port][1]).segments) == 1:
+                alike = (old for old in loop.frees if self._layout(old) == self._layout(port))
+                if old := next((old for old in alike if old not in pairs.values()), None):
+                    pairs[port] = old
+        return pairs
 
     def _layout(self, port: Port) -> tuple[Any, ...]:
         value, form = self.meaning[port]
@@ -115,7 +126,9 @@ class _Pass:
             aval = self.meaning[port][0].aval
             if form is Combined.SUM and aval.size >= _WORTH_A_BUFFER:
                 wanted = aval.size, _sum_type(aval.dtype)
-                key = next((k for k, own in free.items() if (own.size, own.dtype) == wanted), None)
+                key = next(
+                    (k for k, array in free.items() if (array.size, array.dtype) == wanted), None
+                )
                 if key is not None:
                     taken[port], self.totals[port] = key, free.pop(key).reshape(aval.shape)
         return taken
@@ -128,13 +141,13 @@ class _Pass:
         """
         forms = [self.meaning[port][1] for port in self.sliced]
         wholes = [jnp.asarray(known[port]) for port in self.sliced.values()]
-        own = [self._by_device(*pair) for pair in zip(wholes, forms, strict=True)]
+        arranged = [self._by_device(*pair) for pair in zip(wholes, forms, strict=True)]
         on_device, outs = self._on_device, [form for _, form in self.results.values()]
         if self.mesh_axis:
             specs = [[*map(self._spec, forms)], jax.P(), jax.P()]
             results = [*map(self._spec, outs)], jax.P()
             on_device = devices.on_each(on_device, [self.mesh_axis], specs, results)
-        totals, zero = on_device(own, [known[port] for port in self.shared], zero)
+        totals, zero = on_device(arranged, [known[port] for port in self.shared], zero)
         for port, form, total in zip(self.results, outs, totals, strict=True):
             if isinstance(form, Combined):
                 self.totals[port] = total = form.value(total) if self.mesh_axis else total
@@ -153,22 +166,25 @@ class _Pass:
         count = self.cutting.devices
         if count == 1 or len(form.segments) == 1:
             return whole
-        order = np.concatenate([Part(i, 1, count).positions(form) for i in range(count)])
+        order = np.concatenate([MicroBatch(i, 1, count).positions(form) for i in range(count)])
         return jnp.take(whole, np.argsort(order) if undo else order, form.axis, mode="clip")
 
-    def _on_device(self, own: Sequence[Tensor], shared: Sequence[Tensor], zero: Tensor) -> Any:
+    def _on_device(self, arranged: Sequence[Tensor], shared: Sequence[Tensor], zero: Tensor) -> Any:
         cutting, units = self.cutting, self.cutting.units // self.cutting.devices
         first = lax.axis_index(self.mesh_axis) * units if self.mesh_axis else 0
-        shares, overwritten = dict(zip(self.sliced, own, strict=True)), self.overwrites.values()
+        shares, overwritten = (
+            dict(zip(self.sliced, arranged, strict=True)),
+            self.overwrites.values(),
+        )
 
         def body(size: int, slices: Sequence[Tensor], given: Any) -> list[Tensor]:
             start, *others = given
             known = dict(zip([*self.sliced, *self.shared], [*slices, *others], strict=True))
-            run_nodes(self.ops, known, (), Part(start, size, cutting.units, self.mesh_axis))
+            run_nodes(self.ops, known, (), MicroBatch(start, size, cutting.units, self.mesh_axis))
             return [known[port] for port, _ in self.results.values()]
 
         def take(port: Port, whole: Tensor, start: Tensor, size: int = cutting.size) -> Tensor:
-            return Part(start, size, units).take(whole, self._local(self.meaning[port][1]))
+            return MicroBatch(start, size, units).take(whole, self._local(self.meaning[port][1]))
 
         def read_ahead(totals: Sequence[Tensor], start: Tensor) -> list[Tensor]:
             """XLA writes into a buffer in place only if each read of it follows from a write."""
@@ -176,7 +192,7 @@ class _Pass:
             return [take(old, buffers[new], start) for new, old in self.overwrites.items()]
 
         def add_part(start: Tensor, size: int, totals: Any, ahead: Any) -> list[Tensor]:
-            local, read = Part(start, size, units), dict(zip(overwritten, ahead, strict=True))
+            local, read = MicroBatch(start, size, units), dict(zip(overwritten, ahead, strict=True))
             slices = [read[p] if p in read else take(p, t, start, size) for p, t in shares.items()]
             parts = self.run_body(functools.partial(body, size), slices, [first + start, *shared])
             return [
@@ -202,7 +218,7 @@ class _Pass:
         (done, totals, ahead), _ = lax.scan(step, carry, length=count)
         if left:
             # A read past a buffer's end has moved back, so the rows that are left come last in it.
-            tail = Part(cutting.size - left, left, cutting.size)
+            tail = MicroBatch(cutting.size - left, left, cutting.size)
             axes = (self._local(self.meaning[port][1]).axis for port in overwritten)
             ahead = [
                 tail.take(t, Along(a, (t.shape[a],))) for t, a in zip(ahead, axes, strict=True)
@@ -223,7 +239,7 @@ class _Pass:
         """Returns what a total starts from."""
         dtype = value.aval.dtype
         if isinstance(form, Along):
-            shape = Part(0, 1, self.cutting.devices).shape(value.shape, form)
+            shape = MicroBatch(0, 1, self.cutting.devices).shape(value.shape, form)
             if jnp.issubdtype(dtype, jax.dtypes.prng_key):
                 return jnp.zeros(shape, dtype)
             return jnp.full(shape, zero.astype(dtype))

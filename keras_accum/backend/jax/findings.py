@@ -34,7 +34,7 @@ def finder(model: keras.Model) -> Callable[..., Finding]:
 
     def finding(op: Op, kind: Reason = Reason.WHOLE, size: float = 0) -> Finding:
         place = place_of(op, stack)
-        scopes = re.findall(r"[^/()]+", "/".join(str(own.name_stack) for own in op.sources))
+        scopes = re.findall(r"[^/()]+", "/".join(str(source.name_stack) for source in op.sources))
         layer = next((scope for scope in reversed(scopes) if scope in layers), None)
         return Finding(op.name, layer, place.file, place.line, int(size), kind)
 
@@ -49,7 +49,7 @@ def place_of(op: Op, stack: Sequence[Sequence[Any]] = ()) -> Place:
 def report_on(model: keras.Model, step: Scheduled, named: Mapping[str, Named]) -> PlanReport:
     finding = finder(model)
     whole: dict[Hashable, Finding] = {}
-    for op, size in (found for each in step.all() for found in run_whole(each)):
+    for op, size in (entry for each in step.all() for entry in run_whole(each)):
         new = finding(op, size=size)
         old = whole.setdefault(key := (new.layer, new.file, new.line), new)
         whole[key] = dataclasses.replace(old, size=max(old.size, new.size))

@@ -25,10 +25,9 @@ T = TypeVar("T")
 
 class JaxBackend(Backend):
     step_arguments = ("state", "data")
-    can_trace = True
+    can_trace, accumulator_type = True, Accumulator
     python_callback = "`jax.pure_callback`"
 
-    accumulator = staticmethod(Accumulator)
     as_step = staticmethod(states.as_step)
     by_hand = staticmethod(states.by_hand)
     for_keras = staticmethod(states.for_keras)
@@ -37,7 +36,7 @@ class JaxBackend(Backend):
     row_wise_proof = staticmethod(RowWiseProof)
     planner = staticmethod(Planner)
 
-    def runtime(self, model: keras.Model) -> Runtime:
+    def runtime(self, owner: keras.Model | keras.Optimizer) -> Runtime:
         return Runtime()
 
     def data_replicas(self, model: keras.Model) -> int:

@@ -44,17 +44,17 @@ def without_stateless_scope() -> Iterator[None]:
 
 def next_batches(model: keras.Model, iterator: Iterator[Data]) -> list[Data]:
     """Returns the batches that Keras's own function would take from the iterator in one call."""
-    found: list[Data] = []
+    batches: list[Data] = []
     eager = types.SimpleNamespace(
         run_eagerly=True, jit_compile=False, steps_per_execution=model.steps_per_execution
     )
 
     def note(state: None, data: Data) -> tuple[None, None]:
-        found.append(data)
+        batches.append(data)
         return None, state
 
     keras.Model._make_function(eager, note)(None, iterator)
-    return found
+    return batches
 
 
 def is_fit_failing() -> bool:

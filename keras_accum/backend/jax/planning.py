@@ -47,9 +47,9 @@ class Plan:
         inputs, size = jax.tree.leaves(arguments[1]), self.sizes.rows
         counts = [len(leaf) for leaf in inputs if jax.numpy.ndim(leaf)]
         cutting = Cutting.of(counts, size, devices.replicas())
-        found: dict[str, Along | None] = {}
+        forms: dict[str, Along | None] = {}
         for _ in range(_MOST_TRACES):
-            blocks, assumed = Blocks(model, cutting, settings.pools, found), cutting
+            blocks, assumed = Blocks(model, cutting, settings.pools, forms), cutting
             with blocks.active():
                 # A new function each time, or JAX would reuse the last trace.
                 trace = jax.make_jaxpr(lambda *args: step(*args), return_shape=True)
@@ -63,8 +63,8 @@ class Plan:
                     break
                 self.scheduled = make_program(graph, cutting, self.sizes.keep_every)
             names = (op for op in graph.all_ops() if op.name == "name")
-            found = {op.params["name"]: op.ins[0].rows for op in names}
-            is_as_assumed = all(found.get(k, v.form) == v.form for k, v in blocks.named.items())
+            forms = {op.params["name"]: op.ins[0].rows for op in names}
+            is_as_assumed = all(forms.get(k, v.form) == v.form for k, v in blocks.named.items())
             if is_as_assumed and cutting == assumed:
                 break
         self._model, self._bodies = model, within_rows.Bodies(self.sizes)
@@ -112,7 +112,7 @@ def _has_views(graph: Graph, value: Value) -> bool:
         if op.name == "unstack":
             return op.params.get("axis") == 0
         is_slice = op.name in ("slice", "dynamic_slice", "split")
-        return is_slice and all(own.shape == (1, *value.shape[1:]) for own in op.outs)
+        return is_slice and all(result.shape == (1, *value.shape[1:]) for result in op.outs)
 
     readers = graph.readers[value]
     is_wide = len(value.shape) > 1 and 1 < value.shape[0] < value.shape[1]

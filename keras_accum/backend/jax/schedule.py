@@ -39,7 +39,7 @@ def make_program(graph: Graph, cutting: Cutting, keep_every: int | str = "auto")
             op.bodies = control.open_up(op)[0]
         if not op.cut and op.bodies:
             nested[op] = [make_program(body, cutting, keep_every) for body in op.bodies]
-            runs[op] = functools.partial(control.rebuilt, op, [own.program for own in nested[op]])
+            runs[op] = functools.partial(control.rebuilt, op, [body.program for body in nested[op]])
 
     lowered = Lowered(graph, cutting, [None] * len(graph.ins), [None] * len(graph.outs), runs)
     nodes, pinned = lowered.nodes, _compared(graph, lowered)

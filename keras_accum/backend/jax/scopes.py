@@ -26,8 +26,12 @@ class InnerScope(keras.StatelessScope):
         self._written[id(update[0])] = update[0]
 
     def get_current_value(self, variable: keras.Variable) -> Any:
-        own = super().get_current_value(variable)
-        return self._outer.get_current_value(variable) if own is None and self._outer else own
+        assigned = super().get_current_value(variable)
+        return (
+            self._outer.get_current_value(variable)
+            if assigned is None and self._outer
+            else assigned
+        )
 
 
 def is_stateless() -> bool:

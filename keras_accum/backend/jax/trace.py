@@ -179,17 +179,17 @@ def trusting(model: keras.Model) -> Iterator[None]:
 def tensors_in(structure: Any) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:
     """Returns a structure's tensors and their masks, and a function that puts others in place."""
     leaves = keras.tree.flatten(structure)
-    own = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
-    masks = {i: keras_internals.get_mask(leaves[i]) for i in own}
-    masked = [i for i in own if masks[i] is not None]
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
+    masks = {i: keras_internals.get_mask(leaves[i]) for i in places}
+    masked = [i for i in places if masks[i] is not None]
 
     def rebuild(tensors: Sequence[Tensor]) -> Any:
-        new = dict(zip(own, tensors, strict=False))
-        for i, mask in zip(masked, tensors[len(own) :], strict=True):
+        new = dict(zip(places, tensors, strict=False))
+        for i, mask in zip(masked, tensors[len(places) :], strict=True):
             keras_internals.set_mask(new[i], mask)
         return keras.tree.pack_sequence_as(structure, [new.get(*p) for p in enumerate(leaves)])
 
-    return [*(leaves[i] for i in own), *(masks[i] for i in masked)], rebuild
+    return [*(leaves[i] for i in places), *(masks[i] for i in masked)], rebuild
 
 
 def _normalised(

@@ -12,7 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 from keras_accum._support.aliases import Tensor, Variable
 from keras_accum.backend.jax import internals
 from keras_accum.backend.jax.scopes import InnerScope, is_stateless
-from keras_accum.window import accumulator, loss_scale, pending_moments, runtime, sums
+from keras_accum.window import accumulator, loss_scale, runtime, sums
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class Runtime(runtime.Runtime):
         def branch(run: Callable[[], Any], written: Sequence[Variable]) -> Callable[[], Any]:
             return lambda: before | dict(zip(map(id, written), run(), strict=True))
 
-        for key, value in lax.cond(condition, *(branch(*own) for own in branches)).items():
+        for key, value in lax.cond(condition, *(branch(*traced) for traced in branches)).items():
             variables[key].assign(value)
 
 
@@ -94,20 +94,7 @@ class Window(sums.Window):
 
 
 class Accumulator(accumulator.Accumulator):
-    """`scale_settings` is a `LossScaleOptimizer` to take the loss scale's settings from."""
-
-    def __init__(
-        self,
-        inner: keras.Optimizer,
-        steps: int,
-        options: accumulator.Options,
-        scale_settings: keras.Optimizer | None = None,
-    ) -> None:
-        own = Runtime()
-        scale = LossScale(own, scale_settings, inner.loss_scale_factor)
-        super().__init__(
-            inner, steps, options, Window(own, pending_moments.PendingMoments(own)), scale
-        )
+    window_type, loss_scale_type = Window, LossScale
 
     def variables(self) -> list[keras.Variable]:
         # `fit` asks for these as each epoch begins, and runs no other code of the wrapper's.
@@ -130,17 +117,17 @@ class Accumulator(accumulator.Accumulator):
                 "`stateless_apply` needs an optimizer that is built. Call "
                 "`optimizer.build(model.trainable_variables)` first."
             )
-        own = self.variables()
-        if (len(state), len(weights)) != (len(own), len(self.targets)):
+        variables = self.variables()
+        if (len(state), len(weights)) != (len(variables), len(self.targets)):
             raise ValueError(
-                f"`stateless_apply` takes the values of all {len(own)} `optimizer.variables`, and "
+                f"`stateless_apply` takes the values of all {len(variables)} `optimizer.variables`, and "
                 f"of the {len(self.targets)} variables that it was built for. Received "
                 f"{len(state)} and {len(weights)} values."
             )
-        given = zip([*own, *self.targets], [*state, *weights], strict=True)
+        given = zip([*variables, *self.targets], [*state, *weights], strict=True)
         with keras.StatelessScope(list(given)) as scope:
             apply()
-        return tuple([*map(scope.get_current_value, group)] for group in (self.targets, own))
+        return tuple([*map(scope.get_current_value, group)] for group in (self.targets, variables))
 
     def _watch_streak(self, streak: Tensor) -> None:
         """A callback would keep the step out of JAX's cache, so `variables` looks instead."""

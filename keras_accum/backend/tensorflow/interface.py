@@ -27,10 +27,10 @@ _reader = functools.cache(Reader)
 
 class TensorFlowBackend(Backend):
     model_base, snapshot, variable_type = keras_on_tf.ModelBase, Snapshot, tf.Variable
+    accumulator_type = Accumulator
     can_trace = plans_any_lengths = True
     python_callback = "`tf.numpy_function`"
 
-    accumulator = staticmethod(Accumulator)
     scope = staticmethod(strategies.scope)
     check_model = staticmethod(strategies.check_model)
     check_optimizer = staticmethod(strategies.check_optimizer)
@@ -55,8 +55,8 @@ class TensorFlowBackend(Backend):
     row_wise_proof = staticmethod(RowWiseProof)
     planner = staticmethod(Planner)
 
-    def runtime(self, model: keras.Model) -> Runtime:
-        return Runtime(model.distribute_strategy)
+    def runtime(self, owner: keras.Model | keras.Optimizer) -> Runtime:
+        return Runtime(strategies.of(owner))
 
     def add_to_message(self, error: BaseException, text: str) -> None:
         if isinstance(error, tf.errors.OpError):

@@ -10,22 +10,15 @@ import torch
 from keras_accum._support.aliases import Data, Logs, Run, Step
 from keras_accum.backend.protocol import Backend
 from keras_accum.backend.torch import window
-from keras_accum.window.accumulator import Options, accumulator_of, is_wrapper
+from keras_accum.window.accumulator import accumulator_of, is_wrapper
 
 T = TypeVar("T")
 
 
 class TorchBackend(Backend):
-    def accumulator(
-        self,
-        inner: keras.Optimizer,
-        steps: int,
-        options: Options,
-        scale_settings: keras.Optimizer | None,
-    ) -> window.Accumulator:
-        return window.Accumulator(inner, steps, options, scale_settings)
+    accumulator_type = window.Accumulator
 
-    def runtime(self, model: keras.Model) -> window.Runtime:
+    def runtime(self, owner: keras.Model | keras.Optimizer) -> window.Runtime:
         return window.Runtime()
 
     def known_value(self, tensor: torch.Tensor) -> np.ndarray:

@@ -8,9 +8,7 @@ import keras
 import torch
 
 from keras_accum._support.aliases import Context, Tensor, Variable
-from keras_accum.window import accumulator, runtime, sums
-from keras_accum.window.loss_scale import LossScale
-from keras_accum.window.pending_moments import PendingMoments
+from keras_accum.window import accumulator, runtime
 
 
 class Runtime(runtime.Runtime):
@@ -52,20 +50,7 @@ class Runtime(runtime.Runtime):
 
 
 class Accumulator(accumulator.Accumulator):
-    """`scale_settings` is a `LossScaleOptimizer` to take the loss scale's settings from."""
-
     runtime: Runtime
-
-    def __init__(
-        self,
-        inner: keras.Optimizer,
-        steps: int,
-        options: accumulator.Options,
-        scale_settings: keras.Optimizer | None = None,
-    ) -> None:
-        own = Runtime()
-        scale = LossScale(own, scale_settings, inner.loss_scale_factor)
-        super().__init__(inner, steps, options, sums.Window(own, PendingMoments(own)), scale)
 
     def when_ready(self, gradients: Sequence[Tensor]) -> Context:
         return torch.no_grad()

@@ -10,7 +10,7 @@ from jax import lax
 
 from keras_accum._support.aliases import Tensor
 from keras_accum.backend.jax.classify.table import Link, axes_of, linked, resizing, rule
-from keras_accum.backend.jax.graph.forms import Along, Combined, Cut, Part
+from keras_accum.backend.jax.graph.forms import Along, Combined, Cut, MicroBatch
 from keras_accum.backend.jax.graph.ops import Op
 
 
@@ -79,13 +79,13 @@ def right_hand_sides(op: Op) -> list[Link]:
 def constraint(op: Op) -> Iterator[Link]:
     """Within a device's own loop, only the mesh's other axes are left to shard over."""
 
-    def run(forms: Any, part: Part, x: Tensor) -> Sequence[Tensor]:
+    def run(forms: Any, part: MicroBatch, x: Tensor) -> Sequence[Tensor]:
         spec = getattr(op.params["sharding"], "spec", ())
         names = [entry if isinstance(entry, tuple) else (entry,) for entry in spec]
         left = [
-            tuple(n for n in own if isinstance(n, str) and n != part.mesh_axis) for own in names
+            tuple(n for n in entry if isinstance(n, str) and n != part.mesh_axis) for entry in names
         ]
-        kept = [None if axis == forms[0].axis else own or None for axis, own in enumerate(left)]
+        kept = [None if axis == forms[0].axis else entry or None for axis, entry in enumerate(left)]
         if not any(kept):
             return [x]
         mesh = jax.sharding.get_abstract_mesh() if part.mesh_axis else op.params["sharding"].mesh
@@ -122,7 +122,7 @@ def tile_of_one(op: Op) -> list[Link]:
 def empty(op: Op) -> list[Link]:
     aval = op.outs[0].aval
 
-    def run(forms: Any, part: Part) -> list[Tensor]:
+    def run(forms: Any, part: MicroBatch) -> list[Tensor]:
         return [jnp.zeros(part.shape(aval.shape, forms[0]), aval.dtype)]
 
     return [Link([axis], run) for axis in axes_of(op.outs[0])]
@@ -158,13 +158,13 @@ def product(op: Op) -> list[Link]:
 def convolution(op: Op) -> Iterator[Link]:
     image, kernel, result = op.params["dimension_numbers"]
 
-    def with_channels_last(_: Any, __: Part, x: Tensor, weights: Tensor) -> list[Tensor]:
+    def with_channels_last(_: Any, __: MicroBatch, x: Tensor, weights: Tensor) -> list[Tensor]:
         """XLA's fast kernels for a CPU need this layout, and within a loop it does not make it."""
         x = lax.transpose(x, (image[0], *image[2:], image[1]))
         weights = lax.transpose(weights, (*kernel[2:], kernel[1], kernel[0]))
         last = x.ndim - 1
-        own = (0, last, *range(1, last))
-        numbers = lax.ConvDimensionNumbers(own, (last, last - 1, *range(last - 1)), own)
+        layout = (0, last, *range(1, last))
+        numbers = lax.ConvDimensionNumbers(layout, (last, last - 1, *range(last - 1)), layout)
         (y,) = op.bind(x, weights, dimension_numbers=numbers)
         return [lax.transpose(y, np.argsort((result[0], *result[2:], result[1])))]
 

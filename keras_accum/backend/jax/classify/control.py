@@ -11,7 +11,7 @@ from keras_accum._support.aliases import Tensor
 from keras_accum.backend.jax.classify import spreading, sums
 from keras_accum.backend.jax.classify.lowering import Lowered, run_nodes
 from keras_accum.backend.jax.classify.table import rule, whole_on_error
-from keras_accum.backend.jax.graph.forms import Along, Combined, Cut, Cutting, Form, Part
+from keras_accum.backend.jax.graph.forms import Along, Combined, Cut, Cutting, Form, MicroBatch
 from keras_accum.backend.jax.graph.ops import Graph, Op, Value
 from keras_accum.backend.jax.graph.parameters import scan_counts
 from keras_accum.plan.nodes import Kind, Port
@@ -99,8 +99,8 @@ def rebuilt(op: Op, bodies: Sequence[Callable[..., Sequence[Tensor]]], *args: Te
         )
     first, carried = scan_counts(params)
 
-    def step(carry: Sequence[Tensor], own: Sequence[Tensor]) -> Any:
-        results = bodies[0](*args[:first], *carry, *own)
+    def step(carry: Sequence[Tensor], slices: Sequence[Tensor]) -> Any:
+        results = bodies[0](*args[:first], *carry, *slices)
         return results[:carried], results[carried:]
 
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
@@ -118,24 +118,8 @@ def cuts_within(cutting: Cutting, op: Op) -> Iterator[Cut]:
             break
     if not any(tie.form for tie in ties):
         return
-    # A weight's gradient is a sum, which a loop may carry and a `cond` may return.
-    has_changed = True
-    while has_changed:
-        given = {value for tie in ties if tie.form is Combined.SUM for value in tie.ins}
-        found = set[Value]().union(*(sums.pass_all(body, given) for body in bodies))
-        has_changed = False
-        for tie in ties:
-            if tie.form is not Combined.SUM and found.intersection(tie.outs):
-                tie.form, has_changed = Combined.SUM, True
-
-    given_forms = {value: tie.form for tie in ties for value in tie.ins}
-    wanted = [tie for tie in ties if tie.outs]
-    lowered = []
-    for i, body in enumerate(bodies):
-        spreading.join_barriers(body)
-        is_test = op.name == "while" and i == 0
-        outs = [None] if is_test else [tie.form for tie in wanted]
-        lowered.append(Lowered(body, cutting, [given_forms[value] for value in body.ins], outs))
+    _find_sums(bodies, ties)
+    lowered = _lowered(op, bodies, ties, cutting)
     if any(node.kind is Kind.MEET for each in lowered for node in each.nodes):
         return
     forms: list[Form] = [None] * len(op.values)
@@ -143,16 +127,41 @@ def cuts_within(cutting: Cutting, op: Op) -> Iterator[Cut]:
         for position in tie.outer:
             forms[position] = tie.outer_form()
 
-    def run_body(body: Lowered, part: Part, *args: Tensor) -> list[Tensor]:
+    def run_body(body: Lowered, part: MicroBatch, *args: Tensor) -> list[Tensor]:
         known: dict[Port, Tensor] = {}
         run_nodes(body.nodes, known, args, part)
         return [known[port] for port in body.results]
 
-    def run(part: Part, *args: Tensor) -> Any:
+    def run(part: MicroBatch, *args: Tensor) -> Any:
         return rebuilt(op, [functools.partial(run_body, body, part) for body in lowered], *args)
 
     op.bodies = bodies
     yield Cut(tuple(forms), run)
+
+
+def _find_sums(bodies: Sequence[Graph], ties: Sequence[_Tie]) -> None:
+    """A weight's gradient is a sum, which a loop may carry and a `cond` may return."""
+    while True:
+        given = {value for tie in ties if tie.form is Combined.SUM for value in tie.ins}
+        summed = set[Value]().union(*(sums.pass_all(body, given) for body in bodies))
+        new = [t for t in ties if t.form is not Combined.SUM and summed.intersection(t.outs)]
+        if not new:
+            return
+        for tie in new:
+            tie.form = Combined.SUM
+
+
+def _lowered(
+    op: Op, bodies: Sequence[Graph], ties: Sequence[_Tie], cutting: Cutting
+) -> list[Lowered]:
+    given = {value: tie.form for tie in ties for value in tie.ins}
+    lowered = []
+    for i, body in enumerate(bodies):
+        spreading.join_barriers(body)
+        is_test = op.name == "while" and i == 0
+        wanted = [None] if is_test else [tie.form for tie in ties if tie.outs]
+        lowered.append(Lowered(body, cutting, [given[value] for value in body.ins], wanted))
+    return lowered
 
 
 @rule("scan")
@@ -168,7 +177,7 @@ def over_rows(op: Op, position: int, form: Along) -> Iterator[Cut]:
         totals = [None if old is new else Combined.SUM for old, new in pairs]
         forms = [*[None] * first, *totals, *[form] * (count - first - carried), *totals]
 
-        def run(part: Part, *args: Tensor) -> Any:
+        def run(part: MicroBatch, *args: Tensor) -> Any:
             return op.bind(*args, length=part.length(op.params["length"]))
 
         yield Cut((*forms, *[form] * (len(op.outs) - carried)), run)

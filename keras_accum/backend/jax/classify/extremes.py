@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from keras_accum._support.aliases import Tensor
-from keras_accum.backend.jax.graph.forms import Combined, Cutting, Part
+from keras_accum.backend.jax.graph.forms import Combined, Cutting, MicroBatch
 from keras_accum.backend.jax.graph.ops import Op, Value
 
 _WAYS = {"reduce_max": Combined.MAX, "reduce_min": Combined.MIN}
@@ -38,21 +38,23 @@ class Table:
         aval = reduction.outs[0].aval
         self.value = Value(aval.update(shape=(len(cutting.parts()), *aval.shape)), reduction)
 
-    def note(self, part: Part, extreme: Tensor) -> list[Tensor]:
+    def note(self, part: MicroBatch, extreme: Tensor) -> list[Tensor]:
         neutral = -np.inf if self.way is Combined.MAX else np.inf
         table = jnp.full(self.value.shape, neutral, extreme.dtype)
         return [lax.dynamic_update_index_in_dim(table, extreme, self._number(part), 0)]
 
-    def restore(self, part: Part, tensor: Tensor, table: Tensor, overall: Tensor) -> list[Tensor]:
+    def restore(
+        self, part: MicroBatch, tensor: Tensor, table: Tensor, overall: Tensor
+    ) -> list[Tensor]:
         """Gives the micro-batch's extremes the very values that the first loop saw."""
         noted = lax.dynamic_index_in_dim(table, self._number(part), keepdims=False)
         noted = jnp.where(noted == self.way.value(table), overall, noted)
-        own, noted = (
+        anew, noted = (
             jnp.expand_dims(each, self._reduction.params["axes"])
             for each in (self._reduction.bind(tensor)[0], noted)
         )
-        return [jnp.where(tensor == own, noted, tensor)]
+        return [jnp.where(tensor == anew, noted, tensor)]
 
-    def _number(self, part: Part) -> Tensor:
+    def _number(self, part: MicroBatch) -> Tensor:
         share, size = self._cutting.units // self._cutting.devices, self._cutting.size
         return part.start // share * -(-share // size) + part.start % share // size

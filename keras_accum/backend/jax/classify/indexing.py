@@ -13,7 +13,7 @@ from keras_accum._support.aliases import Tensor
 from keras_accum._support.graphs import reach
 from keras_accum.backend.jax.classify.axes import alike
 from keras_accum.backend.jax.classify.table import Link, axes_of, linked, resizing
-from keras_accum.backend.jax.graph.forms import Combined, Part
+from keras_accum.backend.jax.graph.forms import Combined, MicroBatch
 from keras_accum.backend.jax.graph.ops import Op, Value
 
 # An index that takes more ops than this is not worth computing while planning.
@@ -23,7 +23,7 @@ _MOST_FOLDED = 64
 @linked("dynamic_slice")
 def dynamic_slice(op: Op) -> list[Link]:
     """A slice of an axis's whole length can only start at 0."""
-    return [own for own in alike(op, run=resizing(op, "slice_sizes")) if own.axes[0] is not None]
+    return [link for link in alike(op, run=resizing(op, "slice_sizes")) if link.axes[0] is not None]
 
 
 linked("dynamic_update_slice")(lambda op: [own for own in alike(op) if own.axes[1] is not None])
@@ -53,22 +53,29 @@ def _indexed(op: Op, block: Value) -> Iterator[tuple[int | None, int | None, int
     paired = dict(zip(index_batch, table_batch, strict=True))
     for index, axis in enumerate(axes_of(block, windows)):
         # As in `x[arange(rows), ids]`, where each row reads only from its own.
-        for column, own in enumerate(addressed):
-            is_alike = own in dropped and table.shape[own] == indices.shape[index] > 1
+        for column, of_table in enumerate(addressed):
+            is_alike = of_table in dropped and table.shape[of_table] == indices.shape[index] > 1
             if is_alike and index not in paired and _counts_along(indices, column, index):
-                yield own, index, axis, functools.partial(_renumbered, op, column, index)
+                yield of_table, index, axis, functools.partial(_renumbered, op, column, index)
         yield paired.get(index), index, axis, None
-    for own, axis in zip(axes_of(table, [*dropped, *table_batch]), windows, strict=True):
-        if table.shape[own] == block.shape[axis]:
-            yield own, None, axis, None
+    for of_table, axis in zip(axes_of(table, [*dropped, *table_batch]), windows, strict=True):
+        if table.shape[of_table] == block.shape[axis]:
+            yield of_table, None, axis, None
 
 
 def _renumbered(
-    op: Op, column: int, axis: int, _: Any, __: Part, table: Tensor, indices: Tensor, *rest: Tensor
+    op: Op,
+    column: int,
+    axis: int,
+    _: Any,
+    __: MicroBatch,
+    table: Tensor,
+    indices: Tensor,
+    *rest: Tensor,
 ) -> Sequence[Tensor]:
     """Runs the op with a column of its indices counting the micro-batch's rows."""
-    own = lax.broadcasted_iota(indices.dtype, indices.shape[:-1], axis)
-    return op.bind(table, indices.at[..., column].set(own), *rest)
+    numbers = lax.broadcasted_iota(indices.dtype, indices.shape[:-1], axis)
+    return op.bind(table, indices.at[..., column].set(numbers), *rest)
 
 
 def _counts_along(indices: Value, column: int, axis: int) -> bool:

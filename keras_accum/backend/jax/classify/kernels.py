@@ -10,7 +10,7 @@ import jax
 from keras_accum._support.aliases import Tensor
 from keras_accum.backend.jax import devices
 from keras_accum.backend.jax.classify.table import Link, linked
-from keras_accum.backend.jax.graph.forms import Combined, Form, Part
+from keras_accum.backend.jax.graph.forms import Combined, Form, MicroBatch
 from keras_accum.backend.jax.graph.ops import Op
 
 # Where cuDNN's attention has its bias, among its inputs and among its gradients.
@@ -30,7 +30,7 @@ def fused_attention(op: Op) -> Iterator[Link]:
         yield Link(axes, lambda _, part, *args: _by_heads(op, part, args))
 
 
-def _by_heads(op: Op, part: Part, args: Sequence[Tensor]) -> Sequence[Tensor]:
+def _by_heads(op: Op, part: MicroBatch, args: Sequence[Tensor]) -> Sequence[Tensor]:
     """Shares the heads out over the mesh's other axes, as the kernel cannot do within a loop."""
     others = {name: n for name, n in devices.mesh_shape().items() if name != part.mesh_axis}
     if not (part.mesh_axis and others):
@@ -44,9 +44,9 @@ def _by_heads(op: Op, part: Part, args: Sequence[Tensor]) -> Sequence[Tensor]:
         heads = {}
     specs = [jax.P(*[None] * heads[v], tuple(others)) if v in heads else jax.P() for v in op.values]
     count = len(op.ins)
-    return devices.on_each(lambda *own: [*op.bind(*own)], others, specs[:count], specs[count:])(
-        *args
-    )
+    return devices.on_each(
+        lambda *shares: [*op.bind(*shares)], others, specs[:count], specs[count:]
+    )(*args)
 
 
 @linked("rnn_fwd")
@@ -69,10 +69,10 @@ def pallas_kernel(op: Op) -> Iterator[Link]:
     for dimension in () if grid.num_dynamic_grid_bounds else grid.vmapped_dims:
         axes = [_axes_moved_by(block, dimension) for block in grid.block_mappings]
         has_all_results = all(axes[grid.num_inputs :])
-        if has_all_results and all(own is not None and len(own) < 2 for own in axes):
-            cut = [None] * grid.num_index_operands + [own[0] if own else None for own in axes]
+        if has_all_results and all(moved is not None and len(moved) < 2 for moved in axes):
+            cut = [None] * grid.num_index_operands + [moved[0] if moved else None for moved in axes]
 
-            def run(forms: Any, part: Part, *args: Tensor, at: int = dimension) -> Any:
+            def run(forms: Any, part: MicroBatch, *args: Tensor, at: int = dimension) -> Any:
                 return op.bind(*args, **_resized_kernel(op, at, forms, part))
 
             yield Link(cut, run)
@@ -88,7 +88,9 @@ def _axes_moved_by(block: Any, dimension: int) -> list[int] | None:
     return axes if all(not hasattr(block.block_shape[a], "block_size") for a in axes) else None
 
 
-def _resized_kernel(op: Op, dimension: int, forms: Sequence[Form], part: Part) -> dict[str, Any]:
+def _resized_kernel(
+    op: Op, dimension: int, forms: Sequence[Form], part: MicroBatch
+) -> dict[str, Any]:
     def resized(aval: Any, form: Form) -> Any:
         return aval.update(shape=part.shape(aval.shape, form))
 

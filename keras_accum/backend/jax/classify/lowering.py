@@ -9,7 +9,7 @@ from typing import Any
 from keras_accum._support.aliases import Tensor
 from keras_accum.backend.jax.classify import extremes
 from keras_accum.backend.jax.classify.table import cuts_of
-from keras_accum.backend.jax.graph.forms import Along, Combined, Cut, Cutting, Form, Part
+from keras_accum.backend.jax.graph.forms import Along, Combined, Cut, Cutting, Form, MicroBatch
 from keras_accum.backend.jax.graph.ops import Graph, Op, Value
 from keras_accum.plan import schedule
 from keras_accum.plan.actions import Given, Total
@@ -36,12 +36,12 @@ class Take:
 
     form: Form
 
-    def __call__(self, part: Part, whole: Tensor) -> list[Tensor]:
+    def __call__(self, part: MicroBatch, whole: Tensor) -> list[Tensor]:
         return [part.take(whole, self.form)]
 
 
 class Lowered:
-    """A graph's nodes. A node's action is called with a `Part`, or None, and then its inputs.
+    """A graph's nodes. A node's action is called with a `MicroBatch`, or None, and then its inputs.
 
     Args:
         graph: Its ops have their cuts.
@@ -119,8 +119,8 @@ class Lowered:
     def _on_each(self, op: Op, cut: Cut) -> Node:
         pairs = zip(op.ins, cut.forms, strict=False)
         inputs = [self._port(v, form) if form else self._within_loop(v) for v, form in pairs]
-        if cut is op.cut and (found := extremes.compared_with(op)):
-            inputs[found[0]] = self._with_noted_extremes(found[1], inputs[found[0]])
+        if cut is op.cut and (compared := extremes.compared_with(op)):
+            inputs[compared[0]] = self._with_noted_extremes(compared[1], inputs[compared[0]])
         run = cut.run or (lambda _, *args: op.bind(*args))
         node = self._add(Kind.ROW, run, inputs, op.outs, cut.forms[len(op.ins) :], op)
         # A result without rows, as a loop's counter is, needs no meet where a body can give it.
@@ -150,20 +150,20 @@ class Lowered:
     def _port(self, value: Value, form: Form) -> Port:
         if (value, form) in self._ports:
             return self._ports[value, form]
-        own = self._given.get(value) or value.form
+        made_as = self._given.get(value) or value.form
         if isinstance(form, Along) and value.op and (cut := self._other_cut(value, form)):
             self._on_each(value.op, cut)
         elif form:
             self._add(Kind.ROW, Take(form), [self._within_loop(value)], [value], [form])
-        elif own:
-            meet = Meet(value, own)
-            self._add(Kind.MEET, meet, [self._ports[value, own]], [value], [None], value.op)
+        elif made_as:
+            meet = Meet(value, made_as)
+            self._add(Kind.MEET, meet, [self._ports[value, made_as]], [value], [None], value.op)
         elif value.op:
             # The parts all have the same value, which a loop hands on like any other.
             meet = Meet(value, Combined.MAX)
             self._add(Kind.MEET, meet, [self._local[value]], [value], [None], value.op)
         else:
-            constant = functools.partial(lambda own, _: [own], value.constant)
+            constant = functools.partial(lambda array, _: [array], value.constant)
             self._add(Kind.ONCE, constant, [], [value], [None])
         return self._ports[value, form]
 
@@ -188,7 +188,10 @@ def _work(op: Op) -> float:
 
 
 def run_nodes(
-    nodes: Sequence[Node], known: dict[Port, Tensor], args: Sequence[Tensor], part: Part | None
+    nodes: Sequence[Node],
+    known: dict[Port, Tensor],
+    args: Sequence[Tensor],
+    part: MicroBatch | None,
 ) -> None:
     """Runs nodes that are no meets, and adds their results to what is `known`."""
     for node in nodes:

@@ -12,24 +12,24 @@ from jax.extend.random import threefry2x32_p
 
 from keras_accum._support.aliases import Tensor
 from keras_accum.backend.jax.classify.table import Link, linked
-from keras_accum.backend.jax.graph.forms import Along, Part
+from keras_accum.backend.jax.graph.forms import Along, MicroBatch
 from keras_accum.backend.jax.graph.ops import Op
 
 
-def _positions(part: Part, shape: Sequence[int], form: Along, axis: int) -> Tensor:
+def _positions(part: MicroBatch, shape: Sequence[int], form: Along, axis: int) -> Tensor:
     """Returns each entry's position along an axis of the whole tensor."""
-    own = part.positions(form) if axis == form.axis else lax.iota("int32", shape[axis])
-    return lax.broadcast_in_dim(own, part.shape(shape, form), [axis])
+    along_axis = part.positions(form) if axis == form.axis else lax.iota("int32", shape[axis])
+    return lax.broadcast_in_dim(along_axis, part.shape(shape, form), [axis])
 
 
 @linked("iota")
 def iota(op: Op) -> list[Link]:
     dtype, shape, axis = (op.params[name] for name in ("dtype", "shape", "dimension"))
 
-    def run(forms: Any, part: Part) -> list[Tensor]:
+    def run(forms: Any, part: MicroBatch) -> list[Tensor]:
         return [_positions(part, shape, forms[0], axis).astype(dtype)]
 
-    return [Link([own], run) for own in range(len(shape))]
+    return [Link([cut_axis], run) for cut_axis in range(len(shape))]
 
 
 @linked("random_bits random_split")
@@ -37,7 +37,7 @@ def draw(op: Op) -> list[Link]:
     """Threefry hashes each entry's position, so a part can draw the large batch's own numbers."""
     key, result = op.ins[0].aval, op.outs[0].aval
 
-    def run(forms: Any, part: Part, key: Tensor) -> list[Tensor]:
+    def run(forms: Any, part: MicroBatch, key: Tensor) -> list[Tensor]:
         flat = sum(
             _positions(part, result.shape, forms[1], axis).astype("uint32")
             * np.uint32(math.prod(result.shape[axis + 1 :]))

@@ -7,7 +7,7 @@ from typing import Any
 
 from keras_accum._support.aliases import Tensor
 from keras_accum.backend.jax.classify.table import rule
-from keras_accum.backend.jax.graph.forms import Along, Cut, Part
+from keras_accum.backend.jax.graph.forms import Along, Cut, MicroBatch
 from keras_accum.backend.jax.graph.ops import Op, Value
 
 # Each segment has an entry in a table, which must stay small beside the tensor.
@@ -20,12 +20,12 @@ def reshape(op: Op, position: int, form: Along) -> Iterator[Cut]:
     # It may transpose its input first.
     order = list(op.params["dimensions"] or range(len(op.ins[0].shape)))
     shapes = [op.ins[0].shape[axis] for axis in order], op.outs[0].shape
-    own, other, at = (
+    known, other, at = (
         shapes[position],
         shapes[1 - position],
         form.axis if position else order.index(form.axis),
     )
-    before, behind = math.prod(own[:at]), math.prod(own[at + 1 :])
+    before, behind = math.prod(known[:at]), math.prod(known[at + 1 :])
     for axis in range(len(other)) if op.outs[0].size else ():
         repeats, stride = math.prod(other[:axis]), math.prod(other[axis + 1 :])
         common = math.gcd(before, repeats)
@@ -34,10 +34,12 @@ def reshape(op: Op, position: int, form: Along) -> Iterator[Cut]:
         spans, repeats = [n * behind for n in form.segments] * (before // common), repeats // common
         once = spans[: len(spans) // repeats]
         if once * repeats == spans and not any(span % stride for span in once):
-            found = Along(order[axis] if position else axis, tuple(span // stride for span in once))
-            forms = (found, form) if position else (form, found)
+            other_form = Along(
+                order[axis] if position else axis, tuple(span // stride for span in once)
+            )
+            forms = (other_form, form) if position else (form, other_form)
 
-            def run(part: Part, x: Tensor, new: Along = forms[1]) -> Any:
+            def run(part: MicroBatch, x: Tensor, new: Along = forms[1]) -> Any:
                 return op.bind(x, new_sizes=part.shape(op.outs[0].shape, new))
 
             yield Cut(forms, run)
@@ -85,7 +87,7 @@ def concatenate(op: Op, position: int, form: Along) -> Iterator[Cut]:
 
 @rule("split")
 def split(op: Op, position: int, form: Along) -> Iterator[Cut]:
-    def run(part: Part, x: Tensor) -> Any:
+    def run(part: MicroBatch, x: Tensor) -> Any:
         return op.bind(x, sizes=tuple(part.length(size) for size in op.params["sizes"]))
 
     if form.axis == op.params["axis"] and (
@@ -113,7 +115,7 @@ def slice_(op: Op, position: int, form: Along) -> Iterator[Cut]:
     axis, starts, limits = form.axis, op.params["start_indices"], op.params["limit_indices"]
     lengths = starts[axis], limits[axis] - starts[axis], op.ins[0].shape[axis] - limits[axis]
 
-    def run(part: Part, x: Tensor) -> Any:
+    def run(part: MicroBatch, x: Tensor) -> Any:
         return op.bind(
             x, start_indices=part.shape(starts, form), limit_indices=part.shape(limits, form)
         )
@@ -127,7 +129,7 @@ def pad(op: Op, position: int, form: Along) -> Iterator[Cut]:
     config = list(op.params["padding_config"])
     low, high, between = config[form.axis]
 
-    def run(part: Part, *args: Tensor) -> Any:
+    def run(part: MicroBatch, *args: Tensor) -> Any:
         config[form.axis] = part.length(low), part.length(high), 0
         return op.bind(*args, padding_config=tuple(config))
 

@@ -19,15 +19,15 @@ _SMALL = 256
 
 
 def _linear_cut(op: Op, sums: Collection[Value]) -> Cut | None:
-    own = [i for i, value in enumerate(op.ins) if value in sums]
-    if op.cut or not (own and op.may_be_cut):
+    summed = [i for i, value in enumerate(op.ins) if value in sums]
+    if op.cut or not (summed and op.may_be_cut):
         return None
     if not all(jnp.issubdtype(value.aval.dtype, jnp.floating) for value in op.values):
         return None
     if op.name in _LINEAR:
         return Cut((Combined.SUM,) * len(op.values))
-    if len(own) == 1 and own[0] in _LINEAR_IN_ONE.get(op.name, ()):
-        return Cut((*(Combined.SUM if i in own else None for i in range(2)), Combined.SUM))
+    if len(summed) == 1 and summed[0] in _LINEAR_IN_ONE.get(op.name, ()):
+        return Cut((*(Combined.SUM if i in summed else None for i in range(2)), Combined.SUM))
     return None
 
 
@@ -45,31 +45,40 @@ def pass_to_smaller(graph: Graph) -> None:
 
     So a shared weight has one total, and LoRA's totals have the size of its factors.
     """
-    sums: set[Value] = set()
-    cuts: dict[Op | None, Cut] = {}
+    sums, cuts = _linear_paths(graph)
+    carried = _least_carried(graph, sums, cuts)
+    for op, cut in cuts.items():
+        if all(v.form is Combined.SUM and carried[v] < v.size for v in sums.intersection(op.ins)):
+            op.cut = cut
+
+
+def _linear_paths(graph: Graph) -> tuple[set[Value], dict[Op, Cut]]:
+    """Returns the large sums with all that is linear in them, and the cuts that would pass those."""
+    sums, cuts = set[Value](), dict[Op, Cut]()
     of_rows = {value for value in graph.ins if value.rows}
     for op in graph.ops:
         # Any other operand must not make the loop wait, or count in the first part alone.
-        others = [value for value in op.ins if value not in sums]
-        is_free = not (others if op.name in _LINEAR else of_rows.intersection(others))
+        others = set(op.ins) - sums
+        is_free = not (others if op.name in _LINEAR else others & of_rows)
         if is_free and (cut := _linear_cut(op, sums)):
             cuts[op] = cut
-        if op in cuts or any(v.form is Combined.SUM and v.size >= _SMALL for v in op.outs):
-            sums.update(v for v in op.outs if op in cuts or v.form is Combined.SUM)
+            sums.update(op.outs)
+        elif any(value.form is Combined.SUM and value.size >= _SMALL for value in op.outs):
+            sums.update(value for value in op.outs if value.form is Combined.SUM)
         if of_rows.intersection(op.ins):
             of_rows.update(op.outs)
+    return sums, cuts
 
-    # The fewest entries that a loop must carry for each sum.
+
+def _least_carried(graph: Graph, sums: set[Value], passing: Collection[Op]) -> dict[Value, float]:
+    """Returns the fewest entries that a loop must carry for each sum."""
     carried: dict[Value, float] = {}
     for value in (value for op in reversed(graph.ops) for value in op.outs if value in sums):
         later = [
             carried[op.outs[0]] / sum(each in sums for each in op.ins)
-            if op and op in cuts
+            if op and op in passing
             else value.size
             for op in graph.readers[value]
         ]
         carried[value] = min(value.size, sum(later))
-    for op in graph.ops:
-        own = [value for value in op.ins if value in sums]
-        if op in cuts and all(v.form is Combined.SUM and carried[v] < v.size for v in own):
-            op.cut = cuts[op]
+    return carried

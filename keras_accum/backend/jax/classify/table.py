@@ -55,10 +55,10 @@ def cuts_of(op: Op, position: int, form: Along, cutting: Cutting) -> list[Cut]:
     """Returns the right cuts of an op in which the value at this position has this form."""
     if not op.may_be_cut or op.params.get("cutting", cutting) != cutting:
         return []
-    found: list[Cut] = []
+    cuts: list[Cut] = []
     with whole_on_error(op):
-        found = [cut for each in RULES.get(op.name, ()) for cut in each(op, position, form)]
-    return [cut for cut in found if all(map(cutting.fits, cut.forms))]
+        cuts = [cut for each in RULES.get(op.name, ()) for cut in each(op, position, form)]
+    return [cut for cut in cuts if all(map(cutting.fits, cut.forms))]
 
 
 @contextlib.contextmanager

@@ -49,7 +49,7 @@ class Cut(NamedTuple):
     run: Callable[..., Sequence[Tensor]] | None = None
 
 
-class Part(NamedTuple):
+class MicroBatch(NamedTuple):
     """A micro-batch. Each segment has `units` equal pieces, and it takes `size` from `start` on.
 
     `mesh_axis` names the devices that each run a loop of their own, if there are several.
@@ -128,10 +128,10 @@ class Cutting(NamedTuple):
     def fits(self, form: Form) -> bool:
         return not isinstance(form, Along) or all(n and n % self.units == 0 for n in form.segments)
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[MicroBatch]:
         share = self.units // self.devices
         return [
-            Part(device * share + start, min(self.size, share - start), self.units)
+            MicroBatch(device * share + start, min(self.size, share - start), self.units)
             for device in range(self.devices)
             for start in range(0, share, self.size)
         ]

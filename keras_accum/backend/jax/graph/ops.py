@@ -101,8 +101,8 @@ class Op:
 
     def inner_graphs(self) -> list["Graph"]:
         """Returns a new graph for each function among its parameters."""
-        found = jax.tree.leaves(list(self.params.values()))
-        return [Graph(each, self.sources) for each in found if hasattr(each, "consts")]
+        leaves = jax.tree.leaves(list(self.params.values()))
+        return [Graph(each, self.sources) for each in leaves if hasattr(each, "consts")]
 
     def bind(self, *args: Tensor, **changes: Any) -> Sequence[Tensor]:
         """Runs the primitive, with these changes to its parameters."""
@@ -201,13 +201,13 @@ class Graph:
         if _CALLS.get(name) in params:
             return self._inline(params[_CALLS[name]], args, sources)
         if name == "call_hi_primitive":  # It stands for other primitives, as `searchsorted` does.
-            call = jax.jit(lambda *own: equation.primitive.bind(*own, **params))
+            call = jax.jit(lambda *arrays: equation.primitive.bind(*arrays, **params))
             return self._inline(call.trace(*(arg.aval for arg in args)).lojax.jaxpr, args, sources)
         if name == "custom_linear_solve":
             lengths = params["const_lengths"]
             first = lengths.matvec + lengths.vecmat
-            own = args[first : first + lengths.solve] + args[sum(lengths) :]
-            return self._inline(params["jaxprs"].solve, own, sources)
+            of_solve = args[first : first + lengths.solve] + args[sum(lengths) :]
+            return self._inline(params["jaxprs"].solve, of_solve, sources)
         if platforms := params.get("branches_platforms"):
             # The last branch is the default. JAX's names for kinds of GPU are not the backend's.
             present = {jax.default_backend(), *jax.devices()[0].client.platform_version.split()}

@@ -92,10 +92,10 @@ class ByBatch:
         return tensors, [call.moments for call in calls], scope
 
     def _forward(self, x: Data) -> tuple[list[Tensor], list[Tensor]]:
-        outputs, found, scope = self._call(x)
+        outputs, of_layers, scope = self._call(x)
         for seed in scope.written:
             seed.assign(scope.get_current_value(seed))
-        return outputs, found
+        return outputs, of_layers
 
     def _differentiate(self, whole: Any) -> list[Tensor | None]:
         outputs, (_, y, weights) = whole
@@ -105,8 +105,8 @@ class ByBatch:
                 [t if f is None else f for t, f in zip(outputs, floats, strict=True)]
             )
             with InnerScope(), self._without_inputs():
-                found = keras_internals.compute_loss(self._model, None, y, y_pred, weights, True)
-                return self._model.optimizer.scale_loss(found)
+                total = keras_internals.compute_loss(self._model, None, y, y_pred, weights, True)
+                return self._model.optimizer.scale_loss(total)
 
         return jax.grad(loss)(_floats(outputs))
 
@@ -122,7 +122,7 @@ class ByBatch:
         self._accumulator.add(backward(gradients)[0], variables, None)
 
     def _finish(self, given: Any) -> Logs:
-        (outputs, data, found), variables, totals = given, self._model.trainable_variables, []
+        (outputs, data, of_batches), variables, totals = given, self._model.trainable_variables, []
         if accumulator := self._accumulator:
             totals = [accumulator.window.sums[i].value for i in accumulator.indices(variables)]
             accumulator.window.clear()
@@ -130,7 +130,7 @@ class ByBatch:
         def call(*_: Any, **__: Any) -> Any:
             pooled = collections.defaultdict(list)
             for i, layer in enumerate(self._normalising):
-                pooled[layer, self._normalising[:i].count(layer)] = [each[i] for each in found]
+                pooled[layer, self._normalising[:i].count(layer)] = [each[i] for each in of_batches]
             for key, parts in pooled.items():
                 norm_layers.take_step(key[0], *moments.merge(*parts))
             weights = [InnerScope().get_current_value(variable) for variable in variables]

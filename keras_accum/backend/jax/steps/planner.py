@@ -13,7 +13,7 @@ import numpy as np
 
 from keras_accum._support import batches, keras_internals, messages
 from keras_accum._support.aliases import Data, Logs, Run, Step
-from keras_accum._support.settings import Settings
+from keras_accum.backend import protocol
 from keras_accum.backend.jax import devices
 from keras_accum.backend.jax.planning import Plan
 from keras_accum.backend.jax.scopes import is_stateless
@@ -23,40 +23,12 @@ from keras_accum.backend.jax.steps.by_batch import ByBatch
 from keras_accum.backend.protocol import Planned, Untraceable
 from keras_accum.plan import outline
 from keras_accum.plan.errors import Refused
-from keras_accum.plan.fitting import Budget, Estimate, Sizes
+from keras_accum.plan.fitting import Estimate, Sizes
 from keras_accum.plan.report import PlanReport
 from keras_accum.window.accumulator import Accumulator
 
 # How many shapes of batches keep their compiled plans.
 _MOST_SHAPES = 32
-
-
-class Planner:
-    """What the plans of one compiled model share."""
-
-    def __init__(self, model: keras.Model, settings: Settings, told: messages.Messages) -> None:
-        self.model, self.settings, self.messages = model, settings, told
-        size = settings.micro_batch_size
-        self.stated_size = size if isinstance(size, int) else None
-        self.budget: Budget | None = None
-        if settings.has_budget:
-            self.budget = Budget(
-                settings.memory_limit, settings.keeps, lambda: devices.free_memory()
-            )
-
-    @property
-    def micro_batch_size(self) -> int | None:
-        return (self.budget and self.budget.rows_in_use) or self.stated_size
-
-    def plans_for(
-        self,
-        phase: str,
-        step: Step,
-        accumulators: Sequence[Accumulator],
-        is_eager: bool,
-        more_state: Sequence[keras.Variable] = (),
-    ) -> "PlannedStep":
-        return PlannedStep(self, phase, step, accumulators, is_eager, more_state)
 
 
 class _Compiled:
@@ -69,7 +41,7 @@ class _Compiled:
         self.function = plan if is_stateless() else states.jitted(variables, plan, phase)
 
     @functools.cached_property
-    def constants(self) -> list[outline.Constant]:
+    def constants(self) -> list[outline.HardCodedNumber]:
         inputs = len(jax.tree.leaves(self._arguments[1]))
         return list(outline.constants(sketches.outline_of(self.plan.scheduled.graph, inputs)))
 
@@ -91,7 +63,7 @@ class _Compiled:
 class PlannedStep:
     def __init__(
         self,
-        planner: Planner,
+        planner: protocol.Planner,
         phase: str,
         step: Step,
         accumulators: Sequence[Accumulator],
@@ -121,9 +93,9 @@ class PlannedStep:
         return self._planned(window, -(-most // devices.replicas()))
 
     def explain(self, data: Data) -> PlanReport | Untraceable:
-        if isinstance(found := self._chosen(data, self._planner.stated_size), Untraceable):
-            return found
-        sizes, report, estimate = found.plan.sizes, found.plan.report, found.estimate
+        if isinstance(chosen := self._chosen(data, self._planner.stated_size), Untraceable):
+            return chosen
+        sizes, report, estimate = chosen.plan.sizes, chosen.plan.report, chosen.estimate
         memory = dataclasses.replace(
             report.memory,
             peak=int(estimate.needed),
@@ -143,26 +115,23 @@ class PlannedStep:
     def _planned(self, data: Data, size: int | None) -> Planned | Untraceable:
         leaves, structure = jax.tree.flatten(data)
         key = structure, size, *((leaf.shape, leaf.dtype) for leaf in leaves)
-        found = self._plans.pop(key, None)
-        if found is None or self._is_eager or is_stateless():
-            found = self._chosen(data, size)
+        chosen = self._plans.pop(key, None)
+        if chosen is None or self._is_eager or is_stateless():
+            chosen = self._chosen(data, size)
         if not is_stateless():
-            self._plans[key] = found
+            self._plans[key] = chosen
         if len(self._plans) > _MOST_SHAPES:
             self._plans.popitem(last=False)
-        if isinstance(found, Untraceable):
-            return found
-        planner, sizes, rows = self._planner, found.plan.sizes, size or _rows_per_device(data)
+        if isinstance(chosen, Untraceable):
+            return chosen
+        sizes, rows = chosen.plan.sizes, min(size or math.inf, _rows_per_device(data))
 
         def run() -> Logs:
-            if planner.budget:
-                news = planner.budget.note_use(sizes, rows, self._phase == "train")
-                is_as_stated = planner.settings.micro_batch_size != "auto" and is_uncut
-                planner.messages.announce(None if is_as_stated else news)
-            return states.run_on(self._variables, found.function, data)
+            self._planner.announce(sizes, int(rows), self._phase)
+            return states.run_on(self._variables, chosen.function, data)
 
-        is_uncut = sizes.rows >= min(rows, _rows_per_device(data)) and not sizes.length
-        return Planned(run, found.plan.report, (), lambda: found.constants, is_uncut)
+        is_uncut = sizes.rows >= rows and not sizes.length
+        return Planned(run, chosen.plan.report, (), lambda: chosen.constants, is_uncut)
 
     def _chosen(self, data: Data, size: int | None) -> _Compiled | Untraceable:
         """Returns the plan for micro-batches of up to this size, or less if memory is short."""
@@ -210,6 +179,13 @@ class PlannedStep:
             return []
         sums = {id(total) for each in self._accumulators for total in each.window.sums}
         return [i for i, variable in enumerate(self._variables) if id(variable) in sums]
+
+
+class Planner(protocol.Planner):
+    planned_step = PlannedStep
+
+    def free_memory(self) -> int | None:
+        return devices.free_memory()
 
 
 def _rows_per_device(data: Data) -> int:

@@ -47,8 +47,8 @@ class RowWiseProof:
         order = [*dict.fromkeys(n for n in counts if n and (is_single or n != (1,)))]
         groups = tuple(order.index(n) + 1 if n in order else 0 for n in counts)
         key = structure, groups, *((leaf.dtype, leaf.shape[1:]) for leaf in leaves)
-        if key not in self._proved and (found := self._prove(data, groups)):
-            return found
+        if key not in self._proved and (failure := self._prove(data, groups)):
+            return failure
         self._proved.add(key)
         return None
 
@@ -66,8 +66,8 @@ class RowWiseProof:
             inputs = zip(graph.ins[len(graph.ins) - len(given) :], groups, strict=True)
             for value, group in () if rows is symbols else inputs:
                 value.rows = Along(0, value.shape[:1]) if group else None
-            found = _counting_rows(graph) if rows is symbols else _mixing_rows(graph, cutting)
-            for op, reason in found:
+            obstacles = _counting_rows(graph) if rows is symbols else _mixing_rows(graph, cutting)
+            for op, reason in obstacles:
                 return findings.finder(self._model)(op, reason)
         return None
 

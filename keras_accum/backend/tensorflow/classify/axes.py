@@ -19,8 +19,10 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify import pairs
 from keras_accum.backend.tensorflow.classify.call import Call, Rule
-from keras_accum.backend.tensorflow.classify.counting import TRUE, WHOLE
+from keras_accum.backend.tensorflow.classify.counting import IN_LOOP, WHOLE
+from keras_accum.backend.tensorflow.classify.endings import meet_op, row_op
 from keras_accum.backend.tensorflow.classify.values import Pair, Pointer, Value
+from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
@@ -64,7 +66,7 @@ def by_axes(
     else:
         with contextlib.suppress(Unproven), call.builder.attempt():
             return op.cut(*op.only_rows(), pointers)
-    return call.uncut(op.shapes())
+    return run_whole(call, op.shapes())
 
 
 @dataclasses.dataclass
@@ -84,44 +86,50 @@ class _Named:
     def __post_init__(self) -> None:
         call = self.call
         self.dims = [
-            () if own is None else call.sizes(i) if i in self.shape_inputs else call.inputs[i].dims
-            for i, own in enumerate(self.names)
+            ()
+            if names is None
+            else call.sizes(i)
+            if i in self.shape_inputs
+            else call.inputs[i].dims
+            for i, names in enumerate(self.names)
         ]
         self.known: dict[Hashable, Any] = {}
-        for own, shape in zip(self.names, self.dims, strict=True):
-            if len(own or ()) != len(shape):
+        for names, shape in zip(self.names, self.dims, strict=True):
+            if len(names or ()) != len(shape):
                 raise Unproven
-            for name, dim in zip(own or (), shape, strict=True):
+            for name, dim in zip(names or (), shape, strict=True):
                 self.known[name] = call.counting.broadcast(self.known.get(name, dim), dim)
         self.known.update({None: None, **self.lengths})
 
     def shapes(self, lengths: Mapping[Hashable, Any] | None = None) -> list[Any]:
         given = lengths or self.known
-        return [None if own is None else list(map(given.get, own)) for own in self.outputs]
+        return [None if names is None else list(map(given.get, names)) for names in self.outputs]
 
     def _with_rows(self) -> Iterator[tuple[Value, Hashable, Dim]]:
         """Yields each input that has rows or counts them, with their name and their layout."""
-        for i, (value, own) in enumerate(zip(self.call.inputs, self.names, strict=True)):
+        for i, (value, names) in enumerate(zip(self.call.inputs, self.names, strict=True)):
             if value.has_rows:
-                is_named = own is not None and value.axis is not None and i not in self.shape_inputs
-                yield (value, own[value.axis], value.rows) if is_named else (value, None, 0)  # type: ignore[index]
+                is_named = (
+                    names is not None and value.axis is not None and i not in self.shape_inputs
+                )
+                yield (value, names[value.axis], value.rows) if is_named else (value, None, 0)  # type: ignore[index]
             elif i in self.shape_inputs:
-                entries = zip(own or (), self.dims[i], strict=True)
-                yield from ((value, name, dim) for name, dim in entries if sizes.parts_of(dim))
+                entries = zip(names or (), self.dims[i], strict=True)
+                yield from ((value, name, dim) for name, dim in entries if sizes.segments_of(dim))
 
     def only_rows(self) -> tuple[Hashable, Dim]:
         """Returns the one name that has rows, and how they are laid out."""
-        found = list(self._with_rows())
-        if self.call.builder.target.has_fixed_rows and any(not v.whole for v, _, _ in found):
+        with_rows = list(self._with_rows())
+        if self.call.builder.target.has_fixed_rows and any(not v.whole for v, _, _ in with_rows):
             # A constant may have been taken for rows by mistake, and is at hand whole.
-            needed = {name for value, name, _ in found if value.has_rows and not value.whole}
-            found = [f for f in found if f[1] in needed or f[0].ran_whole or not needed]
-        if len({name for _, name, _ in found}) != 1:
+            needed = {name for value, name, _ in with_rows if value.has_rows and not value.whole}
+            with_rows = [f for f in with_rows if f[1] in needed or f[0].ran_whole or not needed]
+        if len({name for _, name, _ in with_rows}) != 1:
             raise Unproven
         # What only a loop has decides the layout. The rest can be cut to fit.
-        _, name, rows = min(found, key=lambda f: (not f[0].has_rows, f[0].whole is not None))
+        _, name, rows = min(with_rows, key=lambda f: (not f[0].has_rows, f[0].whole is not None))
         # Either may turn out to have length 1, and outside a loop nothing would check that.
-        if self.call.follows_whole and any(dim != rows for _, _, dim in found):
+        if self.call.follows_whole and any(dim != rows for _, _, dim in with_rows):
             raise Unproven
         return name, rows
 
@@ -141,33 +149,33 @@ class _Named:
         if not all(_is_aligned(call.inputs[i], rows) for i in kept):
             kept, results = (), ()
         ports = [
-            call.views.local(value) if i in kept else self._port(i, name, rows)
+            call.views.part_as_batch(value) if i in kept else self._port(i, name, rows)
             for i, value in enumerate(call.inputs)
         ]
-        if all(own and list(own).count(name) == 1 for own in self.outputs):
-            axes = [list(own or ()).index(name) for own in self.outputs]
-            values = call.rows(ports, shapes, axes, self.action, is_heavy=self.is_heavy)
+        if all(names and list(names).count(name) == 1 for names in self.outputs):
+            axes = [list(names or ()).index(name) for names in self.outputs]
+            values = row_op(call, ports, shapes, axes, self.action, is_heavy=self.is_heavy)
             return [*map(Value.pointing, values, results), *values[len(results) :]]
         if len(shapes) == 1 and name not in (self.outputs[0] or ()) and not call.follows_whole:
             if self.meet:
                 return self.meet(ports, shapes[0])
             if self.way:
-                return call.meet(ports, shapes[0], self.way, is_heavy=self.is_heavy)
+                return meet_op(call, ports, shapes[0], self.way, is_heavy=self.is_heavy)
         raise Unproven
 
     def _port(self, index: int, name: Hashable, rows: Dim) -> Port:
         call = self.call
-        value, own = call.inputs[index], list(self.names[index] or ())
-        if own.count(name) > 1:
+        value, names = call.inputs[index], list(self.names[index] or ())
+        if names.count(name) > 1:
             raise Unproven
-        if name not in own or (value.has_rows and value.dims[own.index(name)] == 1):
+        if name not in names or (value.has_rows and value.dims[names.index(name)] == 1):
             return _for_all_rows(call, value)
-        axis = own.index(name)
+        axis = names.index(name)
         if index not in self.shape_inputs:
             return call.views.as_rows(value, axis, rows, may_broadcast=True)
         entries = call.sizes(index)
         length, entries[axis] = entries[axis], rows
-        port = call.counting.of(entries, TRUE, value.dtype, local_at=[axis])
+        port = call.counting.of(entries, IN_LOOP, value.dtype, local_at=[axis])
         if call.counting.are_equal(length, rows) or sizes.same_layout(length, rows):
             return port
         if isinstance(length, int):
@@ -193,7 +201,9 @@ class _Named:
             dim = self.known.get(name)
             return (name in named and call.counting.as_rows(dim)) or dim
 
-        return any(own and pairs.is_large(call, list(map(length, own))) for own in self.outputs)
+        return any(
+            names and pairs.is_large(call, list(map(length, names))) for names in self.outputs
+        )
 
     def candidates(self) -> list[tuple[Hashable, Dim]]:
         """Returns the names that could be cut, each with a layout, the most promising first.
@@ -202,16 +212,16 @@ class _Named:
         cut, since the rest must be joined.
         """
 
-        def rank(found: tuple[Value, Hashable, Dim]) -> tuple[float, bool, float]:
-            value, pair = found[0], Pair.of(found[0])
+        def rank(entry: tuple[Value, Hashable, Dim]) -> tuple[float, bool, float]:
+            value, pair = entry[0], Pair.of(entry[0])
             return pair.work if pair else -1, not value.whole, value.has_rows * value.bytes()
 
-        found = [
+        cut_already = [
             (name, rows) for _, name, rows in sorted(self._with_rows(), key=rank, reverse=True)
         ]
         counting = self.call.counting
         others = [(n, counting.as_rows(d) or counting.growing(d)) for n, d in self.known.items()]
-        return [(name, rows) for name, rows in (*found, *others) if sizes.parts_of(rows)]
+        return [(name, rows) for name, rows in (*cut_already, *others) if sizes.segments_of(rows)]
 
     def cut_pairs(self, name: Hashable, rows: Dim) -> list[Value]:
         """Like `cut`. Results that are pairs remember how to be cut along their other axis."""
@@ -238,7 +248,7 @@ class _Named:
 def _for_all_rows(call: Call, value: Value) -> Port:
     """Returns what each micro-batch needs all of. If it has rows, they are joined first."""
     if not value.has_rows:
-        return call.views.true(value)
+        return call.views.part(value)
     if value.axis is None or Pair.of(value) or call.counting.varies(*value.dims):
         raise Unproven
     return call.views.whole(value)
@@ -263,7 +273,7 @@ def moved(call: Call, indices: Collection[int], before: Names, after: Names) -> 
 
 
 def same_pointer(first: Pointer, second: Pointer | None) -> bool:
-    return first == second and sizes.parts_of(first.target) == sizes.parts_of(second.target)
+    return first == second and sizes.segments_of(first.target) == sizes.segments_of(second.target)
 
 
 def right_aligned(rank: int) -> list[int]:
@@ -300,12 +310,12 @@ def signature(text: str, **options: Any) -> Rule:
             names(entry, lambda i=i: len(call.sizes(i)) if i in shaped else call.inputs[i].rank)  # type: ignore[misc]
             for i, entry in enumerate(entries)
         ]
-        loop = max((sum(isinstance(n, int) for n in own or ()) for own in inputs), default=0)
+        loop = max((sum(isinstance(n, int) for n in axes or ()) for axes in inputs), default=0)
         outputs = []
         for i in range(len(call.op.outputs)):
             entry = after[min(i, len(after) - 1)]
             rank = loop + len(entry) - 3 if "..." in entry else call.op.outputs[i].shape.rank
-            like = next(len(own) for own in inputs if own is not None)
+            like = next(len(axes) for axes in inputs if axes is not None)
             outputs.append(names(entry, lambda r=rank, like=like: like if r is None else r))  # type: ignore[misc]
         return by_axes(call, inputs, outputs, shape_inputs=shaped, way=way, **options)
 

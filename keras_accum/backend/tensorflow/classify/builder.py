@@ -138,8 +138,8 @@ class Builder:
                 self._gave_up[origin] = traceback.extract_tb(error.__traceback__)[-1]
             while len(self._undo) > changes:
                 self._undo.pop()()
-            for own, length in zip(lists, lengths, strict=True):
-                del own[length:]
+            for items, length in zip(lists, lengths, strict=True):
+                del items[length:]
             self.origin = origin
             raise
 
@@ -242,8 +242,10 @@ class Builder:
     # What holds in the present branch and in those within it
 
     def known(self, key: Hashable) -> Any:
-        found = (self._cache.get((key, self.forks[:depth])) for depth in range(len(self.forks) + 1))
-        return next((made for made in found if made is not None), None)
+        entries = (
+            self._cache.get((key, self.forks[:depth])) for depth in range(len(self.forks) + 1)
+        )
+        return next((made for made in entries if made is not None), None)
 
     def cached(self, key: Hashable, make: Callable[[], T]) -> T:
         """Calls `make` once for a key in this branch. Branches within it share the result."""

@@ -20,6 +20,7 @@ from keras_accum.backend.tensorflow.classify.rules import blocks
 from keras_accum.backend.tensorflow.classify.state import State
 from keras_accum.backend.tensorflow.classify.values import TracedOp, Value, as_numbers
 from keras_accum.backend.tensorflow.classify.views import Views
+from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.backend.tensorflow.graph import markers, op_table, places
 from keras_accum.backend.tensorflow.trace.signature import Signature
 from keras_accum.plan.assumptions import Assumption
@@ -145,7 +146,7 @@ class _Classifier:
             if not isinstance(error, Unproven):
                 self._tell_of_bug(op)
             call = call.anew(inputs)
-            results = call.uncut()
+            results = run_whole(call)
         if self.builder.target.is_within_row and not self.builder.is_dry_run:
             results = self._cut_again(call, results)
         call.results = results

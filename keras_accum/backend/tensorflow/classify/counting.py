@@ -15,18 +15,18 @@ from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Refused, Unproven
 from keras_accum.plan.nodes import Kind, Port
-from keras_accum.plan.sizes import Dim, Lazy, Monomial, Part, RowGroup, Size, Symbol
+from keras_accum.plan.sizes import Dim, Lazy, Monomial, RowGroup, Segment, Size, Symbol
 
 
 class View(enum.Enum):
     """The three ways to read a size or a tensor that depends on the rows."""
 
     WHOLE = "between the loops, as the large batch has it"
-    TRUE = "within a loop, with the numbers that the large batch has"
-    LOCAL = "within a loop, as if the micro-batch were the batch"
+    IN_LOOP = "within a loop, with the numbers that the large batch has"
+    AS_BATCH = "within a loop, as if the micro-batch were the batch"
 
 
-WHOLE, TRUE, LOCAL = View
+WHOLE, IN_LOOP, AS_BATCH = View
 
 
 class Counting:
@@ -81,8 +81,10 @@ class Counting:
         Sizes lie in NumPy's arrays, where Python finds no cycles, so no trace would be freed.
         """
         for symbol in self._symbols:
-            for own in (symbol, symbol.local) if isinstance(symbol, RowGroup) else (symbol,):
-                vars(own).update({key: None for key, value in vars(own).items() if callable(value)})
+            for each in (symbol, symbol.local) if isinstance(symbol, RowGroup) else (symbol,):
+                vars(each).update(
+                    {key: None for key, value in vars(each).items() if callable(value)}
+                )
 
     def measured(self, inside: Lazy) -> Size:
         """Makes a size that only a loop can see. Outside it is the largest that any saw."""
@@ -103,7 +105,7 @@ class Counting:
         def make() -> Size:
             return self.symbol(
                 lazy(WHOLE) if all(symbol.whole for symbol in symbols) else None,
-                lazy(TRUE) if any(symbol.inside for symbol in symbols) else None,
+                lazy(IN_LOOP) if any(symbol.inside for symbol in symbols) else None,
                 **{
                     "grows": any(symbol.grows for symbol in symbols),
                     "typical": max(1, *(sizes.estimate(dim) for dim in dims)),
@@ -125,7 +127,7 @@ class Counting:
         if self.stretches_to(first, second):
             return second
         for ours, theirs in ((first, second), (second, first)):
-            if sizes.parts_of(ours) and isinstance(theirs, int):
+            if sizes.segments_of(ours) and isinstance(theirs, int):
                 return ours
         if first == second or isinstance(first, int) or isinstance(second, int):
             return first if isinstance(first, int) else second
@@ -213,7 +215,7 @@ class Counting:
         if not isinstance(dim, int) or dim < 1 or self.builder.is_dry_run:
             return None
         groups = [(dim // rows, group) for group, rows in self._fixed.items() if not dim % rows]
-        plain = (sizes.laid_out([Part(copies, group, 1)]) for copies, group in groups)
+        plain = (sizes.laid_out([Segment(copies, group, 1)]) for copies, group in groups)
         return self._layouts.get(dim) or next(plain, None)
 
     def note_layout(self, rows: Dim) -> None:
@@ -234,7 +236,7 @@ class Counting:
         claim: str,
         holds: Callable[..., Any],
         dims: Sequence[Dim],
-        view: View = TRUE,
+        view: View = IN_LOOP,
         guarding: Port | None = None,
     ) -> Any:
         """Has each run check `holds(*dims)`, as `Builder.assume` does for tensors."""
@@ -274,7 +276,7 @@ class Counting:
         array = dims if isinstance(dims, np.ndarray) else entries_array(dims)
         if not sizes.symbols_of(array.flat):
             return self.builder.constant(array, dtype)
-        views = [LOCAL if i in local_at else view for i in range(array.size)]
+        views = [AS_BATCH if i in local_at else view for i in range(array.size)]
         key = array.shape, *array.flat, *views, dtype
         return self.builder.cached(key, lambda: self._evaluate(array, views, dtype))
 
@@ -302,7 +304,7 @@ class Counting:
             return vector if array.ndim == 1 else tf.reshape(vector, array.shape)
 
         counts_all = any(
-            symbol.grows and not (view == LOCAL and isinstance(symbol, RowGroup))
+            symbol.grows and not (view == AS_BATCH and isinstance(symbol, RowGroup))
             for dim, view in zip(array.flat, views, strict=True)
             for symbol in sizes.symbols_of([dim])
         )
@@ -311,12 +313,12 @@ class Counting:
     def _factors(self, monomial: Monomial, view: View) -> list[Port]:
         groups = [symbol for symbol in monomial if isinstance(symbol, RowGroup)]
         size = Size({monomial: 1}, None) if monomial else 1
-        if view != LOCAL and len(groups) == 1 and self.varies(size):
-            return [self.builder.cached(("sum", size), lambda: self._sum(self.of(size, LOCAL)))]
+        if view != AS_BATCH and len(groups) == 1 and self.varies(size):
+            return [self.builder.cached(("sum", size), lambda: self._sum(self.of(size, AS_BATCH)))]
         return [self._port(symbol, view) for symbol in monomial]
 
     def _port(self, symbol: Symbol, view: View) -> Port:
-        if view == LOCAL and isinstance(symbol, RowGroup):
+        if view == AS_BATCH and isinstance(symbol, RowGroup):
             return symbol.count()
         if view != WHOLE and symbol.inside:
             return symbol.inside()
@@ -334,23 +336,27 @@ class Counting:
         sums = builder.once(functools.partial(tf.cumsum, exclusive=True), counts)
         return builder.row(tf.gather, sums, builder.given(Kind.ROW, "ordinal"))
 
-    def span(self, part: Part) -> tuple[Port, Port, Port]:
-        """Returns the micro-batch's start and length in one repeat of a part, and the total."""
-        size = Size.of(part.group) * part.inner
-        length = self.of(size, LOCAL)
+    def span(self, segment: Segment) -> tuple[Port, Port, Port]:
+        """Returns the micro-batch's start and length in one repeat of a segment, and its whole length."""
+        size = Size.of(segment.group) * segment.inner
+        length = self.of(size, AS_BATCH)
 
         def start() -> Port:
-            if self.varies(part.inner):
+            if self.varies(segment.inner):
                 return self.running(length)
-            return self.builder.row(tf.multiply, part.group.offset(), self.of(part.inner, TRUE))
+            return self.builder.row(
+                tf.multiply, segment.group.offset(), self.of(segment.inner, IN_LOOP)
+            )
 
-        offset = part.group.offset() if part.inner == 1 else self.builder.cached((size, 0), start)
-        return offset, length, self.of(size, TRUE)
+        offset = (
+            segment.group.offset() if segment.inner == 1 else self.builder.cached((size, 0), start)
+        )
+        return offset, length, self.of(size, IN_LOOP)
 
-    def per_part(self, dim: Dim, combine: Callable[..., Any], *extras: Port) -> Port:
-        """Makes a row op that gets `(outer, start, length, whole length)` for each part."""
-        parts = sizes.parts_of(dim) or ()
-        ports = [port for p in parts for port in (self.of(p.outer, TRUE), *self.span(p))]
+    def per_segment(self, dim: Dim, combine: Callable[..., Any], *extras: Port) -> Port:
+        """Makes a row op that gets `(outer, start, length, whole length)` for each segment."""
+        segments = sizes.segments_of(dim) or ()
+        ports = [port for p in segments for port in (self.of(p.outer, IN_LOOP), *self.span(p))]
 
         def action(*tensors: tf.Tensor) -> Any:
             spans = [tensors[i : i + 4] for i in range(0, len(ports), 4)]
@@ -369,11 +375,11 @@ class Counting:
                 base += outer * whole
             return tf.concat(pieces, 0)
 
-        key = "positions", sizes.parts_of(dim)
-        return self.builder.cached(key, lambda: self.per_part(dim, positions))
+        key = "positions", sizes.segments_of(dim)
+        return self.builder.cached(key, lambda: self.per_segment(dim, positions))
 
 
 def is_contiguous(dim: Dim) -> bool:
     """Whether each micro-batch's entries of the axis lie side by side."""
-    parts = sizes.parts_of(dim) or ()
-    return len(parts) == 1 and parts[0].outer == 1
+    segments = sizes.segments_of(dim) or ()
+    return len(segments) == 1 and segments[0].outer == 1

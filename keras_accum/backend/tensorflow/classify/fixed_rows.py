@@ -40,7 +40,9 @@ def may_help(calls: Iterable[TracedOp], whole: Collection[tf.Operation], rows: i
         if is_drawn or (call.op in whole and call.type in _REWRITES):
             given = call.inputs[:1] if is_drawn else call.inputs
             known = [value.entries for value in given if value.entries is not None]
-            entries = itertools.chain(*(own.flat[:1] if is_drawn else own.flat for own in known))
+            entries = itertools.chain(
+                *(array.flat[:1] if is_drawn else array.flat for array in known)
+            )
             if any(isinstance(n, int) and n > 1 and not n % rows for n in entries):
                 return True
     return False
@@ -101,7 +103,7 @@ def _reshape(call: Call) -> None:
     value, target = call.inputs[0], call.inputs[1].entries
     if value.axis is None or target is None or any(map(sizes.grows, target)):
         return
-    ahead = sizes.product(value.dims[: value.axis]) * (sizes.parts_of(value.rows) or ())[0].outer
+    ahead = sizes.product(value.dims[: value.axis]) * (sizes.segments_of(value.rows) or ())[0].outer
     # A -1 may stand ahead of the rows, as it does for the single row in the body of a loop.
     size = call.counting.at_fixed_rows(sizes.product(value.dims))
     rest = sizes.quotient(size, sizes.product(dim for dim in target if dim != -1))
@@ -121,7 +123,7 @@ def _slice(call: Call) -> None:
 
 
 def _bounds(call: Call, rank: int, axis: int) -> None:
-    cut = [cut for cut in slices.cuts_of(call, rank) if cut.kind != "new"][axis]
+    cut = [cut for cut in slices.axis_slices(call, rank) if cut.kind != "new"][axis]
     if cut.kind == "range":
         _count(call, 1, cut.at)
         _count(call, 2, cut.at)
@@ -162,8 +164,8 @@ def _scatter(indices: int) -> Callable[[Call], None]:
     def rewrite(call: Call) -> None:
         if pointer := call.inputs[indices].pointer:
             lengths = enumerate(call.sizes(2))
-            own = [i for i, dim in lengths if call.counting.are_equal(dim, pointer.target)]
-            at = pointer.column if pointer.column in own else next(iter(own), None)
+            fitting = [i for i, dim in lengths if call.counting.are_equal(dim, pointer.target)]
+            at = pointer.column if pointer.column in fitting else next(iter(fitting), None)
             _put(call, 2, {} if at is None else {at: pointer.target})
 
     return rewrite

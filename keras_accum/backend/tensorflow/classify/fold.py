@@ -10,7 +10,6 @@ import tensorflow as tf
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.values import Value, entries_array
 from keras_accum.backend.tensorflow.classify.views import MOST_ENTRIES
-from keras_accum.backend.tensorflow.graph import places
 from keras_accum.backend.tensorflow.runtime import tf_internals
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
@@ -132,9 +131,10 @@ def _entry(call: Call, kind: str, *dims: Dim) -> Dim:
         return int(_CONSTANTS[kind](*dims))
     is_safe = are_sizes or kind.startswith(("Select", "Logical"))
     is_safe |= kind == "FloorMod" and dims[1] == 1
+    is_safe &= kind != "Cast" or call.op.outputs[0].dtype != tf.bool
     # Nothing is so long that it would take such a factor to count it. A hash does, and overflows.
     is_hash = call.type == "Mul" and _may_overflow(*dims)
-    if is_safe and not is_hash and (result := _SIMPLER[kind](call, *dims)) is not None:
+    if is_safe and not is_hash and (result := _SIMPLER[kind](*dims)) is not None:
         return result
     target = call.op.outputs[0].dtype
 
@@ -181,24 +181,13 @@ def _larger(first: Dim, second: Dim, sign: int) -> Dim | None:
     return None
 
 
-def _divided(call: Call, dividend: Dim, divisor: Dim) -> Dim | None:
-    # TensorFlow's gradients divide shapes by `maximum(shape, 1)`, which matters only if they are
-    # empty. Anywhere else the quotient itself may be used.
-    guard = places.is_tensorflows_gradient(call.op) and call.inputs[1].made_by("Maximum")
-    if guard and guard.inputs[1].constant is not None and (guard.inputs[1].constant == 1).all():
-        guarded, lengths = (call.views.entries(v).flat for v in (call.inputs[1], guard.inputs[0]))
-        pairs = zip(guarded, lengths, strict=False)
-        divisor = next((own for safe, own in pairs if safe == divisor and own != 0), divisor)
-    return sizes.quotient(dividend, divisor)
-
-
 def _logical(first: Dim, second: Dim, decisive: int) -> Dim | None:
     if decisive in (first, second):
         return decisive
     return second if isinstance(first, int) else first if isinstance(second, int) else None
 
 
-def _selected(_: Call, condition: Dim, first: Dim, second: Dim) -> Dim | None:
+def _selected(condition: Dim, first: Dim, second: Dim) -> Dim | None:
     if isinstance(condition, int):
         return first if condition else second
     return first if first == second else None
@@ -212,26 +201,26 @@ _CONSTANTS: dict[str, Callable[..., Any]] = {
 }
 # The ops that work entry by entry. Each gives its result as a size if it can, and else None.
 _SIMPLER: dict[str, Callable[..., Dim | None]] = {
-    "Add": lambda _, a, b: a + b,
-    "AddV2": lambda _, a, b: a + b,
-    "Sub": lambda _, a, b: a - b,
-    "Mul": lambda _, a, b: a * b,
-    "Neg": lambda _, a: -a,
-    "Abs": lambda _, a: a if _at_least(a, 0) else None,
-    "Cast": lambda call, a: None if tf.bool in (call.op.outputs[0].dtype,) else a,
-    "FloorDiv": _divided,
-    "FloorMod": lambda _, a, b: None if sizes.quotient(a, b) is None else 0,
-    "Maximum": lambda _, a, b: _larger(a, b, 1),
-    "Minimum": lambda _, a, b: _larger(a, b, -1),
-    "Equal": lambda _, a, b: _equal(a, b),
-    "NotEqual": lambda _, a, b: _not(_equal(a, b)),
-    "GreaterEqual": lambda _, a, b: _at_least(a, b),
-    "LessEqual": lambda _, a, b: _at_least(b, a),
-    "Less": lambda _, a, b: _not(_at_least(a, b)),
-    "Greater": lambda _, a, b: _not(_at_least(b, a)),
+    "Add": lambda a, b: a + b,
+    "AddV2": lambda a, b: a + b,
+    "Sub": lambda a, b: a - b,
+    "Mul": lambda a, b: a * b,
+    "Neg": lambda a: -a,
+    "Abs": lambda a: a if _at_least(a, 0) else None,
+    "Cast": lambda a: a,
+    "FloorDiv": lambda a, b: sizes.quotient(a, b),
+    "FloorMod": lambda a, b: None if sizes.quotient(a, b) is None else 0,
+    "Maximum": lambda a, b: _larger(a, b, 1),
+    "Minimum": lambda a, b: _larger(a, b, -1),
+    "Equal": lambda a, b: _equal(a, b),
+    "NotEqual": lambda a, b: _not(_equal(a, b)),
+    "GreaterEqual": lambda a, b: _at_least(a, b),
+    "LessEqual": lambda a, b: _at_least(b, a),
+    "Less": lambda a, b: _not(_at_least(a, b)),
+    "Greater": lambda a, b: _not(_at_least(b, a)),
     "LogicalNot": lambda *_: None,
-    "LogicalAnd": lambda _, a, b: _logical(a, b, 0),
-    "LogicalOr": lambda _, a, b: _logical(a, b, 1),
+    "LogicalAnd": lambda a, b: _logical(a, b, 0),
+    "LogicalOr": lambda a, b: _logical(a, b, 1),
     "Select": _selected,
     "SelectV2": _selected,
 }

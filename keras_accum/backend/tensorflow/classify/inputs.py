@@ -18,21 +18,21 @@ from keras_accum.plan.sizes import Dim, Size
 
 def values(views: Views, signature: Signature) -> list[Value]:
     """Returns one value for each plain tensor that the batch consists of."""
-    numbers, found = itertools.count(), []
+    numbers, inputs = itertools.count(), []
     readers = [_Reader(views, group, numbers) for group in range(signature.group_count)]
     for spec, group in zip(signature.specs, signature.groups, strict=True):
         reader = readers[group or 0]
         if group is None:
             parts = tf.nest.flatten(spec, expand_composites=True)
-            found += [reader.shared(part) for part in parts]
+            inputs += [reader.shared(part) for part in parts]
         elif isinstance(spec, tf.RaggedTensorSpec):
-            found += reader.ragged(spec)
+            inputs += reader.ragged(spec)
         elif isinstance(spec, tf.SparseTensorSpec):
-            found += reader.sparse(spec)
+            inputs += reader.sparse(spec)
         else:
             share = reader.next()
-            found.append(reader.part(share, spec.dtype, reader.rows, spec.shape[1:], *reader.span))
-    return found
+            inputs.append(reader.part(share, spec.dtype, reader.rows, spec.shape[1:], *reader.span))
+    return inputs
 
 
 def _window(tensor: tf.Tensor, start: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
@@ -94,8 +94,8 @@ class _Reader:
             edges = self.builder.row(lambda t, start, n: _window(t, start, n + 1), share, *span)
             entries, span = self._entries(edges)
             local = self.builder.row(lambda edges: edges - edges[0], edges)
-            own = ragged.splits(self.views, local, spec.row_splits_dtype, rows, entries)
-            splits.append(replace(own, whole=self._as_whole(share)))
+            level = ragged.splits(self.views, local, spec.row_splits_dtype, rows, entries)
+            splits.append(replace(level, whole=self._as_whole(share)))
             rows = entries
         rest = spec.shape[1 + spec.ragged_rank :]
         return [self.part(flat, spec.dtype, rows, rest, *span), *splits]
@@ -112,9 +112,11 @@ class _Reader:
 
         numbers = self.builder.compute(lambda indices: indices[:, 0], indices)
         entries, span = self._entries(self.builder.row(edges, numbers, *self.span))
-        own = self.part(indices, tf.int64, entries, [rank], *span)
-        inside = self.builder.row(from_start, self.views.local(own), self.span[0])
-        own = replace(own, inside=inside, pointer=Pointer(self.rows, 1 if rank > 1 else None))
+        coordinates = self.part(indices, tf.int64, entries, [rank], *span)
+        inside = self.builder.row(from_start, self.views.part_as_batch(coordinates), self.span[0])
+        coordinates = replace(
+            coordinates, inside=inside, pointer=Pointer(self.rows, 1 if rank > 1 else None)
+        )
         shape = [
             self.length(lambda shape, i=i: tf.cast(shape[i], "int32"), dense_shape)
             if dim is None
@@ -122,4 +124,4 @@ class _Reader:
             for i, dim in enumerate(spec.shape[1:], 1)
         ]
         size = self.views.of_entries(entries_array([self.rows, *shape]), tf.int64)
-        return [own, self.part(flat, spec.dtype, entries, (), *span), size]
+        return [coordinates, self.part(flat, spec.dtype, entries, (), *span), size]

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.call import Call, Rule
+from keras_accum.backend.tensorflow.classify.call import Rule
 from keras_accum.backend.tensorflow.classify.rules import (
     branches,
     effects,
@@ -17,14 +17,16 @@ from keras_accum.backend.tensorflow.classify.rules import (
     ragged,
     random,
     reductions,
+    reshapes,
     shapes,
     slices,
     sparse,
 )
+from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.backend.tensorflow.runtime import tf_internals
 
 _FAMILIES = (
-    *(entrywise, shapes, slices, reductions, products, neural, indexing, ragged, sparse),
+    *(entrywise, shapes, reshapes, slices, reductions, products, neural, indexing, ragged, sparse),
     *(random, lists, branches, loops, effects, python_functions),
 )
 RULES: dict[str, Rule] = {kind: rule for f in _FAMILIES for kind, rule in f.RULES.items()}
@@ -36,4 +38,4 @@ def find(op: tf.Operation) -> Rule:
         return RULES[op.type]
     if tf_internals.is_function(op):
         return branches.inline
-    return Call.uncut
+    return run_whole

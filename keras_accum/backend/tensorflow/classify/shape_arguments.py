@@ -35,10 +35,10 @@ def gives_shape(op: tf.Operation, index: int) -> bool:
 
 def _uses(tensor: tf.Tensor) -> set[bool]:
     """Returns, for the ops that a count reaches, whether it gives a shape there."""
-    found = set()
+    uses = set()
     for op in tensor.consumers():
         for index in (i for i, other in enumerate(op.inputs) if other is tensor):
             is_carried = op.type in op_table.SHAPE_ARITHMETIC and op.outputs[0].dtype.is_integer
             is_shape = gives_shape(op, index)
-            found |= _uses(op.outputs[0]) if is_carried and not is_shape else {is_shape}
-    return found
+            uses |= _uses(op.outputs[0]) if is_carried and not is_shape else {is_shape}
+    return uses

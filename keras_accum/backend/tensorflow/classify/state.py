@@ -76,7 +76,7 @@ class State:
         self._last_write: dict[Any, Node] = {}
         self._reads: dict[Any, tuple[Node, ...]] = {}
         # What each variable is known to hold, and in which branches.
-        self._held: dict[Value, tuple[tuple[Fork, ...], Value | None]] = {}
+        self._values: dict[Value, tuple[tuple[Fork, ...], Value | None]] = {}
 
     def capture(self, tensor: tf.Tensor) -> Value:
         """Returns the value of a tensor from outside the step, such as a variable's handle."""
@@ -91,12 +91,12 @@ class State:
     @contextlib.contextmanager
     def dry_run(self) -> Iterator[None]:
         """Within the block no use of a resource is known, and none is remembered afterwards."""
-        outer = self._last_write, self._reads, self._held
-        self._last_write, self._reads, self._held = {}, {}, {}
+        outer = self._last_write, self._reads, self._values
+        self._last_write, self._reads, self._values = {}, {}, {}
         try:
             yield
         finally:
-            self._last_write, self._reads, self._held = outer
+            self._last_write, self._reads, self._values = outer
 
     @property
     def written(self) -> KeysView[Any]:
@@ -107,21 +107,21 @@ class State:
 
         If that was assigned in this step, it takes the assigned tensor, so that the write can wait.
         """
-        forks, value = self._held.get(handle, ((), None))
+        forks, value = self._values.get(handle, ((), None))
         if value is None or forks != self.builder.forks[: len(forks)]:
             assert handle.whole
             read = functools.partial(_read, dtype=dtype)
             port = self.builder.once(read, handle.whole, is_read=True)
             self.order(port.node, reads=[handle])
             value = self.views.complete(Value(dtype, shape, whole=port))
-            self.hold(handle, value)
+            self.remember(handle, value)
         return value
 
-    def hold(self, handle: Value, value: Value) -> None:
-        self.builder.put(self._held, handle, (self.builder.forks, value))
+    def remember(self, handle: Value, value: Value) -> None:
+        self.builder.put(self._values, handle, (self.builder.forks, value))
 
     def forget(self, handle: Any) -> None:
-        self.builder.put(self._held, handle, ((), None))
+        self.builder.put(self._values, handle, ((), None))
 
     def write(self, handle: Value, action: Any, *inputs: Port) -> None:
         assert handle.whole

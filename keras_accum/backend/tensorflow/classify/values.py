@@ -24,8 +24,9 @@ class Pointer(NamedTuple):
     """Marks integers that are positions on an axis with rows, each within its own micro-batch.
 
     Within a loop they count from the micro-batch's start. With `axis`, only one column is meant.
-    After multiplying by a `stride`, there is room to add smaller numbers. Unless it `is_certain`,
-    they may lead out of their micro-batch, which is checked where they are used as indices.
+    After multiplying by a `stride`, there is room to add smaller numbers, and `added` is the most
+    that has been. Unless it `is_certain`, they may lead out of their micro-batch, which is checked
+    where they are used as indices.
     """
 
     target: Dim
@@ -33,6 +34,7 @@ class Pointer(NamedTuple):
     column: int = 0
     stride: Dim = 1
     is_certain: bool = True
+    added: Dim = 0
 
 
 class Fact:

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.builder import Builder
 from keras_accum.backend.tensorflow.classify.counting import (
-    LOCAL,
-    TRUE,
+    AS_BATCH,
+    IN_LOOP,
     WHOLE,
     Counting,
     is_contiguous,
@@ -56,24 +56,24 @@ class Views:
             self.builder.put(vars(value), "whole", port)
         return port
 
-    def local(self, value: Value) -> Port:
+    def part_as_batch(self, value: Value) -> Port:
         """Returns the tensor in a loop, as the step would compute it from the micro-batch alone."""
         if value.entries is not None:
-            return self.counting.of(value.entries, LOCAL, value.dtype)
+            return self.counting.of(value.entries, AS_BATCH, value.dtype)
         return value.inside or self._cropped(value)
 
-    def true(self, value: Value) -> Port:
+    def part(self, value: Value) -> Port:
         """Returns the tensor in a loop, with the numbers that the large batch has.
 
-        It differs from `local` only for counts of rows and for pointers.
+        It differs from `part_as_batch` only for counts of rows and for pointers.
         """
         if value.entries is not None:
-            return self.counting.of(value.entries, TRUE, value.dtype)
+            return self.counting.of(value.entries, IN_LOOP, value.dtype)
         if value.absolute:
             return value.absolute
         if value.pointer and value.inside:
-            return self.builder.cached(("true", value), lambda: self.from_batch_start(value))
-        return self.local(value)
+            return self.builder.cached(("part", value), lambda: self.from_batch_start(value))
+        return self.part_as_batch(value)
 
     def entries(self, value: Value) -> np.ndarray:
         """Returns a few integers without rows as sizes."""
@@ -103,7 +103,7 @@ class Views:
         self, entries: np.ndarray, dtype: tf.DType, source: TracedOp | None = None
     ) -> Value:
         is_local = not all(symbol.whole for symbol in sizes.symbols_of(entries.flat))
-        key = dtype, entries.shape, *((dim, sizes.parts_of(dim)) for dim in entries.flat)
+        key = dtype, entries.shape, *((dim, sizes.segments_of(dim)) for dim in entries.flat)
         value = Value(dtype, entries.shape, entries=entries, is_local=is_local, source=source)
         return self.builder.cached(key, lambda: value)
 
@@ -144,8 +144,10 @@ class Views:
         """Whether its rows come from the batch. At fixed rows, those of others are a guess."""
         if not self.builder.target.has_fixed_rows:
             return True
-        found = ancestry([value.inside.node], lambda n: n.kind is Kind.ROW) if value.inside else ()
-        return any(isinstance(n.action, Given) and n.action.name == "input" for n in found)
+        sources = (
+            ancestry([value.inside.node], lambda n: n.kind is Kind.ROW) if value.inside else ()
+        )
+        return any(isinstance(n.action, Given) and n.action.name == "input" for n in sources)
 
     def counted_as_rows(self, value: Value) -> Value:
         """Takes the length of a pair's whole axis for a count of rows like any other."""
@@ -167,12 +169,12 @@ class Views:
         """Returns the micro-batch's part, where the axis is laid out like these rows."""
         dim = value.dims[axis]
         if value.axis == axis and sizes.same_layout(dim, rows):
-            return self.true(value)
+            return self.part(value)
         if not value.has_rows and dim == 1 and may_broadcast:
-            return self.true(value)
+            return self.part(value)
         if (pair := Pair.of(value)) and pair.recut and self.counting.are_equal(dim, rows):
-            key, make = ("recut", value, axis, sizes.parts_of(rows)), pair.recut
-            return self.true(self.builder.cached(key, lambda: make(axis, rows)))
+            key, make = ("recut", value, axis, sizes.segments_of(rows)), pair.recut
+            return self.part(self.builder.cached(key, lambda: make(axis, rows)))
         if value.whole or not value.has_rows:
             return self.cut(value, axis, rows, may_broadcast)
         # A selection may be meant to be a single row, so it is not assumed to be all of them.
@@ -203,7 +205,7 @@ class Views:
         `widths`. Each run checks that.
         """
         dims, counting = (value.rows, rows), self.counting
-        groups = [(sizes.parts_of(dim) or ())[0].group for dim in dims]
+        groups = [(sizes.segments_of(dim) or ())[0].group for dim in dims]
         elements = [dim * width for dim, width in zip(dims, widths, strict=True)]
         # The elements of one entry of each group.
         units = [sizes.quotient(n, Size.of(s)) for n, s in zip(elements, groups, strict=True)]
@@ -214,19 +216,19 @@ class Views:
             # Shares agree if the numbers of entries are equal, or one is a multiple of the batch's.
             view = WHOLE
             agree = units[0] == units[1] or any(
-                group is counting.batch and sizes.quotient(own, other) is not None  # type: ignore[arg-type]
-                for group, own, other, _ in sides
+                group is counting.batch and sizes.quotient(unit, other) is not None  # type: ignore[arg-type]
+                for group, unit, other, _ in sides
             )
         else:
             # A mask that leaves as many elements as it found has dropped none in any micro-batch.
-            view = LOCAL
+            view = AS_BATCH
             agree = any(
-                group.selected_from is not None and group.selected_from * own == others  # type: ignore[operator]
-                for group, own, _, others in sides
+                group.selected_from is not None and group.selected_from * unit == others  # type: ignore[operator]
+                for group, unit, _, others in sides
             )
         if not agree:
             raise Unproven
-        port = counting.assume(_SAME_ROWS, tf.equal, elements, view, self.true(value))
+        port = counting.assume(_SAME_ROWS, tf.equal, elements, view, self.part(value))
         if widths[0] == widths[1]:
             counting.note_equal(*dims)
         return port
@@ -251,25 +253,25 @@ class Views:
             return tf.gather(whole, tf.minimum(positions, last), axis=axis)
 
         def make() -> Port:
-            whole = self._cropped(value, axis) if value.has_rows else self.true(value)
+            whole = self._cropped(value, axis) if value.has_rows else self.part(value)
             if not is_certain:
                 claim = f"{_SAME_ROWS}, or one has a single row" if may_broadcast else _SAME_ROWS
                 whole = counting.assume(claim, holds, [dim, rows], WHOLE, whole)
                 (counting.note_stretch if may_broadcast else counting.note_equal)(dim, rows)
             fields: Any = {"is_verbatim": False, "sizes": (value.bytes(),)}
             if is_contiguous(rows) and not may_broadcast:
-                span = counting.span((sizes.parts_of(rows) or ())[0])
+                span = counting.span((sizes.segments_of(rows) or ())[0])
                 return builder.row(window, whole, *span[:2], **fields)
             return builder.row(pick, whole, counting.positions(rows), **fields)
 
-        return builder.cached(("cut", value, axis, sizes.parts_of(rows), may_broadcast), make)
+        return builder.cached(("cut", value, axis, sizes.segments_of(rows), may_broadcast), make)
 
     def share_out(self, value: Value) -> Value:
         """Lets later ops run on micro-batches again, if just one axis grows with the batch."""
         shape = tuple(map(self.counting.growing, value.shape or ()))
         value = replace(value, shape=value.shape and shape)
         growing = [axis for axis, dim in enumerate(shape) if sizes.grows(dim)]
-        known = [axis for axis in growing if sizes.parts_of(shape[axis])]
+        known = [axis for axis in growing if sizes.segments_of(shape[axis])]
         if not growing or len(known) > 1 or (not known and growing[0] and len(growing) > 1):
             return value
         axis = (known or growing)[0]
@@ -314,7 +316,7 @@ class Views:
         def crop(whole: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
             return tf.slice(whole, [0] * len(shape), lengths)
 
-        return self.builder.row(crop, whole, self.counting.of(lengths, TRUE))
+        return self.builder.row(crop, whole, self.counting.of(lengths, IN_LOOP))
 
     # From part to whole
 
@@ -330,16 +332,16 @@ class Views:
             return numbers + tf.cast(start, numbers.dtype) * tf.cast(chosen, numbers.dtype)
 
         def look_up(numbers: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
-            found = tf.gather(positions, numbers * tf.cast(chosen, numbers.dtype))
-            return tf.where(chosen, tf.cast(found, numbers.dtype), numbers)
+            in_batch = tf.gather(positions, numbers * tf.cast(chosen, numbers.dtype))
+            return tf.where(chosen, tf.cast(in_batch, numbers.dtype), numbers)
 
         if is_contiguous(target):
-            start = self.counting.span((sizes.parts_of(target) or ())[0])[0]
+            start = self.counting.span((sizes.segments_of(target) or ())[0])[0]
             return self.builder.row(shift, value.inside, start, is_verbatim=False)
         return self.builder.row(look_up, value.inside, self.counting.positions(target))
 
     def _join(self, value: Value) -> Port:
-        builder, axis, part = self.builder, value.axis, self.true(value)
+        builder, axis, part = self.builder, value.axis, self.part(value)
         assert axis is not None
         order = [axis, *(i for i in range(value.rank) if i != axis)]
         if axis:
@@ -354,14 +356,14 @@ class Views:
         return whole
 
     def _stretches(self, rows: Dim) -> Port:
-        """Numbers each of the micro-batch's entries by the repeat of the part that it lies in."""
-        table = [[p.outer, Size.of(p.group) * p.inner] for p in sizes.parts_of(rows) or ()]
+        """Numbers the micro-batch's entries by the repeat of the segment that each lies in."""
+        table = [[p.outer, Size.of(p.group) * p.inner] for p in sizes.segments_of(rows) or ()]
 
         def number(table: tf.Tensor) -> tf.Tensor:
             lengths = tf.repeat(table[:, 1], table[:, 0])
             return tf.repeat(tf.range(tf.size(lengths)), lengths)
 
-        return self.builder.row(number, self.counting.of(table, LOCAL))
+        return self.builder.row(number, self.counting.of(table, AS_BATCH))
 
 
 def _in_order(joined: tf.Tensor, stretches: tf.Tensor) -> tf.Tensor:

@@ -21,6 +21,38 @@ _NOT_SHARED = (
 
 def begin(program: Program, replicas: Sequence[Replica]) -> None:
     """Tells each replica where its rows lie in the batch, and hands it the step's variables."""
+    loose = _hand_out_captures(program, replicas)
+    if distribute.replicas() == 1:
+        for group, rows in enumerate(replicas[0].pieces.rows):
+            replicas[0].givens[Given("total", group)] = tf.convert_to_tensor(rows)
+        return
+
+    def to_send(replica: Replica) -> list[tf.Tensor]:
+        with replica.placed():
+            counts = tf.stack([*replica.pieces.rows, replica.pieces.rounds])
+            values = [copies[replica.index].read_value() for copies in loose.values()]
+            return [counts, _digest_of_shared(program, replica), *values]
+
+    _, tables = collectives.packed([[] for _ in replicas], list(map(to_send, replicas)))
+    for replica, (counts, digests, *values) in zip(replicas, tables, strict=True):
+        number = distribute.replica_number(replica.index)
+        with replica.placed():
+            agree = tf.reduce_all(tf.equal(digests, digests[0]))
+            totals = tf.unstack(checked(tf.reduce_sum(counts, 0), agree, _NOT_SHARED))
+            replica.givens |= {
+                Given("total", group): rows for group, rows in enumerate(totals[:-1])
+            }
+            replica.first_rows = tf.reduce_sum(counts[:number], 0)
+            replica.first_loop = replica.first_rows[-1]
+            replica.waits_for.append(totals[0])
+            for key, value in zip(loose, values, strict=True):
+                _stand_in(program, replica, key, value)
+
+
+def _hand_out_captures(
+    program: Program, replicas: Sequence[Replica]
+) -> dict[int, list[tf.Variable]]:
+    """Returns the copies of each variable that the replicas do not keep equal by themselves."""
     loose: dict[int, list[tf.Variable]] = {}
     used = {given.key for given in program.givens.values() if given.name == "capture"}
     for key, outer in enumerate(program.captures):
@@ -37,31 +69,7 @@ def begin(program: Program, replicas: Sequence[Replica]) -> None:
             if sharing != "mirrored" and (key in program.written or sharing):
                 loose[key] = copies
 
-    if distribute.replicas() == 1:
-        for group, rows in enumerate(replicas[0].pieces.rows):
-            replicas[0].givens[Given("total", group)] = tf.convert_to_tensor(rows)
-        return
-
-    def own(replica: Replica) -> list[tf.Tensor]:
-        with replica.placed():
-            counts = tf.stack([*replica.pieces.rows, replica.pieces.rounds])
-            values = [copies[replica.index].read_value() for copies in loose.values()]
-            return [counts, _digest_of_shared(program, replica), *values]
-
-    _, tables = collectives.packed([[] for _ in replicas], [own(replica) for replica in replicas])
-    for replica, (counts, digests, *values) in zip(replicas, tables, strict=True):
-        number = distribute.replica_number(replica.index)
-        with replica.placed():
-            agree = tf.reduce_all(tf.equal(digests, digests[0]))
-            totals = tf.unstack(checked(tf.reduce_sum(counts, 0), agree, _NOT_SHARED))
-            replica.givens |= {
-                Given("total", group): rows for group, rows in enumerate(totals[:-1])
-            }
-            replica.first_rows = tf.reduce_sum(counts[:number], 0)
-            replica.first_loop = replica.first_rows[-1]
-            replica.waits_for.append(totals[0])
-            for key, value in zip(loose, values, strict=True):
-                _stand_in(program, replica, key, value)
+    return loose
 
 
 def _digest_of_shared(program: Program, replica: Replica) -> tf.Tensor:
@@ -100,24 +108,29 @@ def _stand_in(program: Program, replica: Replica, key: int, values: tf.Tensor) -
 def combine(loop: Loop, replicas: Sequence[Replica], parts: Sequence[Mapping[Total, Any]]) -> None:
     """Gives each replica the results of the loop's meets, from all replicas' `parts`."""
     totals = [total for total, part in parts[0].items() if part is not None]
-    results = [dict(own) for own in parts]
+    results = [dict(by_total) for by_total in parts]
     if distribute.replicas() > 1:
         uneven = [total for total in totals if None in total.shape]
         sums = [total for total in totals if _is_plain_sum(total)]
         others = [total for total in totals if total not in {*uneven, *sums}]
         summed, tables = collectives.packed(
-            *([[own[total] for total in group] for own in parts] for group in (sums, others))
+            *(
+                [[by_total[total] for total in group] for by_total in parts]
+                for group in (sums, others)
+            )
         )
-        for replica, own, *values in zip(replicas, results, summed, tables, strict=True):
-            own.update(zip(sums, values[0], strict=True))
+        for replica, by_total, *values in zip(replicas, results, summed, tables, strict=True):
+            by_total.update(zip(sums, values[0], strict=True))
             with replica.placed():
-                own.update({t: t.merge(table) for t, table in zip(others, values[1], strict=True)})
+                by_total.update(
+                    {t: t.merge(table) for t, table in zip(others, values[1], strict=True)}
+                )
         for total in uneven:
-            gathered = _gathered(total, replicas, [own[total] for own in parts])
-            for own, value in zip(results, gathered, strict=True):
-                own[total] = value
-    for replica, own in zip(replicas, results, strict=True):
-        replica.known.update({Port(meet): own[meet.total] for meet in loop.meets})
+            gathered = _gathered(total, replicas, [by_total[total] for by_total in parts])
+            for by_total, value in zip(results, gathered, strict=True):
+                by_total[total] = value
+    for replica, by_total in zip(replicas, results, strict=True):
+        replica.known.update({Port(meet): by_total[meet.total] for meet in loop.meets})
 
 
 def _is_plain_sum(total: Total) -> bool:

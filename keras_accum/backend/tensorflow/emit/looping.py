@@ -60,21 +60,23 @@ class _Writer:
 
         def body(i: tf.Tensor, state: Sequence[tf.Tensor], handles: Sequence[tf.Tensor]) -> Any:
             known = replica.known.new_child({_ROUND: i, **dict(zip(keys, state, strict=True))})
-            own = dict(zip(lists, handles, strict=True))
+            latest = dict(zip(lists, handles, strict=True))
             with replica.on_host():
                 for port in loop.reads:
                     kept = replica.known["kept", port]
-                    known[port] = kept.read(own.get(("kept", port), kept.handle), i)
+                    known[port] = kept.read(latest.get(("kept", port), kept.handle), i)
                     if port in loop.frees:
-                        own["kept", port] = kept.free(own["kept", port], i, known[port])
+                        latest["kept", port] = kept.free(latest["kept", port], i, known[port])
             if self._run_body:
                 self._write_cut_row(self._run_body, known)
             else:
                 regions.write(list(self._instructions()), known, {*keys, *loop.keeps})
             with replica.on_host():
                 for port in loop.keeps:
-                    own["kept", port] = lists["kept", port].write(own["kept", port], i, known[port])
-            return i + 1, [known[key] for key in keys], list(own.values())
+                    latest["kept", port] = lists["kept", port].write(
+                        latest["kept", port], i, known[port]
+                    )
+            return i + 1, [known[key] for key in keys], list(latest.values())
 
         any_shape = tf.TensorShape(None)
         shapes = [shape for total in self.totals for shape in self._shapes(total)]
@@ -127,13 +129,8 @@ class _Writer:
         """Writes the body for a micro-batch of one row, whose ops `run_body` plans once more."""
         loop, outside = self.loop, xla.cutting(self.loop)
         regions.write(list(self._cutting(outside)), known, ())
-        # The inner plan must see the sizes that follow from the count of rows, which is 1.
-        constants: dict[Node, None] = {}
-        for node in outside:
-            is_known = (p in constants or isinstance(p.action, Constant) for p in node.parents())
-            if node.action == Given("count") or (node.inputs and all(is_known)):
-                constants[node] = None
-        ahead = set(outside) - constants.keys()
+        constants = _known_at_one_row(outside)
+        ahead = set(outside) - set(constants)
         inside = [node for node in loop.nodes if node.kind is Kind.ROW and node not in ahead]
         adding = [
             instruction for meet in loop.meets if meet.inputs for instruction in self._adding(meet)
@@ -224,6 +221,16 @@ class _Writer:
         self.replica.clearing[total.buffer] = functools.partial(buffers.clear, variable, numbers)
         value = buffers.read(variable, any(self._scatters(total)))
         return value if tuple(total.shape) == variable.shape else tf.reshape(value, total.shape)
+
+
+def _known_at_one_row(nodes: Sequence[Node]) -> list[Node]:
+    """Returns the nodes that follow from the count of rows alone. An inner plan must see those."""
+    known: list[Node] = []
+    for node in nodes:
+        are_known = (p in known or isinstance(p.action, Constant) for p in node.parents())
+        if node.action == Given("count") or (node.inputs and all(are_known)):
+            known.append(node)
+    return known
 
 
 _ROW_NUMBERS = Joined(tf.int64, [None])

@@ -9,7 +9,7 @@ from keras_accum.backend.tensorflow.runtime import distribute
 from keras_accum.backend.tensorflow.trace.signature import Signature, plain_tensors
 
 
-class Pieces(Protocol):
+class MicroBatches(Protocol):
     """One replica's micro-batches. `i` is the number of one, and `group` that of a group of rows.
 
     Attributes:
@@ -29,7 +29,7 @@ class Pieces(Protocol):
         """Returns the tensor for a `Given` with the name "start", "count" or "input"."""
 
 
-def of(signature: Signature, arguments: Sequence[Any], size: Any, device: str) -> Pieces:
+def of(signature: Signature, arguments: Sequence[Any], size: Any, device: str) -> MicroBatches:
     """`size` is the rows of a micro-batch in group 0. None stands for the whole share."""
     if signature.is_held:
         return _Held(signature, arguments, distribute.host_of(device))
@@ -52,7 +52,7 @@ def as_lists(signature: Signature, batches: Sequence[Sequence[Any]], host: str) 
     order = sorted(range(len(batches)), key=lambda i: not any(counts[i]))
     with tf.device(host):
         columns = zip(*(plain_tensors(batches[i]) for i in order), strict=True)
-        table = tf.constant([own for own in counts if any(own)], "int32")
+        table = tf.constant([rows for rows in counts if any(rows)], "int32")
         return [*map(as_list, columns), tf.reshape(table, [-1, signature.group_count])]
 
 
@@ -71,8 +71,8 @@ class _Slices:
         if not group:
             return i * self._size
         done = tf.minimum(i * self._size, self.rows[0])
-        done, own, most = (tf.cast(n, "int64") for n in (done, self.rows[group], self.rows[0]))
-        return tf.cast(own * done // most, "int32")
+        done, in_group, most = (tf.cast(n, "int64") for n in (done, self.rows[group], self.rows[0]))
+        return tf.cast(in_group * done // most, "int32")
 
     def given(self, name: str, key: int, i: tf.Tensor) -> tf.Tensor:
         rows, size, start = self.rows[0], self._size, self.before(i, key)

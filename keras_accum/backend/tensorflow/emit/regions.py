@@ -125,21 +125,21 @@ def _branches(
     groups = [[i for i in instructions if i.guard[depth].number == way] for way in range(ways or 2)]
     functions = [_traced(group, known, keys, depth + 1) for group in groups]
     given = [function.structured_outputs[0] for function in functions]
-    like = {i: tensor for own in given for i, tensor in own.items()}
+    like = {i: tensor for outputs in given for i, tensor in outputs.items()}
     # XLA takes a length that differs between branches for dynamic, and then often fails.
     shapes: dict[Hashable, tf.Tensor] = {}
-    for group, own in zip(groups, given, strict=True) if tf_internals.in_xla() else ():
-        lacking = [i for i in own if keys[i] not in known and any(i not in o for o in given)]
+    for group, outputs in zip(groups, given, strict=True) if tf_internals.in_xla() else ():
+        lacking = [i for i in outputs if keys[i] not in known and any(i not in o for o in given)]
         unknown = [keys[i] for i in lacking if not like[i].shape.is_fully_defined()]
         shapes |= _shapes(group, known, unknown, depth + 1)
 
     def branch(function: Any) -> Callable[[], Any]:
         def run() -> Any:
-            own, token = function()
+            outputs, token = function()
             for i, key in enumerate(keys):
-                if i not in own:
-                    own[i] = known[key] if key in known else _stand_in(like[i], shapes.get(key))
-            return [own[i] for i in range(len(keys))], token
+                if i not in outputs:
+                    outputs[i] = known[key] if key in known else _stand_in(like[i], shapes.get(key))
+            return [outputs[i] for i in range(len(keys))], token
 
         return run
 

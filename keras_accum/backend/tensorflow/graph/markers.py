@@ -38,8 +38,8 @@ def edge(kind: str, tensor: tf.Tensor, block: int, number: int) -> tf.Tensor:
 def marker_of(op: tf.Operation) -> Marker | None:
     # A gradient may make slices of its own within an edge's name scope.
     is_edge = op.type in EDGES and op.get_attr("ellipsis_mask") == 1
-    found = _NAME.findall(op.name) if is_edge or op.type == "IdentityN" else None
-    return Marker(found[-1][0], *map(int, found[-1][1:])) if found else None
+    matches = _NAME.findall(op.name) if is_edge or op.type == "IdentityN" else None
+    return Marker(matches[-1][0], *map(int, matches[-1][1:])) if matches else None
 
 
 def is_marker(op: tf.Operation) -> bool:
@@ -49,11 +49,11 @@ def is_marker(op: tf.Operation) -> bool:
 
 def openings(graph: tf.Graph) -> dict[tf.Operation, tf.Operation]:
     """Returns the opening marker of each op that was traced within a block."""
-    found, opening = {}, None
+    by_op, opening = {}, None
     for op in graph.get_operations():
         marker = marker_of(op) if op.type == "IdentityN" else None
         if marker and marker.kind in (*BLOCKS, "end"):
             opening = None if marker.kind == "end" else op
         elif opening is not None:
-            found[op] = opening
-    return found
+            by_op[op] = opening
+    return by_op

@@ -43,6 +43,12 @@ LINEAR = _ops(
 PRODUCTS = _ops("Mul MulNoNan MatMul BatchMatMulV2 BatchMatMulV3 Einsum")
 # They are linear in their first input.
 QUOTIENTS = _ops("RealDiv DivNoNan Div Xdivy")
+# They are linear in the gradient that they take, which is their first float input or their second.
+GRADIENT_FIRST = _ops(
+    """ReluGrad Relu6Grad LeakyReluGrad EluGrad SeluGrad SoftplusGrad SoftsignGrad MirrorPadGrad
+    ResizeBilinearGrad ResizeBicubicGrad ResizeNearestNeighborGrad AvgPoolGrad AvgPool3DGrad"""
+)
+GRADIENT_SECOND = _ops("TanhGrad SigmoidGrad SqrtGrad RsqrtGrad ReciprocalGrad InvGrad")
 
 # Numbers
 
@@ -85,8 +91,8 @@ def is_linear(kind: str, varying: Sequence[bool], is_zeros: Sequence[bool]) -> b
     """Whether an op of this type is linear in those of its float inputs that vary."""
     if kind in LINEAR:
         return all(a or b for a, b in zip(varying, is_zeros, strict=True))
-    if kind in QUOTIENTS:
-        return list(varying) == [True, False]
+    if kind in QUOTIENTS | GRADIENT_FIRST | GRADIENT_SECOND:
+        return sum(varying) == 1 and varying[kind in GRADIENT_SECOND]
     return kind in PRODUCTS and sum(varying) == 1
 
 

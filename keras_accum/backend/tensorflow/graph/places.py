@@ -12,15 +12,16 @@ import keras
 import tensorflow as tf
 
 from keras_accum.plan.errors import ConstantRows, Refused
-from keras_accum.plan.report import OUR_FOLDER, Place
+from keras_accum.plan.report import Place
 
 _GRADIENT_SCOPE = re.compile(r"(gradient_tape|gradients)(_\d+)?/")
-_TENSORFLOW = os.path.dirname(tf.__file__) + os.sep
-_LIBRARIES = (os.path.dirname(keras.__file__) + os.sep, _TENSORFLOW, OUR_FOLDER, "<")
+_LIBRARIES = tuple(os.path.dirname(library.__file__) + os.sep for library in (keras, tf))
 
 
 def _innermost(frames: Iterable[Any]) -> Place:
-    return Place.innermost([(own.filename, own.lineno, own.name) for own in frames], _LIBRARIES)
+    return Place.innermost(
+        [(frame.filename, frame.lineno, frame.name) for frame in frames], _LIBRARIES
+    )
 
 
 def place_of(op: tf.Operation) -> Place:
@@ -43,20 +44,10 @@ def forward_of(op: tf.Operation) -> tf.Operation:
     """
     if not op.inputs or not is_gradient(op):
         return op
-    own, scope = list(map(id, op.inputs)), op.name.partition("/")[2].rpartition("/")[0]
-    alike = (r for r in op.inputs[0].consumers() if list(map(id, r.inputs)) == own)
+    inputs, scope = list(map(id, op.inputs)), op.name.partition("/")[2].rpartition("/")[0]
+    alike = (r for r in op.inputs[0].consumers() if list(map(id, r.inputs)) == inputs)
     named = (r for r in op.graph.get_operations() if r.name == scope)
     return next((r for r in itertools.chain(alike, named) if not is_gradient(r)), op)
-
-
-def is_tensorflows_gradient(op: tf.Operation) -> bool:
-    """Whether TensorFlow's own code for an op's gradient made it, with no other code in between."""
-    for frame in reversed(list(op.traceback or ())):
-        if not frame.filename.startswith(_TENSORFLOW) or "custom_gradient" in frame.filename:
-            break
-        if frame.name in ("_gradient_function", "_MaybeCompile"):
-            return True
-    return False
 
 
 def layer_of(op: tf.Operation, names: Collection[str]) -> str | None:
@@ -88,9 +79,3 @@ def escaped(op: tf.Operation | None) -> Refused:
         "or use a differentiated tensor that is not among its arguments. Move that part out of "
         "`row_wise`, or pass the tensor in."
     )
-
-
-def is_within(op: tf.Operation, function: str) -> bool:
-    """Whether the op was made within a function of that name in Keras or TensorFlow."""
-    frames = op.traceback or ()
-    return any(f.name == function and f.filename.startswith(_LIBRARIES) for f in frames)

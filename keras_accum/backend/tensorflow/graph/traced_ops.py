@@ -80,7 +80,7 @@ def nested_ops(op: tf.Operation) -> Iterator[tf.Operation]:
 
 
 @dataclasses.dataclass(eq=False)
-class Own:
+class Substitute:
     """A function that stands for a traced op, and so is compiled where that would be."""
 
     function: Callable[..., Any]

@@ -20,9 +20,9 @@ def as_tensors(data: Any) -> Any:
         if isinstance(value, tf.experimental.Optional):
             return None
         if hasattr(value, "tocoo"):
-            own = value.tocoo()
+            matrix = value.tocoo()
             return tf.SparseTensor(
-                np.stack([own.row, own.col], 1).astype("int64"), own.data, own.shape
+                np.stack([matrix.row, matrix.col], 1).astype("int64"), matrix.data, matrix.shape
             )
         return tf.constant(value) if isinstance(value, np.ndarray | np.generic) else value
 
@@ -91,8 +91,8 @@ def concatenate(parts: Sequence[Any]) -> Any:
 
 def may_have_shape(tensor: Any, shape: Sequence[int]) -> bool:
     """Whether nothing that is known of the tensor rules this shape out."""
-    own = None if isinstance(tensor, tf.IndexedSlices) else getattr(tensor, "shape", None)
-    return tf.TensorShape(own).is_compatible_with(shape)
+    known = None if isinstance(tensor, tf.IndexedSlices) else getattr(tensor, "shape", None)
+    return tf.TensorShape(known).is_compatible_with(shape)
 
 
 def known_value(tensor: tf.Tensor) -> Any:

@@ -60,7 +60,7 @@ def packed(
     The `sums` come back summed. The `tables` come back with each replica's along a new first axis.
     """
     count, sent = distribute.replicas(), []
-    for index, (device, own, entries) in enumerate(
+    for index, (device, tensors, entries) in enumerate(
         zip(distribute.devices(), sums, tables, strict=True)
     ):
         with tf.device(device):
@@ -68,22 +68,22 @@ def packed(
             rows = [
                 tf.pad(_as_floats(t)[None], [[number, count - number - 1], [0, 0]]) for t in entries
             ]
-            sent.append([*own, *([tf.concat(rows, 1)] if rows else [])])
-    received = [list(own) for own in sent]
+            sent.append([*tensors, *([tf.concat(rows, 1)] if rows else [])])
+    received = [list(tensors) for tensors in sent]
     for dtype in dict.fromkeys(tensor.dtype for tensor in sent[0]):
         at = [i for i, tensor in enumerate(sent[0]) if tensor.dtype == dtype]
-        values = [_per_replica([own[i] for own in sent]) for i in at]
+        values = [_per_replica([tensors[i] for tensors in sent]) for i in at]
         totals = distribute.current().extended.batch_reduce_to(
             "SUM", [(value, value) for value in values]
         )
         for i, total in zip(at, totals, strict=True):
-            for own, part in zip(received, distribute.local(total), strict=True):
-                own[i] = part
+            for tensors, part in zip(received, distribute.local(total), strict=True):
+                tensors[i] = part
     unpacked = []
-    for device, own, entries in zip(distribute.devices(), received, tables, strict=True):
+    for device, tensors, entries in zip(distribute.devices(), received, tables, strict=True):
         with tf.device(device):
             widths = [t.shape.num_elements() * _pieces(t.dtype) for t in entries]
-            columns = tf.split(own.pop(), widths, axis=1) if entries else []
+            columns = tf.split(tensors.pop(), widths, axis=1) if entries else []
             unpacked.append(list(map(_from_floats, columns, entries)))
     return received, unpacked
 
@@ -138,9 +138,9 @@ def _between_workers(parts: Sequence[tf.Tensor]) -> tf.Tensor:
     dtype = parts[0].dtype
     if dtype == tf.string:
         flat = [tf.reshape(part, [-1]) for part in parts]
-        lengths = _between_workers([tf.strings.length(own) for own in flat])
+        lengths = _between_workers([tf.strings.length(texts) for texts in flat])
         data = _between_workers(
-            [tf.io.decode_raw(tf.strings.reduce_join(own), "uint8") for own in flat]
+            [tf.io.decode_raw(tf.strings.reduce_join(texts), "uint8") for texts in flat]
         )
         text = tf.strings.reduce_join(
             tf.gather([bytes([i]) for i in range(256)], tf.cast(data, "int32"))

@@ -189,8 +189,8 @@ def all_copies(variable: tf.Variable) -> list[tf.Variable]:
 
 def copies(variable: tf.Variable) -> list[tf.Variable]:
     """Returns the copy of a variable that each replica uses."""
-    found = all_copies(variable)
-    return found if len(found) == len(devices()) else [variable] * len(devices())
+    existing = all_copies(variable)
+    return existing if len(existing) == len(devices()) else [variable] * len(devices())
 
 
 def sharing(variable: tf.Variable) -> str | None:

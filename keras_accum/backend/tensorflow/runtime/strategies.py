@@ -9,11 +9,14 @@ from keras_accum._support.aliases import Context, Variable
 from keras_accum.backend.tensorflow.runtime import distribute, keras_on_tf, tf_internals
 
 
-def scope(owner: keras.Model | keras.Optimizer) -> Context:
-    """Enters the scope of the strategy that a model or an optimizer runs under."""
+def of(owner: keras.Model | keras.Optimizer) -> distribute.Strategy:
     if isinstance(owner, keras.Optimizer):
-        return distribute.scope(keras_on_tf.strategy_of_optimizer(owner))
-    return distribute.scope(owner.distribute_strategy)
+        return keras_on_tf.strategy_of_optimizer(owner)
+    return owner.distribute_strategy
+
+
+def scope(owner: keras.Model | keras.Optimizer) -> Context:
+    return distribute.scope(of(owner))
 
 
 def check_optimizer(optimizer: keras.Optimizer, variables: Sequence[Variable] = ()) -> None:

@@ -79,7 +79,7 @@ def without_lifting() -> Iterator[None]:
     """Hides new variables from `tf.function`, which then need not trace a second time."""
     graph = tf.compat.v1.get_default_graph()
     creators = graph._variable_creator_stack
-    graph._variable_creator_stack = [own for own in creators if own[0] != _LIFTING_PRIORITY]
+    graph._variable_creator_stack = [entry for entry in creators if entry[0] != _LIFTING_PRIORITY]
     try:
         yield
     finally:
@@ -102,11 +102,15 @@ def variable_behind(tensor: tf.Tensor) -> tf.Variable | None:
     data = getattr(tensor, "_handle_data", None) if tensor.dtype == tf.resource else None
     if data is None or not data.shape_and_type:
         return None
-    held = data.shape_and_type[0]
-    if len(data.shape_and_type) > 1 and held.dtype != tf.variant:
+    content = data.shape_and_type[0]
+    if len(data.shape_and_type) > 1 and content.dtype != tf.variant:
         return None
     return resource_variable_ops.BaseResourceVariable(
-        False, tf.TensorShape(held.shape), tf.as_dtype(held.dtype), tensor, handle_name="behind"
+        False,
+        tf.TensorShape(content.shape),
+        tf.as_dtype(content.dtype),
+        tensor,
+        handle_name="behind",
     )
 
 
@@ -209,15 +213,17 @@ class PythonFunction(NamedTuple):
 
 def python_function(token: bytes) -> PythonFunction:
     """Returns the Python code behind a `tf.py_function`."""
-    held = script_ops._py_funcs.get(token.decode())
-    if not held._is_grad_func:
-        return PythonFunction(held._func, held._support_graph_mode_gradient)
-    closure, widths = inspect.getclosurevars(inspect.unwrap(held._func)).nonlocals, []
+    registered = script_ops._py_funcs.get(token.decode())
+    if not registered._is_grad_func:
+        return PythonFunction(registered._func, registered._support_graph_mode_gradient)
+    closure, widths = inspect.getclosurevars(inspect.unwrap(registered._func)).nonlocals, []
     if "in_structure" in closure:  # A wrapper puts the sparse gradients together again.
         given = closure["in_structure"]
-        widths = [len(tf.nest.flatten(own, expand_composites=True)) for own in given]
+        widths = [len(tf.nest.flatten(gradient, expand_composites=True)) for gradient in given]
         closure = inspect.getclosurevars(inspect.unwrap(closure["func"])).nonlocals
-    return PythonFunction(held._func, held._support_graph_mode_gradient, closure["token"], widths)
+    return PythonFunction(
+        registered._func, registered._support_graph_mode_gradient, closure["token"], widths
+    )
 
 
 def custom_gradient_of(op: tf.Operation) -> Callable[..., Any] | None:

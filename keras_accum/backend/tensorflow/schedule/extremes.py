@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.graph import op_table
 from keras_accum.backend.tensorflow.graph.totals import Joined
-from keras_accum.backend.tensorflow.graph.traced_ops import Own, op_of, type_of
+from keras_accum.backend.tensorflow.graph.traced_ops import Substitute, op_of, type_of
 from keras_accum.plan.nodes import Kind, Node, Port, ancestry
 
 
@@ -41,13 +41,15 @@ def _with_kept_extremes(part: Node) -> Node:
     reduce = tf.reduce_max if type_of(part) == "Max" else tf.reduce_min
 
     def restore(tensor: tf.Tensor, axes: tf.Tensor, kept: tf.Tensor) -> tf.Tensor:
-        own = reduce(tensor, axes, keepdims=True)
-        return tf.where(tf.equal(tensor, own), tf.reshape(kept, tf.shape(own)), tensor)
+        anew = reduce(tensor, axes, keepdims=True)
+        return tf.where(tf.equal(tensor, anew), tf.reshape(kept, tf.shape(anew)), tensor)
 
     source = part.inputs[0]
     size = source.node.sizes[source.output : source.output + 1]
     inputs = [*part.inputs, Port(part)]
-    return Node(Kind.ROW, Own(restore), inputs, origin=part.origin, sizes=size, work=part.work)
+    return Node(
+        Kind.ROW, Substitute(restore), inputs, origin=part.origin, sizes=size, work=part.work
+    )
 
 
 def _exact_sources(port: Port) -> Iterator[Port]:
@@ -61,11 +63,11 @@ def _exact_sources(port: Port) -> Iterator[Port]:
 
 def _picking(port: Port) -> list[Node]:
     """Returns the meets that pick entries, from which this follows without passing through rows."""
-    found = ancestry(
+    sources = ancestry(
         [port.node], lambda n: n.kind is Kind.ONCE or (n.kind is Kind.ROW and not n.work)
     )
     return [
         node
-        for node in found
+        for node in sources
         if isinstance(node.action, Joined) or getattr(node.action, "way", None) in ("Max", "Min")
     ]

@@ -67,8 +67,8 @@ def _memory(
 ) -> MemoryUse:
     ours, theirs = peaks.planned(program, rows, size, bodies), peaks.unsplit(program, rows)
     tensors = [t for t in ours.tensors[:NAMED_AT_PEAK] if t.origin is not None and t.size]
-    found = (finding(model, places.forward_of(t.origin), Reason.LARGE, t.size) for t in tensors)
-    largest = list(dict.fromkeys(found))
+    findings = (finding(model, places.forward_of(t.origin), Reason.LARGE, t.size) for t in tensors)
+    largest = list(dict.fromkeys(findings))
     fraction = min(size * program.target.replicas / rows, 1)
     # Only what grows with the rows can shrink, and a single row shows how much does not.
     growing = (theirs.size - peaks.unsplit(program, program.target.replicas).size) * (1 - fraction)
@@ -81,15 +81,15 @@ def whole(model: keras.Model, program: Program, rows: int) -> list[Finding]:
     """Makes one finding for each line and layer. A gradient is listed only if its op is not."""
     notes = [note for note in program.notes if note.kind == Reason.WHOLE and note.op is not None]
     forward = {_scope(note.op) for note in notes if not places.is_gradient(note.op)}
-    found: dict[Hashable, Finding] = {}
+    by_place: dict[Hashable, Finding] = {}
     for note in notes:
         size = max((value.bytes(rows) for value in note.values if value.grows), default=0)
         is_told = _scope(note.op) in forward or _follows_whole(note)
         if not (places.is_gradient(note.op) and is_told):
             new = finding(model, note.op, size=size)
-            old = found.setdefault(key := (new.layer, new.file, new.line), new)
-            found[key] = dataclasses.replace(old, size=max(old.size, new.size))
-    return list(found.values())
+            old = by_place.setdefault(key := (new.layer, new.file, new.line), new)
+            by_place[key] = dataclasses.replace(old, size=max(old.size, new.size))
+    return list(by_place.values())
 
 
 def _follows_whole(note: Note) -> bool:

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.graph import op_table
 from keras_accum.backend.tensorflow.graph.totals import Reduced, Rounding, wide
-from keras_accum.backend.tensorflow.graph.traced_ops import Copy, Own, bytes_of, type_of
+from keras_accum.backend.tensorflow.graph.traced_ops import Copy, Substitute, bytes_of, type_of
 from keras_accum.backend.tensorflow.schedule import sinking
 from keras_accum.backend.tensorflow.schedule.sums import is_sum
 from keras_accum.plan import schedule
@@ -32,7 +32,7 @@ def narrow(
         if node.kind is Kind.MEET and paths.is_better_later(node):
             moving.add(node)
             total, node.kind, node.is_verbatim = node.total, Kind.ROW, False
-            node.action = Own(functools.partial(_part, tuple(total.shape)))
+            node.action = Substitute(functools.partial(_part, tuple(total.shape)))
         elif any(port.node in moving for port in node.inputs):
             node.kind = Kind.ROW
             if paths.is_better_later(node):
@@ -75,8 +75,8 @@ class _Paths:
         for node in nodes:
             for parent in node.parents():
                 self._readers[parent].append(node)
-            if not node.guard and (found := self._as_sum(node)):
-                self.sums[node] = found
+            if not node.guard and (summed := self._as_sum(node)):
+                self.sums[node] = summed
         returned = {port.node for port in results}
         # For each of them, the least that its totals cost, and whether they then come later.
         self._best: dict[Node, tuple[float, bool]] = {}

@@ -15,7 +15,7 @@ from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.plan import memory, sizes
 from keras_accum.plan.actions import Given
 from keras_accum.plan.memory import Allocation, Moment
-from keras_accum.plan.nodes import Kind, Node, Port
+from keras_accum.plan.nodes import Kind, Loop, Node, Port
 
 
 class Peak(NamedTuple):
@@ -59,61 +59,79 @@ def planned(
     Those plans take kernels that set nothing aside.
     """
     share = math.ceil(rows / program.target.replicas)
-    size, moments = min(size, share), []
-    values = program.values
-    of_ops = {(call.op, i): v for call in program.calls for i, v in enumerate(call.results)}
-    # On a GPU, what loops keep for later ones waits in host memory.
-    rounds = 0 if tf.config.list_logical_devices("GPU") else math.ceil(share / size)
+    timeline = _Timeline(program, rows, min(size, share), share)
+    for number, loop in enumerate(program.loops):
+        timeline.run(loop.before)
+        timeline.run_loop(number, loop, bodies[number] if bodies else None)
+    timeline.run(program.rest)
+    workspace = 0 if bodies else kernels.workspace(program, True)
+    return Peak(
+        _fixed(program, program.captures, share), workspace, memory.at_peak(timeline.moments)
+    )
 
-    def allocation(port: Port) -> Allocation:
-        node = port.node
-        if isinstance(node.action, Reduced) and None not in node.action.shape:
-            total = math.prod(node.action.shape) * node.action.dtype.size
-            return Allocation(total * (node.action.buffer is None), node.origin)
-        if isinstance(node.action, Joined):
-            return Allocation(allocation(node.inputs[0]).size * rows / size, node.origin)
-        if node.is_read or isinstance(node.action, Given):
-            return Allocation(0)
-        if port in values:
-            count = size if node.kind is Kind.ROW else rows
-            return Allocation(_bytes(values[port], count), node.origin)
-        like = of_ops.get((op_of(node), port.output))
-        if node.kind is Kind.ROW and like and Pair.of(like):
-            return Allocation(_bytes(like, size), node.origin)  # It is cut along its other axis.
-        known = math.inf if op_of(node) is None else bytes_of(op_of(node).outputs[port.output])
-        return Allocation(known if known < math.inf else 0, node.origin)
 
-    def run(node: Node, loop: int | None) -> Moment:
+class _Timeline:
+    """Notes what a plan reads and makes, in order. A replica has a `share` of the batch's rows."""
+
+    def __init__(self, program: Program, rows: int, size: int, share: int) -> None:
+        self.moments: list[Moment] = []
+        self._values, self._rows, self._size = program.values, rows, size
+        self._traced = {
+            (c.op, i): value for c in program.calls for i, value in enumerate(c.results)
+        }
+        # On a GPU, what loops keep for later ones waits in host memory.
+        self._rounds = 0 if tf.config.list_logical_devices("GPU") else math.ceil(share / size)
+        # A tensor may be kept again by a loop that restores it, so its key names the loop that has.
+        self._kept: dict[Port, Hashable] = {}
+
+    def run(self, nodes: Sequence[Node], loop: int | None = None) -> None:
         def key(port: Port) -> Hashable:
             return (port, loop) if port.node.kind is Kind.ROW else port
 
-        is_view = isinstance(node.action, Rounding) or type_of(node) in op_table.VIEWS
-        ports = [Port(node, i) for i in range(node.outputs)]
-        makes = {key(p): key(node.inputs[0]) if is_view else allocation(p) for p in ports}
-        return Moment(list(map(key, node.ports())), makes)
+        for node in nodes:
+            is_view = isinstance(node.action, Rounding) or type_of(node) in op_table.VIEWS
+            ports = [Port(node, i) for i in range(node.outputs)]
+            makes = {key(p): key(node.inputs[0]) if is_view else self._allocation(p) for p in ports}
+            self.moments.append(Moment(list(map(key, node.ports())), makes))
 
-    # A tensor may be kept again by a loop that restores it, so its key names the loop that has.
-    kept: dict[Port, Hashable] = {}
-    for i, loop in enumerate(program.loops):
+    def run_loop(self, number: int, loop: Loop, body: Sequence[Allocation] | None) -> None:
+        """`body` has the tensors at the peak of the body's own plan, if it has one."""
+        kept, moments = self._kept, self.moments
         # A loop frees each part of a kept tensor as it goes, and so makes room for what it keeps.
-        moments += [run(node, None) for node in loop.before]
         moments.append(Moment([kept[port] for port in loop.frees], {}))
         taken = [kept[port] for port in loop.reads if port not in loop.frees]
-        kept |= {port: ("kept", port, i) for port in loop.keeps}
-        made: dict[Hashable, Any] = {Port(m): allocation(Port(m)) for m in loop.meets if m.outputs}
+        meets = [Port(meet) for meet in loop.meets if meet.outputs]
+        made: dict[Hashable, Allocation] = {port: self._allocation(port) for port in meets}
         for port in loop.keeps:
-            made[kept[port]] = Allocation(allocation(port).size * rounds, port.node.origin)
+            kept[port] = "kept", port, number
+            size = self._allocation(port).size * self._rounds
+            made[kept[port]] = Allocation(size, port.node.origin)
         moments.append(Moment((), made))
-        if bodies:
-            moments.append(Moment((), {("body", i, k): t for k, t in enumerate(bodies[i])}))
+        if body is None:
+            self.run(loop.nodes, number)
         else:
-            moments += [run(node, i) for node in loop.nodes]
+            moments.append(Moment((), {("body", number, i): t for i, t in enumerate(body)}))
         # All that it takes from outside stays alive until its last round.
         taken += [port for node in loop.nodes for port in node.ports()]
         moments.append(Moment([*taken, *made], {}))
-    moments += [run(node, None) for node in program.rest]
-    fixed = _fixed(program, program.captures, share)
-    return Peak(fixed, 0 if bodies else kernels.workspace(program, True), memory.at_peak(moments))
+
+    def _allocation(self, port: Port) -> Allocation:
+        is_free = port.node.is_read or isinstance(port.node.action, Given)
+        return Allocation(0) if is_free else Allocation(self._bytes_at(port), port.node.origin)
+
+    def _bytes_at(self, port: Port) -> float:
+        node, action = port.node, port.node.action
+        if isinstance(action, Reduced) and None not in action.shape:
+            return math.prod(action.shape) * action.dtype.size * (action.buffer is None)
+        if isinstance(action, Joined):
+            return self._allocation(node.inputs[0]).size * self._rows / self._size
+        if port in self._values:
+            return _bytes(self._values[port], self._size if node.kind is Kind.ROW else self._rows)
+        like = self._traced.get((op_of(node), port.output))
+        if node.kind is Kind.ROW and like and Pair.of(like):
+            return _bytes(like, self._size)  # It is cut along its other axis.
+        known = math.inf if op_of(node) is None else bytes_of(op_of(node).outputs[port.output])
+        return known if known < math.inf else 0
 
 
 def _port(value: Value) -> Port | None:
@@ -135,7 +153,7 @@ def _fixed(program: Program, captures: Sequence[Any], rows: int) -> float:
         for spec, cut in zip(signature.specs, signature.has_rows, strict=True)
     ]
     return sum(
-        math.prod(dim or 1 for dim in own.shape) * own.dtype.size * count
-        for own, count in tensors
-        if own.dtype.is_numeric and own.shape.rank is not None
+        math.prod(dim or 1 for dim in tensor.shape) * tensor.dtype.size * count
+        for tensor, count in tensors
+        if tensor.dtype.is_numeric and tensor.shape.rank is not None
     )

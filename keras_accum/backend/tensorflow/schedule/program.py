@@ -81,8 +81,8 @@ class Program:
     @functools.cached_property
     def values(self) -> dict[Port, Value]:
         """What is known of the tensor at each port."""
-        found = [value for call in self.calls for value in (*call.results, *call.inputs)]
-        return {port: v for v in reversed(found) for port in (v.whole, v.inside) if port}
+        traced = [value for call in self.calls for value in (*call.results, *call.inputs)]
+        return {port: v for v in reversed(traced) for port in (v.whole, v.inside) if port}
 
     @functools.cached_property
     def givens(self) -> dict[Node, Given]:
@@ -95,12 +95,12 @@ class Program:
 
     def wanted_after(self, nodes: Sequence[Node]) -> set[Port]:
         """Returns the results of these nodes that other nodes read, or other replicas take over."""
-        own = collections.Counter(port for node in nodes for port in node.ports())
+        among_them = collections.Counter(port for node in nodes for port in node.ports())
         return {
             port
             for node in nodes
             for port in (Port(node, i) for i in range(node.outputs))
-            if self._readers[port] > own[port] or getattr(node.action, "is_single", False)
+            if self._readers[port] > among_them[port] or getattr(node.action, "is_single", False)
         }
 
     @functools.cached_property

@@ -74,10 +74,10 @@ def _is_light(node: Node) -> bool:
 
 def _cone(port: Port, assigned: set[Port]) -> set[Node]:
     """Returns the ops to move for this result, or none if that costs too much or saves nothing."""
-    stops = {own.node for own in assigned}
-    found = ancestry([port.node], lambda node: _is_light(node) and node not in stops)
-    cone = {node for node in found if _is_light(node) and node not in stops}
-    held = {
+    stops = {stop.node for stop in assigned}
+    sources = ancestry([port.node], lambda node: _is_light(node) and node not in stops)
+    cone = {node for node in sources if _is_light(node) and node not in stops}
+    needed = {
         source: bytes_of(tensor)
         for node in cone
         for source, tensor in zip(node.inputs, op_of(node).inputs, strict=True)
@@ -85,7 +85,7 @@ def _cone(port: Port, assigned: set[Port]) -> set[Node]:
     }
     work = sum(bytes_of(tensor) for node in cone for tensor in op_of(node).outputs)
     size = _size(port)
-    return cone if sum(held.values()) <= size / 2 and work <= _MOST_PASSES * size else set()
+    return cone if sum(needed.values()) <= size / 2 and work <= _MOST_PASSES * size else set()
 
 
 def _is_there(node: Node) -> bool:

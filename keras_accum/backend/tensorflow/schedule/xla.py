@@ -13,7 +13,7 @@ from keras_accum._support.graphs import reach
 from keras_accum.backend.tensorflow.classify.builder import Note
 from keras_accum.backend.tensorflow.classify.values import TracedOp, Value
 from keras_accum.backend.tensorflow.graph import op_table
-from keras_accum.backend.tensorflow.graph.traced_ops import Check, Copy, Own
+from keras_accum.backend.tensorflow.graph.traced_ops import Check, Copy, Substitute
 from keras_accum.plan import sizes
 from keras_accum.plan.actions import Merge
 from keras_accum.plan.nodes import Kind, Loop, Node, Port
@@ -22,14 +22,14 @@ from keras_accum.plan.report import Reason
 
 def cutting(loop: Loop) -> list[Node]:
     """Returns the row ops that only cut the micro-batch out. They run first, and uncompiled."""
-    found, compiled = [], set[Node]()
+    uncompiled, compiled = [], set[Node]()
     for node in (node for node in loop.nodes if node.kind is Kind.ROW):
-        is_traced = isinstance(node.action, Copy | Own | Merge) or node.guard or node.work
+        is_traced = isinstance(node.action, Copy | Substitute | Merge) or node.guard or node.work
         if is_traced or not compiled.isdisjoint(node.parents()):
             compiled.add(node)
         else:
-            found.append(node)
-    return found
+            uncompiled.append(node)
+    return uncompiled
 
 
 def obstacles(
@@ -67,7 +67,7 @@ def _depends_on_data(call: TracedOp, value: Value) -> bool:
         return False
     if value.ran_whole:
         return call.type in op_table.SELECTING
-    return not all(part.group.is_even for part in sizes.parts_of(value.rows) or ())
+    return not all(segment.group.is_even for segment in sizes.segments_of(value.rows) or ())
 
 
 def _is_list(port: Port) -> bool:

@@ -66,7 +66,7 @@ class Functions:
         resident, workspace, _ = peaks.planned(program, layout.total or 1, 1)
         least = self.report(plan, layout, sizes._replace(rows=1, part=sizes.part and 1)).memory.peak
         certain = resident if sizes.length else resident + workspace
-        weights = [bytes_of(own) for own in program.captures if own.dtype.is_floating]
+        weights = [bytes_of(capture) for capture in program.captures if capture.dtype.is_floating]
         packed = min(_PACKED_COPIES * max(weights, default=0), _MOST_PACKED)
         margin = _MARGIN * max(peak - least, 0) + _MARGIN_OF_LEAST * (min(peak, least) - certain)
         return Estimate(

@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras_accum._support import messages
 from keras_accum._support.aliases import Data, Logs, Step
 from keras_accum._support.settings import Settings
+from keras_accum.backend import protocol
 from keras_accum.backend.protocol import Planned, Untraceable
 from keras_accum.backend.tensorflow.emit import pieces as held_pieces
 from keras_accum.backend.tensorflow.runtime import batching, distribute, tf_internals
@@ -30,7 +31,7 @@ from keras_accum.backend.tensorflow.trace.signature import Signature, tensors_of
 from keras_accum.layers import model_state
 from keras_accum.plan import assumptions
 from keras_accum.plan.errors import Refused
-from keras_accum.plan.fitting import Budget, Estimator, Sizes
+from keras_accum.plan.fitting import Estimator, Sizes
 from keras_accum.plan.report import PlanReport
 from keras_accum.window.accumulator import Accumulator
 
@@ -38,55 +39,17 @@ from keras_accum.window.accumulator import Accumulator
 _Inputs = Callable[[Signature, int], Sequence[Any]]
 
 
-class Planner:
-    """What the plans of one compiled model share."""
-
-    def __init__(self, model: keras.Model, settings: Settings, told: messages.Messages) -> None:
-        self.model, self.settings, self.messages = model, settings, told
-        strategy = model.distribute_strategy
-        has_workers = distribute.has_workers(strategy)
-        if settings.has_budget and has_workers and not settings.memory_limit:
-            raise ValueError(
-                '`micro_batch_size="auto"` alone is not safe on several workers, which may differ '
-                "in the memory that they have left. Add `memory_limit`, or pass a number."
-            )
-        self.budget: Budget | None = None
-        if settings.has_budget:
-            free_memory = functools.partial(auto.free_memory, strategy)
-            self.budget = Budget(settings.memory_limit, settings.keeps, free_memory)
-        # A worker that started anew would leave the others waiting.
-        self.retry = auto.Retry() if self.budget and not has_workers else None
-        self.functions = Functions(model, settings.has_budget, self.retry)
-        size = settings.micro_batch_size
-        self.stated_size = size if isinstance(size, int) else None
-        # For each phase, the numbers of its plans.
-        self.numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
-
-    @property
-    def micro_batch_size(self) -> int | None:
-        return (self.budget and self.budget.rows_in_use) or self.stated_size
-
-    def plans_for(
-        self,
-        phase: str,
-        step: Step,
-        accumulators: Sequence[Accumulator],
-        is_eager: bool,
-        more_state: Sequence[keras.Variable] = (),
-    ) -> "PlannedStep":
-        return PlannedStep(self, phase, step, accumulators, is_eager)
-
-
 class PlannedStep:
     """Runs one step on batch after batch, with as few plans as their shapes allow."""
 
     def __init__(
         self,
-        planner: Planner,
+        planner: "Planner",
         phase: str,
         step: Step,
         accumulators: Sequence[Accumulator],
         is_eager: bool,
+        more_state: Sequence[keras.Variable] = (),
     ) -> None:
         self._planner, self._model, self._phase = planner, planner.model, phase
         self._accumulators, self._strategy = accumulators, planner.model.distribute_strategy
@@ -106,8 +69,8 @@ class PlannedStep:
         is_on_replica = distribute.is_on_replica()
 
         def across_replicas(given: Data) -> Any:
-            found = self._read(given, is_on_replica)
-            return lambda: found  # What replicas get back must not look like a nest of tensors.
+            with_plan = self._read(given, is_on_replica)
+            return lambda: with_plan  # What replicas get back must not look like a nest of tensors.
 
         batch, plan = distribute.once(across_replicas, data)()
         if isinstance(plan, Untraceable):
@@ -137,7 +100,9 @@ class PlannedStep:
             for i, host in enumerate(hosts):
                 stretch = list(map(tensors_of, pieces[i * count :][:count]))
                 if size < layout.rows:
-                    stretch = [part for own in stretch for part in _cut(signature, own, size, host)]
+                    stretch = [
+                        part for batch in stretch for part in _cut(signature, batch, size, host)
+                    ]
                 tensors += held_pieces.as_lists(signature, stretch, host)
             return tensors
 
@@ -163,17 +128,17 @@ class PlannedStep:
 
     def _read(self, data: Data, from_replicas: bool = False) -> tuple[Batch, Plan | Untraceable]:
         batch = self._reader.read(data, from_replicas)
-        found = self._plans.first(batch.layout)
-        if not isinstance(found, frozenset):
-            return batch, found
-        self._reader.swapped = found
+        plan = self._plans.first(batch.layout)
+        if not isinstance(plan, frozenset):
+            return batch, plan
+        self._reader.swapped = plan
         return self._read(data, from_replicas)
 
     def _report(self, plan: Plan, layout: Layout, sizes: Sizes) -> PlanReport:
         """Only a batch that is much larger than those before it can have more to tell."""
         if (magnitude := (layout.total or 1).bit_length()) > max(plan.reports, default=0):
-            found = findings.report(self._model, plan.program, layout.total, sizes.rows)
-            plan.reports[magnitude] = found
+            report = findings.report(self._model, plan.program, layout.total, sizes.rows)
+            plan.reports[magnitude] = report
         return plan.reports[max(plan.reports)]
 
     # Choosing
@@ -205,8 +170,8 @@ class PlannedStep:
         )
 
     def _knowing_lengths(self, plan: Plan, layout: Layout) -> Plan:
-        found = plan.program.signature.has_open_lengths and self._plans.for_lengths(layout)
-        return found if isinstance(found, Plan) else plan
+        precise = plan.program.signature.has_open_lengths and self._plans.for_lengths(layout)
+        return precise if isinstance(precise, Plan) else plan
 
     def _variant(self, plan: Plan, layout: Layout, sizes: Sizes) -> Plan:
         plan = self._knowing_lengths(plan, layout) if sizes.length else plan
@@ -237,17 +202,10 @@ class PlannedStep:
                 except Refused:
                     raise auto.even_one_row(error) from error
             else:
-                self._announce(layout, sizes)
+                rows = min(planner.stated_size or layout.rows, layout.rows)
+                planner.announce(sizes, rows, self._phase)
                 return logs
         return self._run(plan, layout, inputs)
-
-    def _announce(self, layout: Layout, sizes: Sizes) -> None:
-        planner = self._planner
-        if planner.budget:
-            rows = min(planner.stated_size or layout.rows, layout.rows)
-            news = planner.budget.note_use(sizes, rows, self._phase == "train")
-            is_as_stated = planner.settings.micro_batch_size != "auto" and sizes.rows >= rows
-            planner.messages.announce(None if is_as_stated and not sizes.length else news)
 
     def _on_plans(self, plan: Plan, layout: Layout, sizes: Sizes, tensors: Sequence[Any]) -> Logs:
         """Runs the plan, and another each time that the batch breaks an assumption."""
@@ -291,6 +249,27 @@ class PlannedStep:
         return plan.program.function(*tensors)
 
 
+class Planner(protocol.Planner):
+    planned_step = PlannedStep
+
+    def __init__(self, model: keras.Model, settings: Settings, told: messages.Messages) -> None:
+        super().__init__(model, settings, told)
+        has_workers = distribute.has_workers(model.distribute_strategy)
+        if settings.has_budget and has_workers and not settings.memory_limit:
+            raise ValueError(
+                '`micro_batch_size="auto"` alone is not safe on several workers, which may differ '
+                "in the memory that they have left. Add `memory_limit`, or pass a number."
+            )
+        # A worker that started anew would leave the others waiting.
+        self.retry = auto.Retry() if self.budget and not has_workers else None
+        self.functions = Functions(model, settings.has_budget, self.retry)
+        # For each phase, the numbers of its plans.
+        self.numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+
+    def free_memory(self) -> int | None:
+        return auto.free_memory(self.model.distribute_strategy)
+
+
 def _fewest_rows(layout: Layout) -> int:
     """A held batch can be cut only if all of its inputs have the same rows."""
     signature = layout.signature
@@ -310,7 +289,7 @@ def _written_before_updates(model: keras.Model, program: Program) -> list[tf.Var
     """Returns what the plan may have changed if it fails before any update."""
     written = [program.captures[key] for key in sorted(program.written)]
     written = [variable for variable in written if isinstance(variable, tf.Variable)]
-    optimizers = model_state.held(model, keras.Optimizer)
+    optimizers = model_state.objects_of_type(model, keras.Optimizer)
     by_updates = handle_ids(v for optimizer in optimizers for v in optimizer.variables)
     if by_updates & handle_ids(written):
         by_updates |= handle_ids(model.trainable_weights) - handle_ids(program.written_early)

@@ -10,11 +10,14 @@ import math
 from collections.abc import Container
 from typing import Any
 
+import tensorflow as tf
+
 from keras_accum._support import messages
 from keras_accum.backend.protocol import Untraceable
 from keras_accum.backend.tensorflow.classify import classifier, fixed_rows
 from keras_accum.backend.tensorflow.classify.builder import Target
 from keras_accum.backend.tensorflow.graph import places
+from keras_accum.backend.tensorflow.graph.traced_ops import nested_ops
 from keras_accum.backend.tensorflow.runtime import distribute
 from keras_accum.backend.tensorflow.schedule import peaks, scheduler
 from keras_accum.backend.tensorflow.schedule.program import Program
@@ -78,11 +81,13 @@ class Traced:
         fixed = dataclasses.replace(target, has_fixed_rows=True)
         if not self._needs_rows:
             try:
-                return self._or_fixed(self._program(target), fixed)
+                program = self._program(target)
+                if not self._goes_through_rows_in_python(program):
+                    return self._or_fixed(program, fixed)
             except errors.ConstantRows as error:
                 if isinstance(self._at_fixed_rows, Untraceable | None):
                     return Untraceable(error, error.place)
-                self.function, self._needs_rows = self._at_fixed_rows, True
+            self.function, self._needs_rows = self._at_fixed_rows, True
         return self._program(fixed)
 
     def _trace(self, signature: Signature, rows: int | None = None) -> Any:
@@ -122,6 +127,22 @@ class Traced:
             idle = list(self._tracer.idle.values())
             return scheduler.make_program(classified, self._keep_every, idle)
 
+    def _goes_through_rows_in_python(self, program: Program) -> bool:
+        """Whether the step picks single rows, and may pick others once it knows their number.
+
+        Code such as Keras's `elastic_transform` takes an unknown number of rows to be 1.
+        """
+        picks = (note for note in program.notes if note.kind == Reason.WHOLE)
+        if not any(_picks_a_row(note.op) and note.values[0].axis == 0 for note in picks):
+            return False
+        if isinstance(self._at_fixed_rows, Untraceable | None):
+            return False
+        general, fixed = (
+            sum(_picks_a_row(op) for top in f.graph.get_operations() for op in nested_ops(top))
+            for f in (self.function, self._at_fixed_rows)
+        )
+        return self._totals[0] == 1 or fixed > general
+
     def _or_fixed(self, program: Program, fixed: Target) -> Program:
         """Returns a plan for this number of rows alone in its place, if that saves much more."""
         whole = {note.op for note in program.notes if note.kind == Reason.WHOLE}
@@ -135,6 +156,12 @@ class Traced:
             for each in (other, program)
         )
         return other if ours < _WORTH_FIXING * theirs else program
+
+
+def _picks_a_row(op: tf.Operation | None) -> bool:
+    """Whether it takes one entry of the first axis, from a tensor that is no list of sizes."""
+    is_slice = op is not None and op.type == "StridedSlice" and op.inputs[0].shape.rank != 1
+    return bool(op and is_slice and op.get_attr("shrink_axis_mask") & 1)
 
 
 def _has_large_pair(step: classifier.Classified) -> bool:

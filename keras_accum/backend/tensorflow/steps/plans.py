@@ -54,7 +54,7 @@ class Plan:
     reports: dict[int, PlanReport] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
-    def constants(self) -> list[outline.Constant]:
+    def constants(self) -> list[outline.HardCodedNumber]:
         function, inputs = self.program.function, len(self.program.signature.components())
         return list(outline.constants(outlining.of(function, inputs)))
 
@@ -86,13 +86,11 @@ class Plans:
         if last and not self._is_eager:
             return last
         with distribute.scope(self._strategy):
-            found = self._of_new_trace(layout) if self._is_eager else self._serving(layout)
-        if isinstance(found, Untraceable):
-            layout.untraceable = found
-        is_known = (
-            isinstance(found, Plan) and isinstance(last, Plan) and last.traced is found.traced
-        )
-        return last if is_known else found  # type: ignore[return-value]
+            plan = self._of_new_trace(layout) if self._is_eager else self._serving(layout)
+        if isinstance(plan, Untraceable):
+            layout.untraceable = plan
+        is_known = isinstance(plan, Plan) and isinstance(last, Plan) and last.traced is plan.traced
+        return last if is_known else plan  # type: ignore[return-value]
 
     def without(self, plan: Plan, assumption: Assumption) -> Plan:
         """Returns the next plan to try, after a batch has broken an assumption."""
@@ -118,28 +116,28 @@ class Plans:
     def for_lengths(self, layout: Layout) -> Plan | Untraceable | frozenset[int]:
         """Like `first`, but the plan knows all of the batch's lengths, and so can be estimated."""
         with distribute.scope(self._strategy):
-            found = self._of_new_trace(layout) if self._is_eager else self._serving(layout, False)
-        return found
+            plan = self._of_new_trace(layout) if self._is_eager else self._serving(layout, False)
+        return plan
 
     def _serving(
         self, layout: Layout, may_widen: bool = True
     ) -> Plan | Untraceable | frozenset[int]:
         signature = layout.signature
         for plan in self._plans.values():
-            own = plan.program.signature
-            is_precise = may_widen or not own.has_open_lengths or signature.has_open_lengths
-            if is_precise and own.serves(signature) and plan.program.suits(*layout.totals):
+            served = plan.program.signature
+            is_precise = may_widen or not served.has_open_lengths or signature.has_open_lengths
+            if is_precise and served.serves(signature) and plan.program.suits(*layout.totals):
                 return plan
         for earlier in self._plans.values() if may_widen else ():
             signature = earlier.program.signature.widened(signature)
-        found = self._made(self._trace(signature, layout), layout)
-        if isinstance(found, Untraceable) and signature != layout.signature:
+        made = self._made(self._trace(signature, layout), layout)
+        if isinstance(made, Untraceable) and signature != layout.signature:
             return self._serving(layout, may_widen=False)
-        if isinstance(found, Plan):
-            self._plans[found] = found
+        if isinstance(made, Plan):
+            self._plans[made] = made
         if len(self._plans) > _MOST_SHAPES:
             self._plans.popitem(last=False)
-        return found
+        return made
 
     def _of_new_trace(self, layout: Layout) -> Plan | Untraceable | frozenset[int]:
         traced = self._trace(layout.signature, layout)
@@ -149,12 +147,12 @@ class Plans:
             key = fingerprint(traced.function), layout.signature.groups
             if key in self._plans and not self._plans[key].program.suits(*layout.totals):
                 key = key, *layout.totals
-        found = self._plans.pop(key, None) or self._made(traced, layout)
-        if isinstance(found, Plan):
-            self._plans[key] = found
+        plan = self._plans.pop(key, None) or self._made(traced, layout)
+        if isinstance(plan, Plan):
+            self._plans[key] = plan
         if len(self._plans) > _MOST_TRACES:
             self._plans.popitem(last=False)
-        return found
+        return plan
 
     def _trace(self, signature: Signature, layout: Layout) -> Traced:
         fixed = sum(plan.program.target.has_fixed_rows for plan in self._plans.values())

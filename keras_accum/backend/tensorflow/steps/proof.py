@@ -1,7 +1,7 @@
 """Proves that a function treats each row of a batch by itself, by the classifier's rules."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 import keras
 import tensorflow as tf
@@ -12,7 +12,9 @@ from keras_accum._support.settings import Settings
 from keras_accum.backend.protocol import Untraceable
 from keras_accum.backend.tensorflow.classify import classifier
 from keras_accum.backend.tensorflow.classify.builder import Target
+from keras_accum.backend.tensorflow.classify.classifier import Classified
 from keras_accum.backend.tensorflow.classify.rules import random
+from keras_accum.backend.tensorflow.classify.values import TracedOp
 from keras_accum.backend.tensorflow.graph import op_table, places
 from keras_accum.backend.tensorflow.graph.traced_ops import nested_ops
 from keras_accum.backend.tensorflow.runtime import distribute, keras_on_tf, tf_internals
@@ -23,11 +25,13 @@ from keras_accum.backend.tensorflow.trace.signature import Signature, tensors_of
 from keras_accum.layers import model_state
 from keras_accum.plan.assumptions import Everything
 from keras_accum.plan.errors import Refused
-from keras_accum.plan.nodes import Kind, ancestry
+from keras_accum.plan.nodes import Kind, Node, ancestry
 from keras_accum.plan.report import Finding, Reason
 
 # The gradients that these packages define are true derivatives, and so linear in each row.
 _FRAMEWORKS = ("tensorflow.", "keras.")
+
+_Obstacles = Iterator[tuple[tf.Operation, Reason]]
 
 
 class RowWiseProof:
@@ -48,19 +52,21 @@ class RowWiseProof:
             return None
         # Workers compare their shapes only once, since that makes them wait for one another.
         signature = (Layout.of(pieces) if self._proved else self._reader.layout(pieces)).signature
-        found = None if any(s.serves(signature) for s in self._proved) else self._extend(signature)
-        if found is None:
+        failure = (
+            None if any(s.serves(signature) for s in self._proved) else self._extend(signature)
+        )
+        if failure is None:
             self._shapes.add(shapes)
-        return found
+        return failure
 
     def _extend(self, signature: Signature) -> Finding | Untraceable | None:
         widened = signature
         for earlier in () if self.needs_shapes else self._proved:
             widened = earlier.widened(widened)
-        found = self._prove(widened)
-        if found and widened != signature and not (found := self._prove(signature)):
+        obstacle = self._prove(widened)
+        if obstacle and widened != signature and not (obstacle := self._prove(signature)):
             self.needs_shapes = True
-        return found
+        return obstacle
 
     def _prove(self, signature: Signature) -> Finding | Untraceable | None:
         held = dataclasses.replace(signature, is_held=True)
@@ -78,37 +84,49 @@ class RowWiseProof:
         return None
 
 
-def _obstacles(
-    step: classifier.Classified, seeds: set[int]
-) -> Iterator[tuple[tf.Operation, Reason]]:
+def _obstacles(step: Classified, seeds: set[int]) -> _Obstacles:
     """Yields each op that may do something else on a batch than on its rows of the large one."""
-    seed_handles = {handle for handle, v in step.variables.items() if id(v.handle) in seeds}
-    for op in (op for top in step.function.graph.get_operations() for op in nested_ops(top)):
+    # A plan gives each row the large batch's random numbers. Streaming needs only fresh ones.
+    draws = [call for call in step.calls if call.type in random.RULES]
+    noise = {port.node for call in draws if (port := call.results[0].inside)}
+    parts = [port.node for value in step.returned if (port := value.inside or value.whole)]
+    needed = ancestry(parts, lambda node: node not in noise and node.kind is not Kind.MEET)
+    yield from _own_gradients(step.function.graph)
+    yield from _writes(step, seeds)
+    yield from _shared_noise(step, draws, needed)
+    yield from _mixing_rows(step, needed - noise)
+
+
+def _own_gradients(graph: tf.Graph) -> _Obstacles:
+    for op in (op for top in graph.get_operations() for op in nested_ops(top)):
         gradient = op.type not in op_table.CALLING and tf_internals.custom_gradient_of(op)
         if gradient and not getattr(gradient, "__module__", "").startswith(_FRAMEWORKS):
             yield op, Reason.OWN_GRADIENT
+
+
+def _writes(step: Classified, seeds: set[int]) -> _Obstacles:
+    """`seeds` are the ids of the handles that may be written to."""
+    seed_handles = {handle for handle, v in step.variables.items() if id(v.handle) in seeds}
     for node in step.nodes:
         is_harmless = node.writes and set(node.writes) <= seed_handles
         is_drawing = getattr(node.origin, "type", None) in random.RULES
         if node.is_effect and node.kind is Kind.ONCE and not (is_harmless or is_drawing):
             yield node.origin, Reason.WRITES
 
-    # A plan gives each row the large batch's random numbers. Streaming needs only fresh ones.
-    draws = {call: call.results[0] for call in step.calls if call.type in random.RULES}
-    noise = {value.inside.node for value in draws.values() if value.inside}
-    parts = [port.node for value in step.returned if (port := value.inside or value.whole)]
-    needed = ancestry(parts, lambda node: node not in noise and node.kind is not Kind.MEET)
-    for call, value in draws.items():
+
+def _shared_noise(step: Classified, draws: Sequence[TracedOp], needed: set[Node]) -> _Obstacles:
+    for call in draws:
+        value = call.results[0]
         if (port := value.inside or value.whole) and port.node in needed:
-            is_fresh = any(
-                node.is_read and node.reads[0] in step.written for node in ancestry([port.node])
-            )
-            if not (value.has_rows and is_fresh):
+            reads = (node.reads[0] for node in ancestry([port.node]) if node.is_read)
+            if not (value.has_rows and any(handle in step.written for handle in reads)):
                 yield call.op, Reason.SHARED_NOISE
 
+
+def _mixing_rows(step: Classified, needed: set[Node]) -> _Obstacles:
     last = step.function.graph.outputs[-1].op
     for node in filter(needed.__contains__, step.nodes):
-        if not (node.is_verbatim or node in noise or (node.kind is Kind.MEET and not node.outputs)):
+        if not (node.is_verbatim or (node.kind is Kind.MEET and not node.outputs)):
             yield node.origin or last, Reason.MIXES_ROWS
     for value in step.returned:
         if value.axis != 0 or not value.inside or value.pointer:

@@ -51,8 +51,8 @@ class OnReplicas:
                 return self._run(data)
 
     def _run(self, data: Data) -> Logs:
-        def step(own: Data) -> Logs:
-            return self._step(batching.as_tensors(own))
+        def step(share: Data) -> Logs:
+            return self._step(batching.as_tensors(share))
 
         is_alone = distribute.is_default(self._strategy)
         logs = step(data) if is_alone else self._strategy.run(step, args=(data,))
@@ -61,7 +61,7 @@ class OnReplicas:
                 is_output = self._phase == "predict"
                 logs = joined(distribute.local(logs)) if is_output else _shared(self._model, logs)
         if self._phase == "train":
-            write_order.hold_writes(logs)
+            write_order.delay_writes(logs)
         return logs
 
     @functools.cached_property

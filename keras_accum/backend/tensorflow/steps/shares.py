@@ -42,11 +42,13 @@ class Layout:
         if fields.get("is_by_batch"):  # What has a single row is that batch's own.
             known_rows = range(len(tensors_of(pieces[0])))
         signature = dataclasses.replace(Signature.of(pieces, known_rows), **fields)
-        counts = [signature.counts(tensors_of(own), lambda t: t.shape[0]) for own in pieces]
-        totals = [None if None in own else sum(own) for own in zip(*counts, strict=True)]
+        counts = [signature.counts(tensors_of(piece), lambda t: t.shape[0]) for piece in pieces]
+        totals = [None if None in column else sum(column) for column in zip(*counts, strict=True)]
         shapes = [[tuple(n or 0 for n in list(t.shape)[1:]) for t in tensors_of(p)] for p in pieces]
-        longest = [tuple(map(max, zip(*own, strict=True))) for own in zip(*shapes, strict=True)]
-        return cls(signature, max(own[0] or 0 for own in counts), totals, tuple(longest))
+        longest = [
+            tuple(map(max, zip(*column, strict=True))) for column in zip(*shapes, strict=True)
+        ]
+        return cls(signature, max(rows[0] or 0 for rows in counts), totals, tuple(longest))
 
     def padded(self) -> "Layout":
         """Returns the layout for pieces that are all as long as the longest."""
@@ -92,30 +94,34 @@ class Reader:
 
         Data that comes `from_replicas` is their shares, even if all of them have passed the same.
         """
-        own = self.shares(data, from_replicas)
+        shares = self.shares(data, from_replicas)
         if self.swapped:
-            own = list(map(self._with_rows_first, own))
-        return Batch(self.layout(own), [tensor for share in own for tensor in tensors_of(share)])
+            shares = list(map(self._with_rows_first, shares))
+        return Batch(
+            self.layout(shares), [tensor for share in shares for tensor in tensors_of(share)]
+        )
 
     def shares(self, data: Any, from_replicas: bool = False) -> Sequence[Any]:
         """Returns what each replica in this process gets of the batch, as tensors."""
-        own = [data] if self._is_alone else self._shares(data, from_replicas)
-        if all(isinstance(leaf, batching.TENSORS) for leaf in tf.nest.flatten(own)):
-            return own
-        return [batching.as_tensors(share) for share in own]
+        pieces = [data] if self._is_alone else self._shares(data, from_replicas)
+        if all(isinstance(leaf, batching.TENSORS) for leaf in tf.nest.flatten(pieces)):
+            return pieces
+        return [batching.as_tensors(share) for share in pieces]
 
-    def layout(self, own: Sequence[Any], **fields: bool) -> Layout:
+    def layout(self, pieces: Sequence[Any], **fields: bool) -> Layout:
         """Returns the layout of a batch, given its pieces in this process and as `Layout.of`."""
-        everyone = self._with_other_workers(own)
+        everyone = self._with_other_workers(pieces)
         key: tuple[Any, ...] = (
             *((type(t), t.dtype, t.shape) for share in everyone for t in tensors_of(share)),
         )
         key += tuple(fields.items())
         known = self._known.get(key) if tf.executing_eagerly() else None
-        if known is None or not _is_alike(known.signature.structure, own[0]):
+        if known is None or not _is_alike(known.signature.structure, pieces[0]):
             # In a short last batch, a small group may have a single row in each piece.
             latest = self._latest
-            had_groups = latest and latest.group_count > 1 and _is_alike(latest.structure, own[0])
+            had_groups = (
+                latest and latest.group_count > 1 and _is_alike(latest.structure, pieces[0])
+            )
             cut = (
                 [i for i, has in enumerate(latest.has_rows) if has] if latest and had_groups else []
             )
@@ -138,22 +144,22 @@ class Reader:
 
     def _shares(self, data: Any, from_replicas: bool) -> Sequence[Any]:
         with distribute.scope(self._strategy):
-            own, count = distribute.local(data), len(distribute.devices())
-        if len(own) == count and (from_replicas or distribute.is_shared_out(data)):
-            return own
+            shares, count = distribute.local(data), len(distribute.devices())
+        if len(shares) == count and (from_replicas or distribute.is_shared_out(data)):
+            return shares
         # `train_on_batch` does not share its batch out.
         data = batching.as_tensors(data)
         rows = batching.count_rows((tuple(tensors_of(data)),))
         edges = [-(-rows * i // count) for i in range(count + 1)]
         return [batching.slice_rows(data, *edges[i : i + 2]) for i in range(count)]
 
-    def _with_other_workers(self, own: Sequence[Any]) -> Sequence[Any]:
+    def _with_other_workers(self, shares: Sequence[Any]) -> Sequence[Any]:
         """Returns the shapes of all workers' shares, so that all of them make the same plan."""
         if not distribute.has_workers(self._strategy):
-            return own
-        dims = [-1 if dim is None else dim for tensor in tensors_of(own) for dim in tensor.shape]
+            return shares
+        dims = [-1 if dim is None else dim for tensor in tensors_of(shares) for dim in tensor.shape]
         with tf.init_scope():
-            table = self.gather(tf.reshape(tf.constant(dims, "int64"), [len(own), -1])).numpy()
+            table = self.gather(tf.reshape(tf.constant(dims, "int64"), [len(shares), -1])).numpy()
 
         def specs(row: np.ndarray) -> Any:
             remaining = (None if dim < 0 else dim for dim in row.tolist())
@@ -165,7 +171,7 @@ class Reader:
                     tf.type_spec_from_value(leaf), [next(remaining) for _ in leaf.shape]
                 )
 
-            return tf.nest.map_structure(one, own[0])
+            return tf.nest.map_structure(one, shares[0])
 
         return [specs(row) for row in table]
 

@@ -186,15 +186,15 @@ class _Marker:
         call = functools.partial(call, training=training)
         if not (is_training and pools) or tf.executing_eagerly():
             return call(inputs, mask=mask)
-        found: list[tf.Tensor] = []
+        moments: list[tf.Tensor] = []
 
         def note(inputs: Any, mask: Any, mean: Any, variance: Any) -> tuple[Any, Any]:
-            found.extend([norm_layers.count(layer, inputs, mask), mean, variance])
+            moments.extend([norm_layers.count(layer, inputs, mask), mean, variance])
             return mean, variance
 
         with norm_layers.watching(layer, note):
             outputs = self.block(Reason.POOLED, layer, layer.name, call, inputs, mask=mask)
-        _update_from_pooled(layer, *found[:3])
+        _update_from_pooled(layer, *moments[:3])
         return outputs
 
 
@@ -214,8 +214,8 @@ def _update_from_pooled(
 ) -> None:
     """Moves the statistics by marked moments, which the plan replaces by the whole batch's."""
     width = layer.moving_mean.shape
-    own = tf.broadcast_to(count, width), tf.reshape(mean, width), tf.reshape(variance, width)
-    norm_layers.take_step(layer, *markers.mark("moments", list(map(tf.stop_gradient, own))))
+    moments = tf.broadcast_to(count, width), tf.reshape(mean, width), tf.reshape(variance, width)
+    norm_layers.take_step(layer, *markers.mark("moments", list(map(tf.stop_gradient, moments))))
 
 
 def _parts(structure: Any) -> list[tf.Tensor]:

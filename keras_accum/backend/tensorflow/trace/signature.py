@@ -53,18 +53,18 @@ class Signature:
         """
         columns = list(zip(*(map(_spec, tensors_of(piece)) for piece in pieces), strict=True))
         lengths = [tuple(spec.shape[0] if spec.shape.rank else 1 for spec in c) for c in columns]
-        has_rows = [set(own) != {1} for own in lengths]
+        has_rows = [set(rows) != {1} for rows in lengths]
         is_one_row = not any(has_rows)  # A single row, for which it makes no difference.
         for i in range(len(columns)) if is_one_row else known_rows:
             has_rows[i] = bool(columns[i][0].shape.rank)
         # A length that only a run can tell is taken for group 0's, and the run checks that.
         counted = {
-            own for own, cut in zip(lengths, has_rows, strict=True) if cut and None not in own
+            rows for rows, cut in zip(lengths, has_rows, strict=True) if cut and None not in rows
         }
-        order = sorted(counted, key=lambda own: (sum(own), own), reverse=True)
+        order = sorted(counted, key=lambda rows: (sum(rows), rows), reverse=True)
         groups = [
-            None if not cut else order.index(own) if own in order else 0
-            for own, cut in zip(lengths, has_rows, strict=True)
+            None if not cut else order.index(rows) if rows in order else 0
+            for rows, cut in zip(lengths, has_rows, strict=True)
         ]
         specs = [_common(column, cut) for column, cut in zip(columns, has_rows, strict=True)]
         structure = tf.nest.map_structure(lambda leaf: ... if _is_tensor(leaf) else leaf, pieces[0])
@@ -87,19 +87,19 @@ class Signature:
 
     def counts(self, tensors: Sequence[Any], count: Callable[[Any], Any]) -> list[Any]:
         """Returns the number of rows in each group, going by its first tensor."""
-        found = dict(reversed(list(zip(self.groups, tensors, strict=True))))
-        return [count(found[g]) if g in found else 1 for g in range(self.group_count)]
+        first_of = dict(reversed(list(zip(self.groups, tensors, strict=True))))
+        return [count(first_of[g]) if g in first_of else 1 for g in range(self.group_count)]
 
     def checked_counts(self, share: Sequence[Any]) -> list[Any]:
         """Returns a share's rows in each group, once a run has made sure that they can be cut."""
         rows, *others = wanted = self.counts(share, rows_of)
-        own = [
+        pairs = [
             (rows_of(t), wanted[g])
             for t, g in zip(share, self.groups, strict=True)
             if g is not None
         ]
-        if len(own) > 1 and not all(isinstance(count, int) for count, _ in own):
-            are_equal = tf.equal(*map(tf.stack, zip(*own, strict=True)))
+        if len(pairs) > 1 and not all(isinstance(count, int) for count, _ in pairs):
+            are_equal = tf.equal(*map(tf.stack, zip(*pairs, strict=True)))
             rows = checked(rows, tf.reduce_all(are_equal), DIFFERENT_ROWS)
         if others:
             can_be_cut = tf.equal(tf.stack(others), 0) | (rows > 0)

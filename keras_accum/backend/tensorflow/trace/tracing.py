@@ -34,10 +34,10 @@ def trace(
         nonlocal is_creating
         if is_creating:
             return next_creator(**options)
-        own = {key: value for key, value in options.items() if key in _VARIABLE_OPTIONS}
+        passed = {key: value for key, value in options.items() if key in _VARIABLE_OPTIONS}
         is_creating = True
         try:
-            return distribute.create(strategy, lambda: tf.Variable(**own))
+            return distribute.create(strategy, lambda: tf.Variable(**passed))
         except TypeError:  # Its first value is computed in the trace, for `tf.function` to lift.
             return next_creator(**options)
         finally:

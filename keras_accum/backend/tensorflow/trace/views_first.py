@@ -18,14 +18,14 @@ def taken_apart(function: Any, signature: Signature, counts: Any) -> frozenset[i
     """
     count = len(signature.components())
     inputs = tf.nest.pack_sequence_as(signature.specs, function.inputs[:count], True)
-    found = set()
+    with_views = set()
     for i, (tensor, group) in enumerate(zip(inputs, signature.groups, strict=True)):
         views = None if group is None else counts[group]
         if views and isinstance(tensor, tf.Tensor) and tensor.shape.rank > 1:
             is_longer = 1 < views <= _MOST_VIEWS and (tensor.shape[1] or 0) > views
             if is_longer and set(_indices(tensor, views)) == set(range(views)):
-                found.add(i)
-    return frozenset(found)
+                with_views.add(i)
+    return frozenset(with_views)
 
 
 def _indices(tensor: tf.Tensor, length: int) -> Iterator[int | None]:

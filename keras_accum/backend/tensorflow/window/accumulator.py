@@ -3,35 +3,24 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from keras_accum._support.aliases import Context
-from keras_accum.backend.tensorflow.runtime import distribute, keras_on_tf, tf_internals
+from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
 from keras_accum.backend.tensorflow.window import write_order
 from keras_accum.backend.tensorflow.window.loss_scale import LossScale
-from keras_accum.backend.tensorflow.window.runtime import Runtime
 from keras_accum.backend.tensorflow.window.sums import Window
 from keras_accum.window import accumulator
 
 
 class Accumulator(accumulator.Accumulator, tf.Module):
-    """Adds what only TensorFlow needs: an order of writes, and warnings from within a graph.
+    """Adds what only TensorFlow needs: an order of writes, and warnings from within a graph."""
 
-    `scale_settings` is a `LossScaleOptimizer` to take the loss scale's settings from.
-    """
+    window_type, loss_scale_type = Window, LossScale
 
-    def __init__(
-        self,
-        inner: keras.Optimizer,
-        steps: int,
-        options: accumulator.Options,
-        scale_settings: keras.Optimizer | None = None,
-    ) -> None:
+    def __init__(self, *arguments: Any) -> None:
         tf.Module.__init__(self, name="accumulator")
-        runtime, fixed = Runtime(keras_on_tf.strategy_of_optimizer(inner)), inner.loss_scale_factor
-        parts = runtime.create(lambda: (Window(runtime), LossScale(runtime, scale_settings, fixed)))
-        super().__init__(inner, steps, options, *parts)
+        super().__init__(*arguments)
         self._traced_close: Any = None
         self._was_traced = False
 

@@ -1,7 +1,7 @@
 """Makes a traced step leave no trace if it fails, by holding its writes until the rest has run.
 
 The writes wait for one barrier. `after_gradients` sets it up for the window's own writes, which is
-all that the wrapper can see. Where the mixin has traced the whole step, `hold_writes` extends that
+all that the wrapper can see. Where the mixin has traced the whole step, `delay_writes` extends that
 barrier to every other op and write.
 """
 
@@ -58,26 +58,26 @@ def _growing_product(gradient: tf.Tensor, uses: int = 0) -> tf.Operation | None:
         return _growing_product(op.inputs[0], 1)
     if op.type not in ("MatMul", "Einsum") or any(t.shape.rank is None for t in op.inputs):
         return None
-    own, *inputs = (
+    size, *inputs = (
         math.prod(_USUAL_LENGTH if dim is None else dim for dim in tensor.shape)
         for tensor in (gradient, *op.inputs)
     )
-    return op if sum(inputs) < own else None
+    return op if sum(inputs) < size else None
 
 
-def hold_writes(results: Any) -> None:
+def delay_writes(results: Any) -> None:
     """Makes the writes in the current graph wait, apart from those that a gradient needs."""
     if tf.executing_eagerly() or tf_internals.in_xla():  # XLA writes only when it has succeeded.
         return
     ops = tf.compat.v1.get_default_graph().get_operations()
     parents, writes = _order(ops)
     ready = [op for op in ops if op.type == "NoOp" and _BARRIER in op.name]
-    held = writes - reach(ready, parents.__getitem__) | set(ready)
+    delayed = writes - reach(ready, parents.__getitem__) | set(ready)
     children = collections.defaultdict(list)
-    for op, own in parents.items():
-        for parent in own:
+    for op, earlier in parents.items():
+        for parent in earlier:
             children[parent].append(op)
-    late = reach(held, children.__getitem__)
+    late = reach(delayed, children.__getitem__)
     outputs = [t.op for t in tf.nest.flatten(results) if isinstance(t, tf.Tensor)]
     checks = [op for op in ops if op.type in op_table.CHECKS]
     live = reach([*outputs, *writes, *checks], parents.__getitem__)
@@ -87,7 +87,7 @@ def hold_writes(results: Any) -> None:
     last = [op for op in early if not any(c in live and c not in late for c in children[op])]
     with tf.control_dependencies(last):
         barrier = tf.no_op()
-    for op in held:
+    for op in delayed:
         if not any(parent in late for parent in parents[op]):
             tf_internals.run_after(op, barrier)
 
@@ -98,7 +98,7 @@ def _order(ops: Sequence[Op]) -> tuple[dict[Op, list[Op]], set[Op]]:
     last_write: dict[Any, Op] = {}
     reads: dict[Any, list[Op]] = collections.defaultdict(list)
     for op in ops:
-        own = parents[op] = [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+        earlier = parents[op] = [*(tensor.op for tensor in op.inputs), *op.control_inputs]
         handles: list[Any] = [id(tensor) for tensor in op.inputs if tensor.dtype == tf.resource]
         written: list[Any] = list(map(id, tf_internals.written_resources(op))) if handles else []
         if not handles and op.op_def.is_stateful:
@@ -106,9 +106,9 @@ def _order(ops: Sequence[Op]) -> tuple[dict[Op, list[Op]], set[Op]]:
         elif written and op.op_def.is_stateful and op.type not in op_table.LOOKUPS:
             writes.add(op)
         for handle in handles:
-            own += filter(None, [last_write.get(handle)])
+            earlier += filter(None, [last_write.get(handle)])
             if handle in written:
-                own += reads.pop(handle, ())
+                earlier += reads.pop(handle, ())
                 last_write[handle] = op
             else:
                 reads[handle].append(op)

@@ -5,6 +5,7 @@ import functools
 import keras
 import models
 import numpy as np
+import planning
 import pytest
 import tensorflow as tf
 from keras import layers
@@ -181,6 +182,27 @@ def test_what_is_checked_stays_in_micro_batches(formula, caplog):
     model = fitted(cls, sizes=(10,), micro_batch_size=3)
     assert_same_model(model, fitted(cls, sizes=(10,)))
     assert not explain(model, *take(cls.data(), 0, 10)).whole and not caplog.text
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda h, n: tf.gather(h, n % 2, batch_dims=1),
+        lambda h, n: tf.gather(h[:, None] * [[1.0], [2.0]], tf.stack([n, n], 1) % 2, batch_dims=2),
+        lambda h, n: tf.math.top_k(h, 1).values,
+    ],
+)
+def test_the_gradient_of_indices_that_an_op_has_vouched_for_needs_no_check(pick):
+    x = regression()[1]
+    planned = planning.check(planning.differentiated(pick), x, LENGTHS)
+    assert not planned.whole and not planned.program.assumptions
+
+
+@pytest.mark.parametrize("sizes", [(6, 9), (1, 6)])
+def test_code_that_takes_unknown_rows_for_one_gets_their_number(sizes):
+    cls = stepping(lambda h, n: tf.stack([tf.sin(h[i]) for i in range(h.shape[0] or 1)]))
+    reference = fitted(cls, sizes=sizes, run_eagerly=True)
+    assert_same_model(fitted(cls, sizes=sizes, micro_batch_size=3), reference)
 
 
 def test_a_map_over_a_micro_batch_that_has_none_of_its_rows():

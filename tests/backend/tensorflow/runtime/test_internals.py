@@ -238,7 +238,7 @@ def test_compiled_losses():
     assert [float(loss(zero, two)) for loss in seen] == [4, 2]
     assert [t.name for t in keras_internals.loss_trackers(model)] == ["loss", "a_loss", "b_loss"]
     model.extra = {"own": keras.losses.Huber()}
-    assert keras_internals.held(model, keras.Loss) == [model.extra["own"]]
+    assert keras_internals.attributes_of_type(model, keras.Loss) == [model.extra["own"]]
 
 
 def test_metrics():
@@ -407,7 +407,7 @@ def test_what_is_behind_a_python_function():
 def test_what_a_layer_holds_is_found_in_any_container():
     layer, held = keras.Layer(), [keras.optimizers.SGD() for _ in range(4)]
     layer.pair, layer.nested = (held[0], held[1]), {"a": [held[2], (held[3],)]}
-    assert keras_internals.held(layer, keras.Optimizer) == held
+    assert keras_internals.attributes_of_type(layer, keras.Optimizer) == held
 
 
 def test_a_layer_may_hold_a_closed_file_or_a_cycle(tmp_path):
@@ -417,7 +417,7 @@ def test_a_layer_may_hold_a_closed_file_or_a_cycle(tmp_path):
         layer.file = file
     cycle = vars(layer)["cycle"] = [optimizer]
     cycle.append(cycle)
-    assert keras_internals.held(layer, keras.Optimizer) == [optimizer]
+    assert keras_internals.attributes_of_type(layer, keras.Optimizer) == [optimizer]
 
 
 def test_a_model_traces_anew_once_its_traces_are_forgotten():

@@ -14,8 +14,9 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.builder import Builder
 from keras_accum.backend.tensorflow.classify.call import Call, Scope
-from keras_accum.backend.tensorflow.classify.counting import LOCAL
+from keras_accum.backend.tensorflow.classify.counting import AS_BATCH
 from keras_accum.backend.tensorflow.classify.rules.ragged import RowSplits
+from keras_accum.backend.tensorflow.classify.sums import combined
 from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.graph import markers, places
 from keras_accum.backend.tensorflow.graph.totals import Pooled
@@ -55,28 +56,28 @@ class _Blocks(dict[int, Block]):
 
 def within(builder: Builder, outer: Scope, opening: tf.Operation | None) -> Scope:
     """Returns the scope of an op that was traced after this opening marker, if there is one."""
-    found = None if opening is None else markers.marker_of(opening)
-    has_rows = found and found.number in builder.memory(_Blocks)
+    mark = None if opening is None else markers.marker_of(opening)
+    has_rows = mark and mark.number in builder.memory(_Blocks)
     return replace(outer, is_in_block=True) if has_rows else outer
 
 
 def marker(call: Call) -> list[Value] | None:
     """Returns the op's results if it is a marker, and else None."""
-    if (found := markers.marker_of(call.op)) is None:
+    if (mark := markers.marker_of(call.op)) is None:
         return None
     if call.type in markers.EDGES:
-        block = None if call.builder.is_dry_run else call.builder.memory(_Blocks).get(found.number)
-        return [_edge(call, found, block)] if block else None
+        block = None if call.builder.is_dry_run else call.builder.memory(_Blocks).get(mark.number)
+        return [_edge(call, mark, block)] if block else None
     if call.builder.is_dry_run or call.builder.target.is_within_row:
         return call.inputs
-    if found.kind == "moments":
+    if mark.kind == "moments":
         return _moments(call) if call.is_local else call.inputs
-    if found.kind in markers.BLOCKS:
+    if mark.kind in markers.BLOCKS:
         first = next((value for value in call.inputs if value.axis is not None), None)
-        if first is not None and _may_open(call, found.kind, first):
-            others = [v for v in call.inputs if v.axis == 0 and found.kind == Reason.BY_BATCH]
-            block = Block(Reason(found.kind), first, others)
-            call.builder.put(call.builder.memory(_Blocks), found.number, block)
+        if first is not None and _may_open(call, mark.kind, first):
+            others = [v for v in call.inputs if v.axis == 0 and mark.kind == Reason.BY_BATCH]
+            block = Block(Reason(mark.kind), first, others)
+            call.builder.put(call.builder.memory(_Blocks), mark.number, block)
     return call.inputs
 
 
@@ -97,8 +98,8 @@ def _edge(call: Call, marker: markers.Marker, block: Block) -> Value:
         return value
     if marker.kind == "indices" and value.pointer and value.axis == 0:
         # They must fit the sparse tensor's shape, which within the block is the micro-batch's.
-        own = replace(value, inside=call.views.local(value), pointer=None, whole=None)
-        return _enter(call, own, own)
+        numbers = replace(value, inside=call.views.part_as_batch(value), pointer=None, whole=None)
+        return _enter(call, numbers, numbers)
     if marker.edge in block.outside:
         like = block.outside[marker.edge]
         return _enter(call, value, like) if is_entering else _leave_as(call, block, value, like)
@@ -124,7 +125,11 @@ def _argument(call: Call, marker: markers.Marker, block: Block, value: Value) ->
             )
         return value
     if block.kind == Reason.VOUCHED:
-        groups = [part.group for dim in (length, first.rows) for part in sizes.parts_of(dim) or ()]
+        groups = [
+            segment.group
+            for dim in (length, first.rows)
+            for segment in sizes.segments_of(dim) or ()
+        ]
         is_shared_again = value.axis == axis and len(set(groups)) > 1
         is_own = not isinstance(length, int) and call.counting.are_equal(length, first.rows)
         is_own = is_own or (is_shared_again and all(group.is_even for group in groups))
@@ -142,7 +147,7 @@ def _enter(call: Call, value: Value, like: Value) -> Value:
     if like.axis is not None:
         port = views.aligned(value, like)
     else:
-        port = views.whole(value) if value.axis is not None else views.true(value)
+        port = views.whole(value) if value.axis is not None else views.part(value)
     # Any other axis that grows with the batch is whole, so it must not pass for the block's rows.
     shape: Any = like.shape and tuple(
         sizes.localized(dim) if i == like.axis else None if sizes.grows(dim) else dim
@@ -152,12 +157,12 @@ def _enter(call: Call, value: Value, like: Value) -> Value:
 
 
 def _result(call: Call, block: Block, value: Value) -> Value:
-    shown = (own for own in block.others if value.dims[0] == sizes.localized(own.rows))
+    shown = (other for other in block.others if value.dims[0] == sizes.localized(other.rows))
     first = next(shown, block.first)
-    axis, port = first.axis or 0, call.views.local(value)
+    axis, port = first.axis or 0, call.views.part_as_batch(value)
     if block.kind in _DEMANDS and value.dims[axis] != sizes.localized(first.rows):
         message = _DEMANDS[block.kind].format(places.place_of(call.op))
-        rows = call.counting.of(first.rows, LOCAL)
+        rows = call.counting.of(first.rows, AS_BATCH)
         verdict = call.builder.row(lambda t, rows: tf.equal(tf.shape(t)[axis], rows), port, rows)
         port = call.builder.demand(message, verdict, port, guards_shapes=False)
     is_known = [all(s.whole and not s.grows for s in sizes.symbols_of([d])) for d in value.dims]
@@ -170,12 +175,12 @@ def _result(call: Call, block: Block, value: Value) -> Value:
 
 def _leave_as(call: Call, block: Block, value: Value, like: Value) -> Value:
     """Lets a gradient out in the form of its tensor. If that has no rows, the parts are summed."""
-    port = call.views.local(value)
+    port = call.views.part_as_batch(value)
     if like.axis is not None:
         return Value(value.dtype, like.shape, like.axis, port)
     if not sizes.is_at_least(sizes.localized(block.first.rows), 1):
-        port = call.builder.row(_unless_empty, port, call.counting.of(block.first.rows, LOCAL))
-    return call.total([port], like.shape)
+        port = call.builder.row(_unless_empty, port, call.counting.of(block.first.rows, AS_BATCH))
+    return combined(call, [port], like.shape)
 
 
 def _unless_empty(part: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
@@ -186,7 +191,7 @@ def _unless_empty(part: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
 def _moments(call: Call) -> list[Value]:
     width = call.inputs[1].dims[0]
     assert isinstance(width, int)
-    pooled = call.builder.meet(Pooled((3, width)), *map(call.views.local, call.inputs))
+    pooled = call.builder.meet(Pooled((3, width)), *map(call.views.part_as_batch, call.inputs))
 
     def row(i: int, like: Value) -> Port:
         return call.builder.once(lambda moments: tf.cast(moments[i], like.dtype), pooled)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.builder import Fork
-from keras_accum.backend.tensorflow.classify.call import Call, Scope, SumOverRows
+from keras_accum.backend.tensorflow.classify.call import Call, Scope
 from keras_accum.backend.tensorflow.classify.rules import containers, shapes
 from keras_accum.backend.tensorflow.classify.rules.containers import (
     Content,
@@ -19,8 +19,10 @@ from keras_accum.backend.tensorflow.classify.rules.containers import (
     content_of,
 )
 from keras_accum.backend.tensorflow.classify.state import traits
+from keras_accum.backend.tensorflow.classify.sums import SumOverRows
 from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.classify.views import refined
+from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.backend.tensorflow.graph.traced_ops import bodies
 from keras_accum.plan import sizes
 from keras_accum.plan.actions import Merge
@@ -53,9 +55,9 @@ def branch(call: Call) -> list[Value]:
         number = int(not selector.constant) if is_cond else int(selector.constant)
         return visit(number if 0 <= number < len(graphs) else -1)
     if not _needs_opening(call):
-        return call.uncut()
-    whole = views.true(selector) if selector.is_local else views.whole(selector)
-    inside = whole if selector.axis is not None else views.true(selector)
+        return run_whole(call)
+    whole = views.part(selector) if selector.is_local else views.whole(selector)
+    inside = whole if selector.axis is not None else views.part(selector)
     ways = None if is_cond else len(graphs)
     forks = [(*builder.forks, Fork(whole, inside, i, ways)) for i in range(len(graphs))]
     results, scope = [], replace(call.scope, selectors=(*call.selectors, selector))
@@ -101,15 +103,15 @@ class _Merging:
 
     def _intermediates(self, options: Sequence[Value], tensor: tf.Tensor) -> Value:
         """Merges an Optional that several branches fill with something for their gradients."""
-        call, held = self.call, list(filter(None, map(content_of, options)))
-        if not any(value.is_local for value in (call.inputs[0], *held)):
+        call, contents = self.call, list(filter(None, map(content_of, options)))
+        if not any(value.is_local for value in (call.inputs[0], *contents)):
             value = self._either(options, tensor)
-            own = [self._intermediate(options, i) for i in range(len(options))]
-            return value.knowing(ContentByBranch(call.inputs[0], own))
-        if any(value.axis is not None or value.counts_rows for value in held):
+            by_branch = [self._intermediate(options, i) for i in range(len(options))]
+            return value.knowing(ContentByBranch(call.inputs[0], by_branch))
+        if any(value.axis is not None or value.counts_rows for value in contents):
             raise Unproven
         # In a loop over rows, it is just one more tensor of the present row.
-        ports = [port for value in held for port in containers.held_ports(call, value)]
+        ports = [port for value in contents for port in containers.content_ports(call, value)]
         return Value(tensor.dtype, (), inside=call.builder.row(None, *ports), is_local=True)
 
     def _either(self, options: Sequence[Value], tensor: tf.Tensor) -> Value:
@@ -176,7 +178,7 @@ class _Merging:
         if call.inputs[0].is_local or any(option.is_local for option in options):
             if cut or any(map(Items.of, options)):
                 raise Unproven
-            inside = self._join(Kind.ROW, views.true, options)
+            inside = self._join(Kind.ROW, views.part, options)
             value = Value(
                 tensor.dtype, self._shape(options, tensor, None), inside=inside, is_local=True
             )
@@ -192,7 +194,7 @@ class _Merging:
             inside = self._join(Kind.ROW, lambda o: views.as_rows(o, axis, rows), options)
             value = Value(tensor.dtype, (*shape[:axis], rows, *shape[axis + 1 :]), axis, inside)
         elif any(map(Items.of, options)):
-            inside = self._join(Kind.ROW, views.local, options)
+            inside = self._join(Kind.ROW, views.part_as_batch, options)
             whole = functools.partial(self._join, Kind.ONCE, views.whole, options)
             items = containers.either_items(list(map(Items.of, options)))
             value = Value(tensor.dtype, (), inside=inside, rebuild=whole).knowing(items)
@@ -207,8 +209,8 @@ class _Merging:
         whole = self._join(Kind.ONCE, views.whole, options)
         value = Value(tensor.dtype, self._shape(options, tensor, None), whole=whole)
         if any(map(views.is_made_in_loop, [self.call.inputs[0], *options])):
-            value = replace(value, inside=self._join(Kind.ROW, views.true, options))
-        parts = [port for own in filter(None, map(SumOverRows.of, options)) for port in own.parts]
+            value = replace(value, inside=self._join(Kind.ROW, views.part, options))
+        parts = [port for fact in filter(None, map(SumOverRows.of, options)) for port in fact.parts]
         if parts and all(SumOverRows.of(option) or option.is_zeros for option in options):
             value = value.knowing(SumOverRows([*parts, self.forks[0][-1].inside]))
         return views.complete(value)

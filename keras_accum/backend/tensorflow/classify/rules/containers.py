@@ -94,7 +94,9 @@ def form(value: Value | None) -> Any:
     """Returns all that must agree between the items of a list, beside their sizes."""
     if value is None:
         return None
-    parts = value.axis is not None and [part[:2] for part in sizes.parts_of(value.rows) or ()]
+    segments = value.axis is not None and [
+        segment[:2] for segment in sizes.segments_of(value.rows) or ()
+    ]
     items = Items.of(value)
     counts = (
         value.entries is not None
@@ -102,17 +104,17 @@ def form(value: Value | None) -> Any:
         and tuple(map(sizes.grows, value.entries.flat))
     )
     inner = items and (items.along_rows, form(items.item)), form(content_of(value))
-    return value.axis, parts, value.is_local, value.pointer, RowSplits.of(value), counts, inner
+    return value.axis, segments, value.is_local, value.pointer, RowSplits.of(value), counts, inner
 
 
-def held_ports(call: Call, value: Value) -> list[Port]:
+def content_ports(call: Call, value: Value) -> list[Port]:
     """Returns the nodes that must be verbatim for a container to get the right tensor."""
     if content := content_of(value):
-        return held_ports(call, content)
+        return content_ports(call, content)
     symbols = None if value.entries is None else sizes.symbols_of(value.entries.flat)
     if symbols is not None and all(s.counter_of or not s.is_dry_run for s in symbols):
         return []  # They come out as the same sizes, and are looked at where they are used.
-    return [call.views.local(value)]
+    return [call.views.part_as_batch(value)]
 
 
 def stand_in(call: Call, value: Value, port: Port) -> Value:

@@ -6,11 +6,14 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.endings import row_op
 from keras_accum.backend.tensorflow.classify.rules import entrywise, indexing
+from keras_accum.backend.tensorflow.classify.sums import combined
 from keras_accum.backend.tensorflow.classify.values import Value, entries_array
 from keras_accum.backend.tensorflow.classify.views import refined
+from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.backend.tensorflow.graph import places
-from keras_accum.backend.tensorflow.graph.traced_ops import Own
+from keras_accum.backend.tensorflow.graph.traced_ops import Substitute
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
 
@@ -26,9 +29,9 @@ def read(call: Call) -> list[Value]:
 
 def assign(call: Call) -> list[Value]:
     handle, value = call.inputs
-    call.uncut()
+    run_whole(call)
     if not value.has_rows and not sizes.symbols_of(value.shape or ()) and value.shape is not None:
-        call.state.hold(handle, Value(value.dtype, value.shape, whole=call.views.whole(value)))
+        call.state.remember(handle, Value(value.dtype, value.shape, whole=call.views.whole(value)))
     return []
 
 
@@ -52,7 +55,7 @@ def look_up(call: Call) -> list[Value]:
         call.state.read(handle, variable.dtype, tuple(variable.shape)),
         indices,
     ]
-    call.type, call.copy = "Gather", Own(tf.gather)
+    call.type, call.copy = "Gather", Substitute(tf.gather)
     return indexing.gather(call)
 
 
@@ -70,8 +73,8 @@ def scatter_add(call: Call) -> list[Value]:
         raise Unproven
     shape = tuple(variable.shape)
     data = call.views.as_rows(updates, indices.axis, indices.rows)
-    parts = indexing.flat_rows(call, data, call.views.true(indices), shape)
-    total = call.total(parts, shape, like=variable)
+    parts = indexing.flat_rows(call, data, call.views.part(indices), shape)
+    total = combined(call, parts, shape, like=variable)
     op = (
         tf.raw_ops.AssignAddVariableOp
         if call.type.endswith("Add")
@@ -88,8 +91,8 @@ def find_in_table(call: Call) -> list[Value]:
         raise Unproven
     rest = refined(None, call.op.outputs[0], None)
     shape = [*keys.dims, *(rest[keys.rank :] if rest else ())]
-    ports = [call.views.true(value) for value in call.inputs]
-    (result,) = call.rows(ports, [shape], [keys.axis], can_run_whole=False)
+    ports = [call.views.part(value) for value in call.inputs]
+    (result,) = row_op(call, ports, [shape], [keys.axis], can_run_whole=False)
     assert result.inside
     call.state.order(result.inside.node, reads=[handle])
     return [result]
@@ -103,7 +106,7 @@ def assert_(call: Call) -> list[Value]:
     condition, *data = call.inputs
     if call.builder.is_dry_run or (condition.constant is not None and condition.constant.all()):
         return []
-    view = call.views.local if condition.is_local else call.views.whole
+    view = call.views.part_as_batch if condition.is_local else call.views.whole
     shown = [view(value) for value in data if not value.has_rows]
     message = f"Asserted at {places.place_of(call.op)}."
 

@@ -15,13 +15,14 @@ from keras_accum.backend.tensorflow.classify.axes import (
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import is_contiguous
 from keras_accum.backend.tensorflow.classify.rules.ragged import RowSplits
-from keras_accum.backend.tensorflow.classify.values import Value
+from keras_accum.backend.tensorflow.classify.values import Pointer, Value
 from keras_accum.backend.tensorflow.classify.views import MOST_ENTRIES, refined
-from keras_accum.backend.tensorflow.graph import places
-from keras_accum.backend.tensorflow.graph.traced_ops import Own
+from keras_accum.backend.tensorflow.classify.whole import recompute_if_needed_whole
+from keras_accum.backend.tensorflow.graph.traced_ops import Substitute
 from keras_accum.plan import sizes
 from keras_accum.plan.actions import Constant
 from keras_accum.plan.errors import Unproven
+from keras_accum.plan.sizes import Dim
 
 
 def entrywise(call: Call, **options: object) -> list[Value]:
@@ -61,12 +62,14 @@ def ensure_shape(call: Call) -> list[Value]:
     if value.axis is not None and wanted.rank and wanted[value.axis] is not None:
         shape = [None if i == value.axis else dim for i, dim in enumerate(wanted)]
         call.views.check_static(call.op.outputs[0], value.axis, value.rows)
-        return [replace(value, inside=call.builder.row(_shaped(shape), call.views.local(value)))]
+        return [
+            replace(value, inside=call.builder.row(_shaped(shape), call.views.part_as_batch(value)))
+        ]
     return same_entries(call)
 
 
-def _shaped(shape: list[int | None]) -> Own:
-    return Own(lambda tensor: tf.ensure_shape(tensor, shape))
+def _shaped(shape: list[int | None]) -> Substitute:
+    return Substitute(lambda tensor: tf.ensure_shape(tensor, shape))
 
 
 def same_entries(call: Call) -> list[Value]:
@@ -80,9 +83,9 @@ def cast(call: Call) -> list[Value]:
         return entrywise(call)
     splits = RowSplits.of(value)
     if splits and value.axis is None:  # Row splits count entries, so they fit either type.
-        port = call.builder.row(call.copy, call.views.local(value))
+        port = call.builder.row(call.copy, call.views.part_as_batch(value))
         result = Value(call.op.outputs[0].dtype, value.shape, inside=port, source=call)
-        return [call.bound(result.knowing(splits))]
+        return [recompute_if_needed_whole(call, result.knowing(splits))]
     (result,) = same_entries(call)
     return [result.knowing(splits if result.pointer else None)]
 
@@ -142,7 +145,7 @@ def equal(call: Call) -> list[Value]:
     gradient = first.before("Cast", "Max", "StridedSlice")
     if gradient.axis is None:
         return entrywise(call)
-    inside = call.builder.row(_true_after, call.views.local(gradient), sizes=(0,))
+    inside = call.builder.row(_true_after, call.views.part_as_batch(gradient), sizes=(0,))
     return [Value(tf.bool, (), inside=inside, whole=call.builder.constant(True, tf.bool))]
 
 
@@ -162,9 +165,10 @@ def multiply(call: Call) -> list[Value]:
             (scale,) = call.views.entries(factor).flat
             is_length = scale != 0 and sizes.is_at_least(scale, 0)
             if is_length and not sizes.grows(scale):
-                target, stride = value.pointer.target, value.pointer.stride
-                pointer = value.pointer._replace(target=target * scale, stride=stride * scale)
-                return _on_pointer(call, i, pointer)
+                scaled = {
+                    k: getattr(value.pointer, k) * scale for k in ("target", "stride", "added")
+                }
+                return _on_pointer(call, i, value.pointer._replace(**scaled))
     return entrywise(call)
 
 
@@ -204,10 +208,42 @@ def add(call: Call) -> list[Value]:
         if is_column and _is_zero_column(other, value.pointer.column):
             return _on_pointer(call, i, value.pointer)
         if value.pointer.stride != 1:
-            # TensorFlow's gradients add only indices that the forward op has accepted or made.
-            is_certain = value.pointer.is_certain and places.is_tensorflows_gradient(call.op)
-            return _on_pointer(call, i, value.pointer._replace(is_certain=is_certain))
+            return _on_pointer(call, i, _shifted(call, value.pointer, other))
     return entrywise(call)
+
+
+def _shifted(call: Call, pointer: Pointer, positions: Value) -> Pointer:
+    """Returns what becomes of a pointer if these positions within a row are added to it."""
+    if (largest := _largest(call, positions)) is not None:
+        room = call.counting.at_fixed_rows(
+            sizes.as_growing(pointer.stride - 1 - pointer.added - largest)
+        )
+        if sizes.is_at_least(room, 0):
+            return pointer._replace(added=pointer.added + largest)
+    return pointer._replace(is_certain=False)
+
+
+def _largest(call: Call, integers: Value) -> Dim | None:
+    """Returns a bound on integers, if the graph shows one and that none of them is negative."""
+    if integers.entries is not None:
+        *_, last = entries = [0, *integers.entries.flat]
+        is_bound = all(sizes.is_at_least(n, 0) and sizes.is_at_least(last - n, 0) for n in entries)
+        return last if is_bound else None
+    if (length := call.builder.known(("indices into", integers))) is not None:
+        return length - 1
+    source = integers.made_by("Reshape", "ExpandDims", "Cast")
+    if source and source.inputs[0].dtype in (tf.int32, tf.int64):
+        return _largest(call, source.inputs[0])
+    if (source := integers.made_by("TopKV2")) and integers is source.results[1]:
+        return source.inputs[0].dims[-1] - 1
+    if (source := integers.made_by("Range")) and source.inputs[0].is_zeros:
+        limit = source.inputs[1].entries
+        return None if limit is None or source.inputs[2].constant != 1 else limit.item() - 1
+    source = integers.made_by("Add", "AddV2", "Mul")
+    bounds = [_largest(call, operand) for operand in source.inputs] if source else [None]
+    if not source or bounds[0] is None or bounds[1] is None:
+        return None
+    return bounds[0] * bounds[1] if source.type == "Mul" else bounds[0] + bounds[1]
 
 
 def _on_pointer(call: Call, index: int, pointer: object) -> list[Value]:

@@ -13,9 +13,12 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, table
 from keras_accum.backend.tensorflow.classify.call import Call
-from keras_accum.backend.tensorflow.classify.counting import LOCAL, TRUE, is_contiguous
+from keras_accum.backend.tensorflow.classify.counting import AS_BATCH, IN_LOOP, is_contiguous
+from keras_accum.backend.tensorflow.classify.endings import meet_op, row_op
 from keras_accum.backend.tensorflow.classify.rules import ragged, single_rows
+from keras_accum.backend.tensorflow.classify.sums import combined
 from keras_accum.backend.tensorflow.classify.values import Pointer, Value
+from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
@@ -34,19 +37,19 @@ def pointing(call: Call, indices: Value, rows: Dim, column: int | None = None) -
         is_meant = pointer.axis is None
     else:
         is_meant = (pointer.axis, pointer.column) == (indices.rank - 1, column)
-    port = call.views.local(indices)
+    port = call.views.part_as_batch(indices)
     if not is_meant:
         width = indices.dims[-1]
         if pointer.axis is not None or not pointer.is_certain or not isinstance(width, int):
             raise Unproven
         # Each column is a row's number, as on a pair's diagonal, but only one axis is cut.
         is_cut = [i == column for i in range(width)]
-        port = call.builder.row(functools.partial(tf.where, is_cut), port, call.views.true(indices))
+        port = call.builder.row(functools.partial(tf.where, is_cut), port, call.views.part(indices))
     if pointer.target != rows:
         if sizes.quotient(pointer.target, rows) or sizes.quotient(rows, pointer.target):
             raise Unproven
         claim = "indices were made for a tensor with as many entries in each row"
-        port = call.counting.assume(claim, tf.equal, [pointer.target, rows], LOCAL, port)
+        port = call.counting.assume(claim, tf.equal, [pointer.target, rows], AS_BATCH, port)
     return port if pointer.is_certain else _within_micro_batch(call, indices, port)
 
 
@@ -55,18 +58,22 @@ def _within_micro_batch(call: Call, indices: Value, port: Port) -> Port:
     target, column = indices.pointer.target, indices.pointer.column
     pick = (lambda t: t) if indices.pointer.axis is None else (lambda t: t[..., column])
 
-    def in_range(own: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_all((pick(own) >= 0) & (pick(own) < tf.cast(length, own.dtype)))
+    def in_range(numbers: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_all(
+            (pick(numbers) >= 0) & (pick(numbers) < tf.cast(length, numbers.dtype))
+        )
 
-    def agree(own: tf.Tensor, length: tf.Tensor, true: tf.Tensor, positions: tf.Tensor) -> Any:
+    def agree(numbers: tf.Tensor, length: tf.Tensor, true: tf.Tensor, positions: tf.Tensor) -> Any:
         """Where a micro-batch has several stretches, an index may also lead into another one."""
-        at = tf.clip_by_value(pick(own), 0, tf.cast(length, own.dtype))
-        found = tf.gather(tf.pad(positions, [[0, 1]]), at)
-        return in_range(own, length) & tf.reduce_all(tf.cast(found, own.dtype) == pick(true))
+        at = tf.clip_by_value(pick(numbers), 0, tf.cast(length, numbers.dtype))
+        in_batch = tf.gather(tf.pad(positions, [[0, 1]]), at)
+        return in_range(numbers, length) & tf.reduce_all(
+            tf.cast(in_batch, numbers.dtype) == pick(true)
+        )
 
-    ports = [port, call.counting.of(target, LOCAL)]
+    ports = [port, call.counting.of(target, AS_BATCH)]
     if not is_contiguous(target):
-        ports += [call.views.true(indices), call.counting.positions(target)]
+        ports += [call.views.part(indices), call.counting.positions(target)]
     return call.builder.assume(
         "an index that is computed from a row's number leads to that row",
         in_range if is_contiguous(target) else agree,
@@ -80,13 +87,13 @@ def _beside(call: Call, value: Value, indices: Value) -> Port:
     """Returns the micro-batch's part of a tensor that has one entry for each index."""
     assert indices.axis is not None
     if not value.has_rows and value.rank == 0:
-        return call.views.true(value)
+        return call.views.part(value)
     return call.views.as_rows(value, indices.axis, indices.rows)
 
 
 def _target(call: Call, dims: Sequence[Dim], depth: int) -> int | None:
     """Returns the axis with rows among the first axes of a result's shape."""
-    return next((i for i, dim in enumerate(dims[:depth]) if sizes.parts_of(dim)), None)
+    return next((i for i, dim in enumerate(dims[:depth]) if sizes.segments_of(dim)), None)
 
 
 # Looking up
@@ -95,14 +102,13 @@ def _target(call: Call, dims: Sequence[Dim], depth: int) -> int | None:
 def gather(call: Call) -> list[Value]:
     params, indices = call.inputs[:2]
     (axis,) = call.axes(2, params.rank) if call.type == "GatherV2" else (0,)
-    batch = (
-        call.attribute("batch_dims", 0) % (indices.rank + 1)
-        if call.attribute("batch_dims", 0) >= 0
-        else indices.rank + call.attribute("batch_dims")
-    )
+    batch = call.attribute("batch_dims", 0)
+    batch += indices.rank * (batch < 0)
+    # The op fails on indices that are out of range, so its gradient may rely on them.
+    call.builder.cached(("indices into", indices), lambda: params.dims[axis])
     before = [None if i == axis else i for i in range(params.rank)]
-    own = [*range(batch), *range(-indices.rank + batch, 0)]
-    after = [*before[:axis], *own[batch:], *before[axis + 1 :]]
+    of_indices = [*range(batch), *range(-indices.rank + batch, 0)]
+    after = [*before[:axis], *of_indices[batch:], *before[axis + 1 :]]
     shape = [*params.dims[:axis], *indices.dims[batch:], *params.dims[axis + 1 :]]
     if params.axis == axis and not batch:
         index: Any = indices.entries.ravel() if indices.entries is not None else []
@@ -112,17 +118,17 @@ def gather(call: Call) -> list[Value]:
             return single_rows.one_row(call, shape, [params.inside])
         if indices.pointer and indices.axis is not None:
             pointers = moved(call, [0], before, after)
-            part = (call.views.local if pointers else call.views.true)(params)
+            part = (call.views.part_as_batch if pointers else call.views.part)(params)
             ports = [
                 part,
                 pointing(call, indices, params.rows),
-                *map(call.views.true, call.inputs[2:]),
+                *map(call.views.part, call.inputs[2:]),
             ]
-            (result,) = call.rows(ports, [shape], [axis + indices.axis])
+            (result,) = row_op(call, ports, [shape], [axis + indices.axis])
             return [result.pointing(pointers and pointers[1][0])]
     is_table = not params.has_rows
     pointers = moved(call, [0], before, after)
-    return by_axes(call, [before, own], [after], pointers=pointers, is_heavy=is_table)
+    return by_axes(call, [before, of_indices], [after], pointers=pointers, is_heavy=is_table)
 
 
 def gather_nd(call: Call) -> list[Value]:
@@ -130,11 +136,13 @@ def gather_nd(call: Call) -> list[Value]:
     depth = indices.dims[-1]
     if not isinstance(depth, int):
         raise Unproven
-    own, rest = list(range(1 - indices.rank, 0)), list(range(depth, params.rank))
+    of_indices, rest = list(range(1 - indices.rank, 0)), list(range(depth, params.rank))
     if params.axis is not None and params.axis < depth and indices.pointer:
-        ports = call.views.true(params), pointing(call, indices, params.rows, params.axis)
-        return call.rows(ports, [[*indices.dims[:-1], *params.dims[depth:]]], [indices.axis or 0])
-    return by_axes(call, [[*[None] * depth, *rest], [*own, None]], [[*own, *rest]])
+        ports = call.views.part(params), pointing(call, indices, params.rows, params.axis)
+        return row_op(
+            call, ports, [[*indices.dims[:-1], *params.dims[depth:]]], [indices.axis or 0]
+        )
+    return by_axes(call, [[*[None] * depth, *rest], [*of_indices, None]], [[*of_indices, *rest]])
 
 
 def crop_and_resize(call: Call) -> list[Value]:
@@ -143,10 +151,10 @@ def crop_and_resize(call: Call) -> list[Value]:
     if call.type == "CropAndResize":
         image, boxes, indices, size = call.inputs
         ports = [
-            views.true(image),
+            views.part(image),
             _beside(call, boxes, _rows(indices)),
             pointing(call, indices, image.rows),
-            views.true(size),
+            views.part(size),
         ]
         shape = [indices.rows, None, None, image.dims[3]]
     elif call.type == "CropAndResizeGradImage":
@@ -155,20 +163,20 @@ def crop_and_resize(call: Call) -> list[Value]:
         ports = [
             *(_beside(call, v, _rows(indices)) for v in (gradient, boxes)),
             pointing(call, indices, call.sizes(3)[0]),
-            views.local(size),
+            views.part_as_batch(size),
         ]
     else:
         gradient, image, boxes, indices = call.inputs
         ports = [
             _beside(call, gradient, _rows(indices)),
-            views.true(image),
+            views.part(image),
             _beside(call, boxes, indices),
             pointing(call, indices, image.rows),
         ]
         shape = [indices.rows, 4]
     if call.type != "CropAndResizeGradImage" and image.axis != 0:
         raise Unproven
-    return call.rows(ports, [shape], [0])
+    return row_op(call, ports, [shape], [0])
 
 
 def _rows(value: Value) -> Value:
@@ -186,13 +194,13 @@ def segment(call: Call) -> list[Value]:
     way = call.type.removeprefix("UnsortedSegment")
     shape = [length, *data.dims[ids.rank :]]
     ids = ragged.unpadded(call, ids)
-    if ids.pointer and sizes.parts_of(length):
+    if ids.pointer and sizes.segments_of(length):
         ports = (
             _beside(call, data, _rows(ids)),
             pointing(call, ids, length),
-            call.views.local(call.inputs[2]),
+            call.views.part_as_batch(call.inputs[2]),
         )
-        return call.rows(ports, [shape], [0])
+        return row_op(call, ports, [shape], [0])
     names = list(range(data.rank))
     meet = (
         functools.partial(_scatter_sum, call, ids.rank)
@@ -206,8 +214,8 @@ def segment(call: Call) -> list[Value]:
 def _scatter_sum(call: Call, depth: int, ports: list[Port], shape: Any) -> list[Value]:
     """Adds rows to the total as they come, so that no micro-batch makes a table of its own."""
     if sizes.symbols_of(shape):
-        return call.meet(ports, shape)
-    return [call.total(flat_rows(call, ports[0], ports[1], shape), shape)]
+        return meet_op(call, ports, shape)
+    return [combined(call, flat_rows(call, ports[0], ports[1], shape), shape)]
 
 
 def flat_rows(call: Call, data: Port, ids: Port, shape: Sequence[int]) -> list[Port]:
@@ -233,15 +241,15 @@ def scatter_nd(call: Call) -> list[Value]:
     if indices.pointer and (axis := _target(call, dims, depth)) is not None:
         ports = [pointing(call, indices, dims[axis], axis), _beside(call, updates, indices)]
         if is_new:
-            ports.append(call.counting.of(dims, TRUE, call.inputs[2].dtype, [axis]))
+            ports.append(call.counting.of(dims, IN_LOOP, call.inputs[2].dtype, [axis]))
         else:
             ports.insert(0, call.views.as_rows(call.inputs[0], axis, dims[axis]))
-        return call.rows(ports, [dims], [axis])
-    own, rest = list(range(1 - indices.rank, 0)), list(range(depth, len(dims)))
+        return row_op(call, ports, [dims], [axis])
+    of_indices, rest = list(range(1 - indices.rank, 0)), list(range(depth, len(dims)))
     target = [*(f"t{i}" for i in range(depth)), *rest]
     if not is_new:
-        return by_axes(call, [target, [*own, None], [*own, *rest]], [target])
-    inputs: list[list[Any]] = [[*own, None], [*own, *rest], target]
+        return by_axes(call, [target, [*of_indices, None], [*of_indices, *rest]], [target])
+    inputs: list[list[Any]] = [[*of_indices, None], [*of_indices, *rest], target]
     return by_axes(call, inputs, [target], shape_inputs=[2], way="Sum")
 
 
@@ -252,20 +260,24 @@ def where(call: Call) -> list[Value]:
     """Makes a new group of rows. The data decides how many there are, but they stay in order."""
     mask, builder = call.inputs[0], call.builder
     if mask.axis != 0 or call.follows_whole:
-        return call.uncut([[None, mask.rank]])
-    found = builder.row(call.copy, call.views.true(mask))
+        return run_whole(call, [[None, mask.rank]])
+    positions = builder.row(call.copy, call.views.part(mask))
     rows = ragged.repeated(call) or _selection(call, mask, tf.math.count_nonzero)
-    (result,) = call.rows([found], [[rows, mask.rank]], [0], tf.identity, can_run_whole=False)
+    (result,) = row_op(
+        call, [positions], [[rows, mask.rank]], [0], tf.identity, can_run_whole=False
+    )
     return [result.pointing(Pointer(mask.rows, 1 if mask.rank > 1 else None))]
 
 
 def _selection(call: Call, mask: Value, count: Any, key: Any = None) -> Dim:
-    """Returns the rows that are left if each part of the mask keeps `count(its entries)`."""
-    rows, width, tensor = mask.rows, sizes.product(mask.dims[1:]), call.views.true(mask)
-    parts = sizes.parts_of(rows) or ()
-    if not all(isinstance(part.outer, int) for part in parts):
+    """Returns the rows that are left if each segment of the mask keeps `count(its entries)`."""
+    rows, width, tensor = mask.rows, sizes.product(mask.dims[1:]), call.views.part(mask)
+    segments = sizes.segments_of(rows) or ()
+    if not all(isinstance(segment.outer, int) for segment in segments):
         raise Unproven
-    pieces = [part._replace(outer=1).size() for part in parts for _ in range(part.outer)]  # type: ignore[arg-type]
+    pieces = [
+        segment._replace(outer=1).size() for segment in segments for _ in range(segment.outer)
+    ]  # type: ignore[arg-type]
     edges = list(itertools.accumulate(pieces, initial=0))
 
     def group(i: int) -> Size:
@@ -274,7 +286,7 @@ def _selection(call: Call, mask: Value, count: Any, key: Any = None) -> Dim:
             return tf.cast(count(piece), "int32")
 
         def lazy() -> Port:
-            return call.builder.row(in_piece, tensor, call.counting.of(edges, LOCAL), sizes=(0,))
+            return call.builder.row(in_piece, tensor, call.counting.of(edges, AS_BATCH), sizes=(0,))
 
         return Size.of(call.counting.ragged(lazy, sizes.estimate(pieces[i]), pieces[i] * width))
 
@@ -285,7 +297,7 @@ def dynamic_partition(call: Call) -> list[Value]:
     data, partitions = call.inputs
     if partitions.axis != 0 or call.follows_whole:
         raise Unproven
-    port, rest = call.views.true(partitions), data.dims[partitions.rank :]
+    port, rest = call.views.part(partitions), data.dims[partitions.rank :]
     shapes = [
         [
             _selection(call, partitions, lambda p, i=i: tf.math.count_nonzero(p == i), i),
@@ -296,10 +308,10 @@ def dynamic_partition(call: Call) -> list[Value]:
     pointer = (
         data.pointer if data.pointer and data.pointer.axis is None and data.axis == 0 else None
     )
-    part = call.views.local(data) if pointer else _beside(call, data, partitions)
+    part = call.views.part_as_batch(data) if pointer else _beside(call, data, partitions)
     if pointer and not sizes.same_layout(data.rows, partitions.rows):
         raise Unproven
-    results = call.rows([part, port], shapes, [0] * len(shapes))
+    results = row_op(call, [part, port], shapes, [0] * len(shapes))
     return [result.pointing(pointer) for result in results]
 
 
@@ -316,7 +328,7 @@ def dynamic_stitch(call: Call) -> list[Value]:
     rows = numbers.rows
     ports = [pointing(call, value, rows) for value in indices]
     ports += [_beside(call, *pair) for pair in zip(data, indices, strict=True)]
-    return call.rows(ports, [[rows, *data[0].dims[indices[0].rank :]]], [0])
+    return row_op(call, ports, [[rows, *data[0].dims[indices[0].rank :]]], [0])
 
 
 RULES = table(

@@ -10,11 +10,13 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
-from keras_accum.backend.tensorflow.classify.counting import TRUE
+from keras_accum.backend.tensorflow.classify.counting import IN_LOOP
+from keras_accum.backend.tensorflow.classify.endings import row_op
 from keras_accum.backend.tensorflow.classify.rules import containers, entrywise, single_rows
 from keras_accum.backend.tensorflow.classify.rules.containers import Content, Items
 from keras_accum.backend.tensorflow.classify.rules.single_rows import OneRow
 from keras_accum.backend.tensorflow.classify.values import Value, entries_array
+from keras_accum.backend.tensorflow.classify.whole import recompute_if_needed_whole
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
@@ -22,7 +24,7 @@ from keras_accum.plan.nodes import Port
 
 def _run(call: Call, *given: tuple[int, Port]) -> Port:
     """Runs the op on the micro-batch's lists. Its shape arguments count the micro-batch's rows."""
-    ports = [call.views.local(value) for value in call.inputs]
+    ports = [call.views.part_as_batch(value) for value in call.inputs]
     for index, port in given:
         ports[index] = port
     outputs = len(call.op.outputs)
@@ -32,7 +34,9 @@ def _run(call: Call, *given: tuple[int, Port]) -> Port:
 def _list(call: Call, items: Items, port: Port | None = None) -> Value:
     dtype = call.op.outputs[0].dtype
     shape = () if dtype == tf.variant else None
-    return call.bound(Value(dtype, shape, inside=port or _run(call), source=call).knowing(items))
+    return recompute_if_needed_whole(
+        call, Value(dtype, shape, inside=port or _run(call), source=call).knowing(items)
+    )
 
 
 def _items(call: Call) -> Items:
@@ -66,9 +70,9 @@ def _zeros_with_rows(call: Call, shape: Value) -> Value | None:
         return None
     dims: Any = [None if dim == -1 else dim for dim in shape.entries.flat]  # type: ignore[union-attr]
     axes = [i for i, dim in enumerate(dims) if sizes.grows(dim)]
-    if len(axes) != 1 or not sizes.parts_of(dims[axes[0]]):
+    if len(axes) != 1 or not sizes.segments_of(dims[axes[0]]):
         raise Unproven
-    port = call.views.local(shape)
+    port = call.views.part_as_batch(shape)
     return call.views.complete(Value(call.attribute("element_dtype"), tuple(dims), axes[0], port))
 
 
@@ -83,7 +87,7 @@ def _check_element_shape(shape: Value, items: Items) -> None:
 def reserve(call: Call) -> list[Value]:
     _items(call)
     length = call.sizes(1)[0] if call.type == "TensorListReserve" else None
-    along_rows = bool(sizes.parts_of(length))
+    along_rows = bool(sizes.segments_of(length))
     if sizes.grows(length) and not along_rows:
         raise Unproven
     item = None if along_rows else _zeros_with_rows(call, call.inputs[0])
@@ -97,7 +101,7 @@ def from_tensor(call: Call) -> list[Value]:
     if tensor.axis is None:
         raise Unproven
     is_numbers = tensor.made_by("Range") and tensor.pointer and tensor.pointer.stride == 1
-    port = _run(call, (0, (call.views.local if is_numbers else call.views.true)(tensor)))
+    port = _run(call, (0, (call.views.part_as_batch if is_numbers else call.views.part)(tensor)))
     axis, pointer = tensor.axis - 1 if tensor.axis else None, tensor.pointer if is_numbers else None
     item = Value(tensor.dtype, tensor.dims[1:], axis, port, is_local=axis is None, pointer=pointer)
     items = Items(tensor.dims[0], item, tensor.axis == 0)
@@ -125,13 +129,13 @@ def stack(call: Call) -> list[Value]:
     axis = 0 if along_rows or not item or item.axis is None else item.axis + 1
     if shape[axis] is None:
         raise Unproven
-    ports = [call.views.local(value) for value in call.inputs]
+    ports = [call.views.part_as_batch(value) for value in call.inputs]
     may_be_empty = along_rows and not (call.builder.is_dry_run or sizes.is_at_least(shape[0], 1))
     if may_be_empty and not static[1:].is_fully_defined():  # No item would show its shape then.
         if None in dims:
             raise Unproven
-        ports[1] = call.counting.of(dims, TRUE)
-    return call.rows(ports, [shape], [axis], can_run_whole=False)
+        ports[1] = call.counting.of(dims, IN_LOOP)
+    return row_op(call, ports, [shape], [axis], can_run_whole=False)
 
 
 def _taken(call: Call, items: Items, port: Port, shape: Value) -> Value:
@@ -156,7 +160,7 @@ def get_item(call: Call) -> list[Value]:
 def _index(call: Call) -> Port:
     if call.inputs[1].has_rows:
         raise Unproven
-    return call.views.true(call.inputs[1])
+    return call.views.part(call.inputs[1])
 
 
 def set_item(call: Call) -> list[Value]:
@@ -168,7 +172,7 @@ def set_item(call: Call) -> list[Value]:
         return [_list(call, replace(items, item=containers.either(items.item, item)), port)]
     if item.has_rows and not item.is_local:
         raise Unproven
-    port = call.builder.row(call.copy, call.views.local(handle), call.views.true(item))
+    port = call.builder.row(call.copy, call.views.part_as_batch(handle), call.views.part(item))
     rows = single_rows.counted_rows(index.entries.item())  # type: ignore[union-attr]
     result = _list(call, Items(rows, item, along_rows=True), port)
     return [result.knowing(OneRow() if handle.made_by("TensorListReserve", "ZerosLike") else None)]
@@ -179,7 +183,9 @@ def push(call: Call) -> list[Value]:
     handle, item = call.inputs
     if not call.builder.is_dry_run or (Items.of(handle) or Items()).along_rows:
         raise Unproven
-    port = call.builder.row(call.copy, call.views.local(handle), *containers.held_ports(call, item))
+    port = call.builder.row(
+        call.copy, call.views.part_as_batch(handle), *containers.content_ports(call, item)
+    )
     return [_list(call, Items(None, item), port)]
 
 

@@ -9,20 +9,23 @@ A loop that updates weights is neither. It is written out if it has a few rounds
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
+from keras_accum.backend.tensorflow.classify.as_traced import run_in_loop
 from keras_accum.backend.tensorflow.classify.axes import table
-from keras_accum.backend.tensorflow.classify.call import Call, SumOverRows
+from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import is_contiguous
 from keras_accum.backend.tensorflow.classify.rules import containers
 from keras_accum.backend.tensorflow.classify.rules.containers import Content, Items
 from keras_accum.backend.tensorflow.classify.rules.single_rows import OneRow, UsedCounters
+from keras_accum.backend.tensorflow.classify.sums import SumOverRows, combined, parts_of_sum
 from keras_accum.backend.tensorflow.classify.values import Value, entries_array
 from keras_accum.backend.tensorflow.classify.views import refined
+from keras_accum.backend.tensorflow.classify.whole import recompute_if_needed_whole, run_whole
 from keras_accum.backend.tensorflow.graph.traced_ops import bodies
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Refused, Unproven
@@ -55,7 +58,7 @@ def loop(call: Call) -> list[Value]:
     return [
         old if is_unchanged else new
         for old, new, is_unchanged in zip(
-            call.inputs, results or call.uncut(), unchanged, strict=True
+            call.inputs, results or run_whole(call), unchanged, strict=True
         )
     ]
 
@@ -133,10 +136,10 @@ class _Proof:
         if writes and not is_in_order:
             raise Unproven
         ports = [
-            (self.views.local if unchanged or i in self.counters else self._port_of)(value)
+            (self.views.part_as_batch if unchanged or i in self.counters else self._port_of)(value)
             for i, (value, unchanged) in enumerate(zip(call.inputs, self.unchanged, strict=True))
         ]
-        node = call.in_loop(ports).node
+        node = run_in_loop(call, ports)
         results = [self._result(i, value, node) for i, value in enumerate(carried)]
         call.weigh(node, results, is_heavy=True)
         node.sizes = tuple(
@@ -146,7 +149,7 @@ class _Proof:
         return results
 
     def _port_of(self, value: Value) -> Port:
-        return self.views.local(value) if Items.of(value) else self.views.true(value)
+        return self.views.part_as_batch(value) if Items.of(value) else self.views.part(value)
 
     def _counted_rows(self) -> Dim | None:
         """Returns the rows that the loop counts through, if it makes one round for each."""
@@ -163,7 +166,7 @@ class _Proof:
                 return None
             entries = less.inputs[1].entries
             bounds.append(None if entries is None else entries.item())
-        return bounds[0] if len(set(bounds)) == 1 and sizes.parts_of(bounds[0]) else None
+        return bounds[0] if len(set(bounds)) == 1 and sizes.segments_of(bounds[0]) else None
 
     def _arguments(self, carried: Sequence[Value], row: Dim | None) -> list[Value]:
         arguments = []
@@ -218,12 +221,7 @@ class _Proof:
         if self.unchanged[index] or index in self.sums or (self.rows and index in self.counters):
             return value
         if value.dtype == tf.variant:
-            before, after = Items.of(value), Items.of(result)
-            if not after:
-                return value
-            if not (before or containers.is_new_list(value) or not value.source):
-                raise Unproven
-            return result.knowing(replace(after, item=after.item or (before or Items()).item))
+            return _widened_list(value, result)
         if result.axis != value.axis or result.has_rows != value.has_rows or result.pointer:
             raise Unproven
         if value.axis is not None and not sizes.same_layout(value.rows, result.rows):
@@ -241,35 +239,35 @@ class _Proof:
         return replace(value, shape=tuple(shape))
 
     def _verify(self, arguments: list[Value], results: list[Value]) -> None:
-        views, ports = self.views, []
+        """Raises unless all nodes that a round needs would do the same on a micro-batch."""
+        starts = [port.node for port in self._round_ports(arguments, results)]
+        for root in (root for root in self.builder.roots if not root.is_check):
+            starts += [root] if root.outputs or root.is_effect else root.after
+        in_body = set(self.builder.nodes)
+        needed = ancestry(starts, in_body.__contains__)
+        totals = {port.node for i in self.sums if (port := arguments[i].whole)}
+        is_shared = not self.rows and any(map(_is_shared_draw, needed & in_body))
+        if needed & totals or is_shared or len(self.builder.memory(UsedCounters)) > 1:
+            raise Unproven
+        # The result of an earlier meet is handed to the `while` like any other input.
+        if not all(n.is_verbatim or (n.kind is Kind.MEET and n not in in_body) for n in needed):
+            raise Unproven
+
+    def _round_ports(self, arguments: list[Value], results: list[Value]) -> Iterator[Port]:
+        """Yields what a round hands on to the next one, and what decides whether there is one."""
         for i, (argument, result) in enumerate(zip(arguments, results, strict=True)):
             if self.unchanged[i] or (self.rows and i in self.counters):
                 continue
             if i in self.sums:
-                terms = self._terms(i, arguments, results)
-                ports += [port for term in terms for port in self.call.parts_of_sum(term)]
+                for term in self._terms(i, arguments, results):
+                    yield from parts_of_sum(self.call, term)
             elif self.rows and not _is_own_row(result, argument):
                 raise Unproven
             else:
-                ports.append(self._port_of(result))
+                yield self._port_of(result)
         if not self.rows:
             (test,) = self.call.visit(self.condition, arguments)
-            ports.append(views.whole(test) if test.has_rows else views.true(test))
-        own = set(self.builder.nodes)
-        effects = [root for root in self.builder.roots if not root.is_check]
-        starts = [
-            n
-            for root in effects
-            for n in (root.after if not root.outputs and not root.is_effect else [root])
-        ]
-        needed = ancestry([*(port.node for port in ports), *starts], own.__contains__)
-        totals = {port.node for i in self.sums for port in [arguments[i].whole] if port}
-        is_shared = not self.rows and any(_is_shared_draw(node) for node in needed & own)
-        if needed & totals or is_shared or len(self.builder.memory(UsedCounters)) > 1:
-            raise Unproven
-        # The result of an earlier meet is handed to the `while` like any other input.
-        if not all(n.is_verbatim or (n.kind is Kind.MEET and n not in own) for n in needed):
-            raise Unproven
+            yield self.views.whole(test) if test.has_rows else self.views.part(test)
 
     def _result(self, index: int, value: Value, node: Node) -> Value:
         call, port = self.call, Port(node, index)
@@ -278,10 +276,10 @@ class _Proof:
         if self.rows and index in self.counters:
             return self.views.of_entries(entries_array(self.rows), value.dtype)
         if index in self.sums:
-            return call.total([port], value.shape, output=index)
+            return combined(call, [port], value.shape, like=call.outputs[index])
         if value.dtype == tf.variant:
             filled = Value(value.dtype, (), inside=port, source=call).knowing(Items.of(value))
-            return call.bound(filled, node.inputs)
+            return recompute_if_needed_whole(call, filled, node.inputs)
         shape = refined(
             value.shape and containers.outside(call, value.shape),
             call.op.outputs[index],
@@ -290,6 +288,16 @@ class _Proof:
         if value.axis is None:
             return self.views.alike(port, value.dtype, shape)
         return self.views.complete(Value(value.dtype, shape, value.axis, port, source=call))
+
+
+def _widened_list(value: Value, result: Value) -> Value:
+    """Returns what holds of a carried TensorList both before a round and after it."""
+    before, after = Items.of(value), Items.of(result)
+    if not after:
+        return value
+    if not (before or containers.is_new_list(value) or not value.source):
+        raise Unproven
+    return result.knowing(replace(after, item=after.item or (before or Items()).item))
 
 
 def _holds_rows(value: Value) -> bool:

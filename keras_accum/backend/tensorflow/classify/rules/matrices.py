@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras_accum.backend.tensorflow.classify import pairs
 from keras_accum.backend.tensorflow.classify.call import Call, Rule
 from keras_accum.backend.tensorflow.classify.values import Pair, Value
+from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.backend.tensorflow.graph.totals import wide
 from keras_accum.plan import sizes
 
@@ -109,7 +110,7 @@ def _make_diagonal(call: Call) -> list[Value] | None:
     length = call.counting.as_rows(diagonal.dims[-1]) or diagonal.dims[-1]
     if not pairs.is_large(call, [*diagonal.dims[:-1], length, length]):
         return None
-    if not diagonal.has_rows and sizes.parts_of(length):
+    if not diagonal.has_rows and sizes.segments_of(length):
         diagonal = call.views.share_out(replace(diagonal, shape=(*diagonal.dims[:-1], length)))
     if not rest:
         return pairs.rewritten(call, lambda d: _with_diagonal(tf.zeros((), d.dtype), d), [diagonal])
@@ -139,7 +140,7 @@ def ahead_of(rules: Mapping[str, Rule]) -> dict[str, Rule]:
         return rewrite(call) or usual(call)
 
     return {
-        kind: functools.partial(either, rewrite, rules.get(kind, Call.uncut))
+        kind: functools.partial(either, rewrite, rules.get(kind, run_whole))
         for rewrite, kinds in _REWRITES.items()
         for kind in kinds.split()
     }

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras_accum.backend.tensorflow.classify.axes import by_axes, right_aligned, table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.values import Value
-from keras_accum.backend.tensorflow.graph.traced_ops import Own
+from keras_accum.backend.tensorflow.graph.traced_ops import Substitute
 
 
 def matmul(call: Call) -> list[Value]:
@@ -30,7 +30,7 @@ def einsum(call: Call) -> list[Value]:
 
     pairs = zip(before.split(","), call.inputs, strict=True)
     inputs = [names(text, value.rank) for text, value in pairs]
-    loop = max(sum(name < 0 for name in own) for own in inputs)
+    loop = max(sum(name < 0 for name in axes) for axes in inputs)
     output = names(after, len(after.replace("...", "")) + loop)
     return by_axes(call, inputs, [output], way="Sum", is_heavy=True)
 
@@ -52,7 +52,7 @@ def diagonal(call: Call) -> list[Value]:
     # The op cannot be built on an unknown length, and a plan's graph infers less than the trace.
     copy, shape = call.copy, call.op.inputs[0].shape
     shape = [None if i == call.inputs[0].axis else dim for i, dim in enumerate(shape)]
-    call.copy = Own(lambda entries, *rest: copy(tf.ensure_shape(entries, shape), *rest))
+    call.copy = Substitute(lambda entries, *rest: copy(tf.ensure_shape(entries, shape), *rest))
     return by_axes(call, inputs[:1], [[*loop, None, None]])
 
 

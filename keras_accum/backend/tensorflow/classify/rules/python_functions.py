@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_accum.backend.tensorflow.classify.as_traced import inputs_in_block
 from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.values import Value
@@ -25,7 +26,7 @@ def python_function(call: Call) -> list[Value]:
         raise Unproven
     tapes = _Tapes(call, python.function)
     call.builder.put(call.builder.memory(_TapesByToken), call.attribute("token"), tapes)
-    node = tapes.forward(call.in_block()).node
+    node = tapes.forward(inputs_in_block(call)).node
     return [
         call.views.complete(
             Value(t.dtype, refined(None, t, None), inside=Port(node, i), is_local=True, source=call)
@@ -79,7 +80,7 @@ class _Tapes:
 
 def _dense(call: Call, parts: Sequence[Value]) -> Port:
     """Returns a gradient that may come as slices and their indices."""
-    ports = list(map(call.views.local, parts))
+    ports = list(map(call.views.part_as_batch, parts))
     return ports[0] if len(ports) == 1 else call.builder.compute(_scattered, *ports)
 
 

@@ -12,10 +12,10 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
-from keras_accum.backend.tensorflow.classify.counting import TRUE, is_contiguous
+from keras_accum.backend.tensorflow.classify.counting import IN_LOOP, is_contiguous
+from keras_accum.backend.tensorflow.classify.endings import row_op
 from keras_accum.backend.tensorflow.classify.values import Fact, Pointer, Value, entries_array
 from keras_accum.backend.tensorflow.classify.views import Views
-from keras_accum.backend.tensorflow.graph import places
 from keras_accum.backend.tensorflow.graph.totals import Reduced
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
@@ -64,7 +64,7 @@ def slice_splits(
     sides = {(1, None): "ends", (None, -1): "starts", (0, -1): "starts"}
     if kind != "range" or stride != 1 or (begin, end) not in sides or call.type == "Slice":
         raise Unproven
-    port = call.builder.row(call.copy, *map(call.views.local, call.inputs))
+    port = call.builder.row(call.copy, *map(call.views.part_as_batch, call.inputs))
     return [_side(call, port, known, sides[begin, end])]
 
 
@@ -99,7 +99,7 @@ def counted_by(call: Call, lengths: Value) -> Dim:
         return tf.cast(tf.reduce_sum(tf.maximum(tensor, 0)), "int32")
 
     def make() -> Dim:
-        count = lambda: call.builder.row(total, call.views.true(lengths), sizes=(0,))  # noqa: E731
+        count = lambda: call.builder.row(total, call.views.part(lengths), sizes=(0,))  # noqa: E731
         return Size.of(call.counting.ragged(count, 8))
 
     return _between_splits(lengths) or call.builder.cached(("entries", lengths), make)
@@ -122,10 +122,10 @@ def running_sum(call: Call) -> list[Value] | None:
         or not are_lengths(numbers)
     ):
         return None
-    own, axis = map(call.views.true, call.inputs)
-    before = call.counting.running(builder.row(tf.reduce_sum, own), numbers.dtype)
-    add = lambda own, axis, before: call.copy(own, axis)[0] + before  # noqa: E731
-    return call.rows([own, axis, before], [numbers.dims], [0], add)
+    part, axis = map(call.views.part, call.inputs)
+    before = call.counting.running(builder.row(tf.reduce_sum, part), numbers.dtype)
+    add = lambda part, axis, before: call.copy(part, axis)[0] + before  # noqa: E731
+    return row_op(call, [part, axis, before], [numbers.dims], [0], add)
 
 
 def close_splits(call: Call) -> Value | None:
@@ -136,7 +136,7 @@ def close_splits(call: Call) -> Value | None:
     ends, builder = rest[0], call.builder
     running = ends.made_by("Cumsum")
     if (known := RowSplits.of(ends)) and known.side == "ends":
-        port, rows, entries = call.views.local(ends), known.rows, known.entries
+        port, rows, entries = call.views.part_as_batch(ends), known.rows, known.entries
     elif running and not (running.attribute("exclusive") or running.attribute("reverse")):
         lengths = running.inputs[0]
         if running.follows_whole or not are_lengths(lengths):
@@ -151,14 +151,14 @@ def close_splits(call: Call) -> Value | None:
 
 def _as_lengths(call: Call, numbers: Value) -> Port:
     """Returns the micro-batch's numbers, once a check has made sure that they can count entries."""
-    builder, port = call.builder, call.views.true(numbers)
+    builder, port = call.builder, call.views.part(numbers)
     if _between_splits(_plain(numbers)):
         return port
     claim = "a running sum of integers that starts with 0 gives the row splits of a ragged tensor"
-    part = builder.row(lambda own: tf.reduce_sum(tf.cast(own, "float64")), port)
+    part = builder.row(lambda entries: tf.reduce_sum(tf.cast(entries, "float64")), port)
     total = builder.meet(Reduced("Sum", tf.float64, ()), part)
     builder.assume(claim, lambda total: total <= tf.int32.max, total)
-    return builder.assume(claim, lambda own: tf.reduce_all(own >= 0), port, guarding=port)
+    return builder.assume(claim, lambda entries: tf.reduce_all(entries >= 0), port, guarding=port)
 
 
 def repeated(call: Call) -> Dim | None:
@@ -189,10 +189,9 @@ def unpadded(call: Call, ids: Value) -> Value:
         or not is_contiguous(pointer.target)
     ):
         return ids
-    start = call.counting.span((sizes.parts_of(pointer.target) or ())[0])[0]
-    port = call.builder.row(lambda at, by: at - tf.cast(by, at.dtype), call.views.true(ids), start)
-    pointer = pointer._replace(is_certain=places.is_tensorflows_gradient(picked.op))
-    return Value(ids.dtype, ids.shape, ids.axis, port, pointer=pointer)
+    start = call.counting.span((sizes.segments_of(pointer.target) or ())[0])[0]
+    port = call.builder.row(lambda at, by: at - tf.cast(by, at.dtype), call.views.part(ids), start)
+    return Value(ids.dtype, ids.shape, ids.axis, port, pointer=pointer._replace(is_certain=False))
 
 
 def split_strings(call: Call) -> list[Value]:
@@ -200,7 +199,7 @@ def split_strings(call: Call) -> list[Value]:
     strings, builder = call.inputs[0], call.builder
     if strings.axis != 0 or call.inputs[1].has_rows or not is_contiguous(strings.rows):
         raise Unproven
-    node = builder.row(call.copy, *map(call.views.true, call.inputs), outputs=3).node
+    node = builder.row(call.copy, *map(call.views.part, call.inputs), outputs=3).node
     rows = Size.of(call.counting.ragged(lambda: builder.row(tf.size, Port(node, 1)), 8))
     width = _largest(call, lambda: builder.row(lambda shape: shape[1], Port(node, 2)))
     indices = Value(tf.int64, (rows, 2), 0, Port(node), pointer=Pointer(strings.rows, 1))
@@ -212,12 +211,12 @@ def _longest(lengths: tf.Tensor) -> tf.Tensor:
     return tf.reduce_max(tf.pad(lengths, [[1, 0]]))
 
 
-def _largest(call: Call, own: Callable[[], Port]) -> Dim:
+def _largest(call: Call, in_part: Callable[[], Port]) -> Dim:
     def make() -> Port:
         total = Reduced("Max", tf.int32, ())
-        return call.builder.once(tf.nn.relu, call.builder.meet(total, own()))
+        return call.builder.once(tf.nn.relu, call.builder.meet(total, in_part()))
 
-    return call.counting.symbol(make, is_longest=True)
+    return call.counting.symbol(make)
 
 
 def to_tensor(call: Call) -> list[Value]:
@@ -228,26 +227,30 @@ def to_tensor(call: Call) -> list[Value]:
     is_numbered = call.attribute("row_partition_types")[0] == b"FIRST_DIM_SIZE"
     rows, lengths = (_by_row_numbers if is_numbered else _by_splits)(call, values, partitions)
     longest = [
-        _largest(call, lambda own=own: call.builder.row(_longest, own))  # type: ignore[misc]
-        for own in lengths
+        _largest(call, lambda port=port: call.builder.row(_longest, port))  # type: ignore[misc]
+        for port in lengths
     ]
     natural = [rows, *longest, *values.dims[1:]]
     wanted = call.sizes(0) if call.inputs[0].rank else [-1] * len(natural)
     if wanted[0] not in (-1, rows):
         raise Unproven
-    shape = [own if dim == -1 else dim for dim, own in zip(wanted, natural, strict=True)]
-    size = call.counting.of(shape, TRUE, call.inputs[0].dtype, local_at=[0])
-    ports = [size, *map(call.views.true, (values, default)), *map(call.views.local, partitions)]
-    return call.rows(ports, [shape], [0])
+    shape = [usual if dim == -1 else dim for dim, usual in zip(wanted, natural, strict=True)]
+    size = call.counting.of(shape, IN_LOOP, call.inputs[0].dtype, local_at=[0])
+    ports = [
+        size,
+        *map(call.views.part, (values, default)),
+        *map(call.views.part_as_batch, partitions),
+    ]
+    return row_op(call, ports, [shape], [0])
 
 
 def _by_splits(call: Call, values: Value, partitions: list[Value]) -> tuple[Dim, list[Port]]:
     """Returns the rows, and for each ragged axis the micro-batch's lengths."""
-    levels = [own for v in partitions if (own := RowSplits.of(v)) and v.axis is None]
+    levels = [level for v in partitions if (level := RowSplits.of(v)) and v.axis is None]
     inner = [*(known.rows for known in levels[1:]), values.rows]
     if len(levels) != len(partitions) or [known.entries for known in levels] != inner:
         raise Unproven
-    ports = map(call.views.local, partitions)
+    ports = map(call.views.part_as_batch, partitions)
     return levels[0].rows, [call.builder.row(lambda s: s[1:] - s[:-1], port) for port in ports]
 
 
@@ -256,7 +259,9 @@ def _by_row_numbers(call: Call, values: Value, partitions: list[Value]) -> tuple
     is_own = numbers.pointer == Pointer(rows) and numbers.shape == values.dims[:1]
     if len(partitions) != 2 or not is_own or not is_contiguous(rows):
         raise Unproven
-    lengths = call.builder.row(lambda n: tf.unique_with_counts(n).count, call.views.local(numbers))
+    lengths = call.builder.row(
+        lambda n: tf.unique_with_counts(n).count, call.views.part_as_batch(numbers)
+    )
     return rows, [lengths]
 
 

@@ -9,9 +9,11 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
-from keras_accum.backend.tensorflow.classify.counting import LOCAL, TRUE, WHOLE
+from keras_accum.backend.tensorflow.classify.counting import AS_BATCH, IN_LOOP, WHOLE
+from keras_accum.backend.tensorflow.classify.endings import row_op
 from keras_accum.backend.tensorflow.classify.values import Value, Wholeness
-from keras_accum.backend.tensorflow.graph.traced_ops import Own
+from keras_accum.backend.tensorflow.classify.whole import run_whole
+from keras_accum.backend.tensorflow.graph.traced_ops import Substitute
 from keras_accum.backend.tensorflow.runtime import distribute
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
@@ -32,21 +34,21 @@ _ODD = 0x1E3779B97F4A7C15
 def stateless(call: Call) -> list[Value]:
     if any(value.has_rows and not value.is_local for value in call.inputs):
         raise Unproven
-    ports = [call.views.true(value) for value in call.inputs[1:]]
+    ports = [call.views.part(value) for value in call.inputs[1:]]
     return _draw(call, call.type, ports, lambda: [call.views.whole(v) for v in call.inputs[1:]])
 
 
 def stateful(call: Call) -> list[Value]:
     """Draws the same numbers from a counter of our own, so that a later loop can repeat them."""
     builder, state, dims = call.builder, call.state, call.sizes(0)
-    has_rows = call.is_local or any(map(sizes.parts_of, dims))
+    has_rows = call.is_local or any(map(sizes.segments_of, dims))
     if not (has_rows or call.scope.is_repeated) or any(value.has_rows for value in call.inputs[1:]):
-        return call.uncut([dims])
+        return run_whole(call, [dims])
     if builder.is_dry_run:
         if call.is_local or not has_rows:
-            return call.uncut([dims])
-        axis, ports = _axis(dims), [call.views.local(value) for value in call.inputs]
-        return call.rows(ports, [dims], [axis], can_run_whole=False)
+            return run_whole(call, [dims])
+        axis, ports = _axis(dims), [call.views.part_as_batch(value) for value in call.inputs]
+        return row_op(call, ports, [dims], [axis], can_run_whole=False)
 
     def counter() -> Value:
         made = distribute.afresh(functools.partial(_counter, state.variables.values()))
@@ -77,13 +79,15 @@ def stateful(call: Call) -> list[Value]:
 
 def _counter(neighbours: Iterable[tf.Variable]) -> tf.Variable:
     """Makes the counter beside the step's variables, since XLA can use none of another device."""
-    with tf.device(next((own.device for own in neighbours if own.dtype.is_floating), None)):
+    with tf.device(
+        next((variable.device for variable in neighbours if variable.dtype.is_floating), None)
+    ):
         return tf.Variable(0, dtype="int64", trainable=False)
 
 
 def _axis(dims: Sequence[Any]) -> int:
     growing = [i for i, dim in enumerate(dims) if sizes.grows(dim)]
-    if len(growing) != 1 or not sizes.parts_of(dims[growing[0]]):
+    if len(growing) != 1 or not sizes.segments_of(dims[growing[0]]):
         raise Unproven
     return growing[0]
 
@@ -102,9 +106,9 @@ def _draw(call: Call, kind: str, ports: list[Port], whole: Any) -> list[Value]:
 
     if call.is_local:
         if builder.is_dry_run:
-            return call.uncut([dims])
+            return run_whole(call, [dims])
         dims = [sizes.localized(dim) for dim in dims]
-        port = builder.row(Own(draw), counting.of(dims, LOCAL), *own_key())
+        port = builder.row(Substitute(draw), counting.of(dims, AS_BATCH), *own_key())
         value = Value(dtype, tuple(dims), inside=port, is_local=True, source=call)
         call.weigh(port.node, [value])
         return [value]
@@ -114,18 +118,20 @@ def _draw(call: Call, kind: str, ports: list[Port], whole: Any) -> list[Value]:
     try:
         axis = _axis(dims)
     except Unproven:
-        return call.uncut([dims])
-    shape = counting.of(dims, TRUE, local_at=[axis])
+        return run_whole(call, [dims])
+    shape = counting.of(dims, IN_LOOP, local_at=[axis])
     is_padded = counting.has_uneven_shares and counting.varies(*dims)
     if builder.target.in_xla or call.scope.must_compile or is_padded:
         if builder.target.repeats_draws:
-            return call.uncut([dims])
+            return run_whole(call, [dims])
         # XLA has another generator, and padded shares have no place in one batch.
-        return call.rows([shape, *own_key()], [dims], [axis], Own(draw), can_run_whole=False)
+        return row_op(
+            call, [shape, *own_key()], [dims], [axis], Substitute(draw), can_run_whole=False
+        )
 
     before, after = sizes.product(dims[:axis]), sizes.product(dims[axis + 1 :])
-    around = counting.of([before, after], TRUE)
-    outers = [before * part.outer for part in sizes.parts_of(dims[axis]) or ()]
+    around = counting.of([before, after], IN_LOOP)
+    outers = [before * part.outer for part in sizes.segments_of(dims[axis]) or ()]
     group = 2 if dtype.size == 8 else 4
     stretch = functools.partial(
         _stretch,
@@ -152,9 +158,11 @@ def _draw(call: Call, kind: str, ports: list[Port], whole: Any) -> list[Value]:
             base += outer * whole
         return tf.reshape(tf.concat(pieces, 1), shape)
 
-    port = counting.per_part(dims[axis], part, shape, around, *ports)
-    port.node.action = Own(cast(Any, port.node.action))  # It computes, and does not merely cut.
-    (value,) = call.rows([port], [dims], [axis], tf.identity, can_run_whole=False)
+    port = counting.per_segment(dims[axis], part, shape, around, *ports)
+    port.node.action = Substitute(
+        cast(Any, port.node.action)
+    )  # It computes, and does not merely cut.
+    (value,) = row_op(call, [port], [dims], [axis], tf.identity, can_run_whole=False)
     all_rows = builder.once(draw, counting.of(dims, WHOLE), *whole())
     return [replace(value, whole=all_rows, wholeness=Wholeness.CHEAP)]
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.axes import by_axes, table
 from keras_accum.backend.tensorflow.classify.call import Call
-from keras_accum.backend.tensorflow.classify.counting import LOCAL, WHOLE
+from keras_accum.backend.tensorflow.classify.counting import AS_BATCH, WHOLE
 from keras_accum.backend.tensorflow.classify.rules.shapes import was_broadcast
 from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.graph.totals import Pooled, Reduced, wide
@@ -91,8 +91,8 @@ def _variance(call: Call, axes: list[int], result: Value) -> Value | None:
         return [tf.fill([width], count), tf.reshape(center, [-1]), tf.reshape(spread, [-1])]
 
     width = sizes.product(result.dims)
-    count = call.counting.of(sizes.product(x.dims[axis] for axis in axes), LOCAL)
-    node = builder.row(moments, call.views.true(x), count, outputs=3, work=3 * x.bytes()).node
+    count = call.counting.of(sizes.product(x.dims[axis] for axis in axes), AS_BATCH)
+    node = builder.row(moments, call.views.part(x), count, outputs=3, work=3 * x.bytes()).node
     pooled = builder.meet(Pooled((3, width)), *(Port(node, i) for i in range(3)))
 
     def variance(moments: tf.Tensor) -> tf.Tensor:
@@ -125,7 +125,7 @@ def bincount(call: Call) -> list[Value]:
     names: list[Any] = list(range(values.rank))
     inputs = [names, None, None if weights.shape == (0,) else names]
     if call.type == "DenseBincount" and values.rank == 2:
-        inputs = [own and [0, None] for own in inputs]
+        inputs = [axes and [0, None] for axes in inputs]
         return by_axes(call, inputs, [[0, "n"]], lengths={"n": length})
     way = "Max" if call.attribute("binary_output") else "Sum"
     return by_axes(call, inputs, [["n"]], lengths={"n": length}, way=way)

@@ -1,4 +1,4 @@
-"""Ops that take a tensor's shape, change it, or make a tensor from one."""
+"""Ops that take a tensor's shape, move or repeat its axes, or make a tensor from a shape."""
 
 import functools
 import itertools
@@ -11,7 +11,8 @@ import tensorflow as tf
 from keras_accum.backend.tensorflow.classify import pairs
 from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, right_aligned, table
 from keras_accum.backend.tensorflow.classify.call import Call
-from keras_accum.backend.tensorflow.classify.counting import LOCAL, TRUE, WHOLE, View
+from keras_accum.backend.tensorflow.classify.counting import AS_BATCH, IN_LOOP, WHOLE, View
+from keras_accum.backend.tensorflow.classify.endings import row_op
 from keras_accum.backend.tensorflow.classify.rules import lists, ragged
 from keras_accum.backend.tensorflow.classify.values import (
     Pair,
@@ -22,11 +23,12 @@ from keras_accum.backend.tensorflow.classify.values import (
     entries_array,
 )
 from keras_accum.backend.tensorflow.classify.views import Views
-from keras_accum.backend.tensorflow.graph.traced_ops import Own
+from keras_accum.backend.tensorflow.classify.whole import run_whole
+from keras_accum.backend.tensorflow.graph.traced_ops import Substitute
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
-from keras_accum.plan.sizes import Dim, Size
+from keras_accum.plan.sizes import Dim
 
 # Taking shapes
 
@@ -67,7 +69,7 @@ def was_broadcast(views: Views, call: TracedOp, side: int) -> list[tuple[Dim, bo
 def broadcast_gradient_args(call: Call) -> list[Value]:
     views, results = call.views, []
     # One of the tensors may be whole, so that its shape fits only the other's true one.
-    view = views.true if pairs.may_cut(call) else views.local
+    view = views.part if pairs.may_cut(call) else views.part_as_batch
     inside = call.builder.row(call.copy, *map(view, call.inputs), outputs=2, sizes=(0, 0))
     whole = (
         None
@@ -99,141 +101,6 @@ def concat_offset(call: Call) -> list[Value]:
 # Changing them
 
 
-def reshape(call: Call) -> list[Value]:
-    if call.inputs[0].has_rows and not Pair.of(call.inputs[0]) and pairs.may_cut(call):
-        call.inputs = [call.inputs[0], call.views.counted_as_rows(call.inputs[1])]
-    value, target = call.inputs[0], call.sizes(1)
-    growing = [i for i, dim in enumerate(target) if sizes.grows(dim)]
-    if Pair.of(value) and pairs.may_cut(call) and len(growing) > 1:
-        cut = growing[-1 if value.axis else 0]
-        target = [dim if i == cut else call.counting.uncut(dim) for i, dim in enumerate(target)]
-    shape = resolved(call, value.shape, target)
-    if value.axis is None:
-        return [value] if tuple(shape) == value.shape else call.uncut([shape])
-    if Pair.of(value) and pairs.may_cut(call) and (results := _with_other_ones(call, shape)):
-        return results
-    try:
-        with call.builder.attempt():
-            axis, rows, part = _rows_after_reshape(call, value, target, shape)
-    except Unproven:
-        return call.uncut([shape])
-    shape[axis] = rows
-    if tuple(shape) == value.shape and axis == value.axis:
-        return [value]
-    local = [own if dim is None else dim for own, dim in zip(target, shape, strict=True)]
-    if all(isinstance(dim, int) and dim > 0 for i, dim in enumerate(local) if i != axis):
-        local[axis] = -1
-    pointer = value.pointer
-    if pointer and pointer.axis is not None:
-        is_last = pointer.axis == value.rank - 1 and shape[-1] == value.dims[-1]
-        pointer = pointer._replace(axis=len(shape) - 1) if is_last else None
-    part = part or (call.views.local if pointer else call.views.true)(value)
-    ports = part, call.counting.of(local, TRUE, local_at=[axis])
-    (result,) = call.rows(ports, [shape], [axis], _on_int32(call))
-    return [result.pointing(pointer if part is value.inside else None)]
-
-
-def _with_other_ones(call: Call, shape: Sequence[Any]) -> list[Value] | None:
-    """Reshapes a pair by axes of length 1 alone, in a way that can be cut along either axis."""
-    value = call.inputs[0]
-    ours, theirs = ([dim for dim in dims if dim != 1] for dims in (value.dims, shape))
-    if len(ours) != len(theirs) or None in theirs:
-        return None
-    if not all(map(call.counting.are_equal, ours, theirs)):
-        return None
-
-    def reshaped(tensor: tf.Tensor) -> tf.Tensor:
-        if ones := [i for i, dim in enumerate(value.dims) if dim == 1]:
-            tensor = tf.squeeze(tensor, ones)
-        new = (i for i, dim in enumerate(shape) if dim == 1)
-        return functools.reduce(tf.expand_dims, new, tensor)
-
-    return pairs.rewritten(call, reshaped, [value])
-
-
-def _on_int32(call: Call) -> Any:
-    return None if call.inputs[1].dtype == tf.int32 else Own(tf.reshape)
-
-
-def resolved(call: Call, shape: Sequence[Dim] | None, target: Sequence[Dim]) -> list[Any]:
-    """Returns the shape that a reshape gives. A number that is no size may be the -1."""
-    if -1 not in target:
-        return [dim if all(s.is_size for s in sizes.symbols_of([dim])) else None for dim in target]
-    rest = None
-    if shape is not None:
-        pair = sizes.product(shape), sizes.product(dim for dim in target if dim != -1)
-        rest = sizes.quotient(*pair)
-        if rest is None and not any(map(sizes.grows, pair)) and sizes.symbols_of(pair):
-            rest = call.counting.derived("rest", _divided, pair, tf.int32)
-    return [rest if dim == -1 else dim for dim in target]
-
-
-def _rows_after_reshape(
-    call: Call, value: Value, target: list[Dim], shape: list[Any]
-) -> tuple[int, Dim, Port | None]:
-    """Finds the rows in the result. The axes ahead of them must keep their total size."""
-    cut, parts = value.axis, sizes.parts_of(value.rows) or ()
-    assert cut is not None
-    growing = [i for i, dim in enumerate(target) if sizes.grows(dim)]
-    if len(growing) > 1 or (growing and not sizes.parts_of(target[growing[0]])):
-        raise Unproven
-    if not growing and -1 not in target:
-        if not sizes.symbols_of(target):
-            call.views.reject_constant(value.rows)
-        raise Unproven
-    axis = growing[0] if growing else target.index(-1)
-    if None in shape[:axis]:
-        raise Unproven
-    before = sizes.product(value.dims[:cut]), sizes.product(shape[:axis])
-    if len(parts) > 1:
-        repeats = sizes.quotient(*before)
-        if not isinstance(repeats, int):
-            raise Unproven
-        parts *= repeats
-    else:
-        outer = sizes.quotient(before[0] * parts[0].outer, before[1])
-        if outer is None:
-            raise Unproven
-        parts = (parts[0]._replace(outer=outer),)
-
-    def widths() -> tuple[Dim, Dim]:
-        if None in shape[axis + 1 :]:
-            raise Unproven
-        return sizes.product(value.dims[cut + 1 :]), sizes.product(shape[axis + 1 :])
-
-    if growing and len(parts) == 1:
-        (wanted, *others), ours = sizes.parts_of(target[axis]) or (), parts[0]
-        if wanted.group is not ours.group and not others and ours.outer == 1:
-            return axis, target[axis], call.views.realigned(value, target[axis], widths())
-        inner = sizes.quotient(target[axis], ours.outer * Size.of(ours.group))
-        if inner is None or sizes.grows(inner):
-            raise Unproven
-        return axis, sizes.laid_out([ours._replace(inner=inner)]), None
-    after = widths()
-    scaled = [
-        part._replace(inner=_per_row(call, part.inner * after[0], after[1])) for part in parts
-    ]
-    rows = sizes.laid_out(scaled)
-    if growing and rows != target[axis]:
-        raise Unproven
-    return axis, rows, None
-
-
-def _per_row(call: Call, elements: Dim, width: Dim) -> Dim:
-    """Returns how many entries of this width a row fills. If need be, each run checks that."""
-    if (exact := sizes.quotient(elements, width)) is not None:
-        return exact
-    if not sizes.symbols_of([elements, width]):
-        raise Unproven
-    claim = "a reshape does not put the end of one row and the start of the next together"
-    call.counting.assume(claim, lambda a, b: tf.equal(a % tf.maximum(b, 1), 0), [elements, width])
-    return call.counting.derived("per row", _divided, [elements, width], tf.int32, typical=1)
-
-
-def _divided(elements: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
-    return elements // tf.maximum(width, 1)
-
-
 def _moving(call: Call, before: Sequence[Any], after: Sequence[Any], **options: Any) -> list[Value]:
     return by_axes(call, [before], [after], pointers=moved(call, [0], before, after), **options)
 
@@ -249,7 +116,7 @@ def squeeze(call: Call) -> list[Value]:
     axes = [axis % len(dims) for axis in call.attribute("squeeze_dims")]
     if not axes:
         for dim in (dim for dim in dims if not isinstance(dim, int)):
-            if not sizes.parts_of(dim):
+            if not sizes.segments_of(dim):
                 raise Unproven
             if not sizes.is_at_least(dim, 2):
                 claim = "`squeeze` without axes gets more than one row"
@@ -259,7 +126,7 @@ def squeeze(call: Call) -> list[Value]:
     if not axes:
         return call.inputs
     if not call.attribute("squeeze_dims"):
-        call.copy = Own(lambda tensor: tf.squeeze(tensor, axes))
+        call.copy = Substitute(lambda tensor: tf.squeeze(tensor, axes))
     return _moving(call, names, [name for name in names if name is not None])
 
 
@@ -297,26 +164,26 @@ def tile(call: Call) -> list[Value]:
     if value.axis is not None and not growing:
         axis = value.axis
         shape[axis] = _repeated(value.rows, multiples[axis])
-    elif not value.has_rows and len(growing) == 1 and sizes.parts_of(shape[growing[0]]):
+    elif not value.has_rows and len(growing) == 1 and sizes.segments_of(shape[growing[0]]):
         axis = growing[0]
     else:
-        return call.uncut([shape])
+        return run_whole(call, [shape])
     pointer = value.pointer
     if pointer and pointer.axis is not None and multiples[pointer.axis] != 1:
         pointer = None
-    part = (call.views.local if pointer else call.views.true)(value)
-    times = call.counting.of(multiples, TRUE, call.inputs[1].dtype, local_at=growing)
-    (result,) = call.rows([part, times], [shape], [axis])
+    part = (call.views.part_as_batch if pointer else call.views.part)(value)
+    times = call.counting.of(multiples, IN_LOOP, call.inputs[1].dtype, local_at=growing)
+    (result,) = row_op(call, [part, times], [shape], [axis])
     return [result.pointing(pointer)]
 
 
 def _repeated(rows: Dim, times: Dim) -> Dim:
-    parts = sizes.parts_of(rows) or ()
-    if times == 0 or (len(parts) > 1 and not isinstance(times, int)):
+    segments = sizes.segments_of(rows) or ()
+    if times == 0 or (len(segments) > 1 and not isinstance(times, int)):
         raise Unproven
-    if len(parts) > 1:
-        return sizes.laid_out(parts * times)  # type: ignore[operator]
-    return sizes.laid_out([parts[0]._replace(outer=parts[0].outer * times)])
+    if len(segments) > 1:
+        return sizes.laid_out(segments * times)  # type: ignore[operator]
+    return sizes.laid_out([segments[0]._replace(outer=segments[0].outer * times)])
 
 
 def space_to_batch(call: Call) -> list[Value]:
@@ -327,7 +194,7 @@ def space_to_batch(call: Call) -> list[Value]:
     if call.type == "SpaceToBatchND":
         rows = _repeated(value.rows, copies)
     else:
-        first, *others = sizes.parts_of(value.rows) or ()
+        first, *others = sizes.segments_of(value.rows) or ()
         outer = sizes.quotient(first.outer, copies)
         one = sizes.quotient(value.rows, copies)
         if outer is not None and not others:
@@ -336,12 +203,12 @@ def space_to_batch(call: Call) -> list[Value]:
             raise Unproven
         else:
             rows = stretch
-        if sizes.parts_of(_repeated(rows, copies)) != sizes.parts_of(value.rows):
+        if sizes.segments_of(_repeated(rows, copies)) != sizes.segments_of(value.rows):
             raise Unproven
     if any(other.has_rows for other in call.inputs[1:]):
         raise Unproven
     shape = [rows, *[None] * (value.rank - 1)]
-    return call.rows([call.views.true(each) for each in call.inputs], [shape], [0])
+    return row_op(call, [call.views.part(each) for each in call.inputs], [shape], [0])
 
 
 # Making tensors
@@ -386,7 +253,7 @@ def filled(call: Call, like: Value, fill: Callable[..., tf.Tensor]) -> Value:
 
     value = Value(like.dtype, like.dims, like.axis, is_local=like.is_local, source=call)
     if like.has_rows or any(symbol.inside for symbol in sizes.symbols_of(like.dims)):
-        value = replace(value, inside=make(LOCAL if like.has_rows else TRUE))
+        value = replace(value, inside=make(AS_BATCH if like.has_rows else IN_LOOP))
     if like.is_local:
         return value
     wholeness = Wholeness.NEEDS_LOOP if like.axis is None else Wholeness.CHEAP
@@ -399,15 +266,17 @@ def range_(call: Call) -> list[Value]:
     if pairs.may_cut(call):
         call.inputs = [call.inputs[0], call.views.counted_as_rows(call.inputs[1]), call.inputs[2]]
     (start,), (limit,), (step,) = (call.sizes(i) for i in range(3))
-    if start != 0 and step == 1 and sizes.parts_of(limit - start):
+    if start != 0 and step == 1 and sizes.segments_of(limit - start):
         dtype, counting = call.op.outputs[0].dtype, call.counting
-        ports = counting.positions(limit - start), counting.of(start, TRUE, dtype)
-        return call.rows(ports, [[limit - start]], [0], lambda at, by: tf.cast(at, dtype) + by)
+        ports = counting.positions(limit - start), counting.of(start, IN_LOOP, dtype)
+        return row_op(call, ports, [[limit - start]], [0], lambda at, by: tf.cast(at, dtype) + by)
     is_count = start == 0 and not sizes.grows(step) and sizes.least(limit) is not None
     length = sizes.quotient(limit, step) if is_count else None
-    if length is None or not sizes.parts_of(length) or not sizes.parts_of(limit):
-        return call.uncut([[length]])
-    (result,) = call.rows([call.views.local(value) for value in call.inputs], [[length]], [0])
+    if length is None or not sizes.segments_of(length) or not sizes.segments_of(limit):
+        return run_whole(call, [[length]])
+    (result,) = row_op(
+        call, [call.views.part_as_batch(value) for value in call.inputs], [[length]], [0]
+    )
     return [result.pointing(Pointer(length * step, stride=step))]
 
 
@@ -426,7 +295,6 @@ RULES = table(
         broadcast_args: "BroadcastArgs",
         broadcast_gradient_args: "BroadcastGradientArgs",
         concat_offset: "ConcatOffset",
-        reshape: "Reshape",
         expand_dims: "ExpandDims",
         squeeze: "Squeeze",
         transpose: "Transpose ConjugateTranspose",

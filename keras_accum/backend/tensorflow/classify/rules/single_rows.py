@@ -27,9 +27,9 @@ def counted_rows(dim: Any) -> Dim | None:
 
 def is_one_row(call: Call, kind: str, begin: Any, end: Any, stride: Any, rows: Dim) -> bool:
     """Whether an index, or a range, takes just the row of this round."""
-    own = counted_rows(begin)
-    is_one = kind == "index" or (stride == 1 and end == begin + 1 if own else False)
-    if not own or not is_one or sizes.parts_of(own) != sizes.parts_of(rows):
+    counted = counted_rows(begin)
+    is_one = kind == "index" or (stride == 1 and end == begin + 1 if counted else False)
+    if not counted or not is_one or sizes.segments_of(counted) != sizes.segments_of(rows):
         return False
     call.builder.memory(UsedCounters).add(begin)
     return True

@@ -1,7 +1,7 @@
 """Ops that take a stretch of an axis, or put stretches together.
 
-Along the rows they stay row ops where they cut and join at the edges of parts, as for two views of
-a batch: a micro-batch is then slice i of each part.
+Along the rows they stay row ops where they cut and join at the edges of segments, as for two views
+of a batch: a micro-batch is then slice i of each segment.
 """
 
 import contextlib
@@ -14,10 +14,11 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, same_pointer, table
 from keras_accum.backend.tensorflow.classify.call import Call
-from keras_accum.backend.tensorflow.classify.counting import TRUE, WHOLE
+from keras_accum.backend.tensorflow.classify.counting import IN_LOOP, WHOLE
+from keras_accum.backend.tensorflow.classify.endings import row_op
 from keras_accum.backend.tensorflow.classify.rules import ragged, single_rows
 from keras_accum.backend.tensorflow.classify.values import Pointer, Value
-from keras_accum.backend.tensorflow.graph.places import is_within
+from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
@@ -57,12 +58,14 @@ def concat(call: Call) -> list[Value]:
     cut = [value for value, dim in zip(values, dims, strict=True) if dim != 0]
     shape = [sum(dims) if i == axis else dim for i, dim in enumerate(cut[0].dims)]
     if any(value.axis != axis for value in cut):
-        return call.uncut([shape])
+        return run_whole(call, [shape])
     pointer = cut[0].pointer
     if pointer and not all(same_pointer(pointer, value.pointer) for value in cut):
         pointer = None
-    ports = [(call.views.local if pointer else call.views.true)(value) for value in call.inputs]
-    (result,) = call.rows(ports, [shape], [axis])
+    ports = [
+        (call.views.part_as_batch if pointer else call.views.part)(value) for value in call.inputs
+    ]
+    (result,) = row_op(call, ports, [shape], [axis])
     return [result.pointing(pointer)]
 
 
@@ -101,27 +104,27 @@ def pad(call: Call) -> list[Value]:
         pairs = zip(names, value.dims, margins, strict=True)
         lengths = {name: dim + sign * sum(m) for name, dim, m in pairs if isinstance(name, str)}
         return by_axes(call, [names], [names], lengths=lengths)
-    # The gradient of a slice of parts pads with the other parts.
+    # The gradient of a slice of segments pads with the other segments.
     axis = value.axis
     if call.type != "Pad":
         raise Unproven
-    before, after = (_parts_like(margin, value.rows) for margin in margins[axis])
+    before, after = (_segments_like(margin, value.rows) for margin in margins[axis])
     shape = [dim + sum(margin) for dim, margin in zip(value.dims, margins, strict=True)]
-    shape[axis] = sizes.laid_out([*before, *(sizes.parts_of(value.rows) or ()), *after])
+    shape[axis] = sizes.laid_out([*before, *(sizes.segments_of(value.rows) or ()), *after])
     margins_port = call.counting.of(
-        np.array(margins, object), TRUE, call.inputs[1].dtype, local_at=[2 * axis, 2 * axis + 1]
+        np.array(margins, object), IN_LOOP, call.inputs[1].dtype, local_at=[2 * axis, 2 * axis + 1]
     )
-    return call.rows([call.views.true(value), margins_port], [shape], [axis])
+    return row_op(call, [call.views.part(value), margins_port], [shape], [axis])
 
 
-def _parts_like(length: Dim, rows: Dim) -> Sequence[sizes.Part]:
-    first = (sizes.parts_of(rows) or ())[0]._replace(outer=1)
+def _segments_like(length: Dim, rows: Dim) -> Sequence[sizes.Segment]:
+    first = (sizes.segments_of(rows) or ())[0]._replace(outer=1)
     repeats = sizes.quotient(length, first.size())
     if isinstance(repeats, int) and repeats >= 0:
         return [first] * repeats
-    if not (parts := sizes.parts_of(length)):
+    if not (segments := sizes.segments_of(length)):
         raise Unproven
-    return parts
+    return segments
 
 
 # Cutting
@@ -162,18 +165,19 @@ def split(call: Call) -> list[Value]:
         edges = itertools.pairwise(itertools.accumulate(lengths, initial=0))
         stretches = [sizes.between(dim, *edge) for edge in edges]  # type: ignore[misc]
     if None in stretches:
-        return call.uncut([_with(value, axis, length) for length in lengths])
+        return run_whole(call, [_with(value, axis, length) for length in lengths])
     ports = [
-        call.views.true(each) if each is value else call.views.local(each) for each in call.inputs
+        call.views.part(each) if each is value else call.views.part_as_batch(each)
+        for each in call.inputs
     ]
-    return call.rows(ports, [_with(value, axis, rows) for rows in stretches], [axis] * count)
+    return row_op(call, ports, [_with(value, axis, rows) for rows in stretches], [axis] * count)
 
 
 def _with(value: Value, axis: int, dim: Dim | None) -> list[Dim | None]:
-    return [dim if i == axis else own for i, own in enumerate(value.dims)]
+    return [dim if i == axis else old for i, old in enumerate(value.dims)]
 
 
-class Cut(NamedTuple):
+class AxisSlice(NamedTuple):
     """What a slice does to one axis. `at` is its place in the op's `begin`, `end` and `strides`."""
 
     kind: str  # "range", "index" or "new".
@@ -191,12 +195,14 @@ class Cut(NamedTuple):
         )
 
 
-def cuts_of(call: Call, rank: int) -> list[Cut]:
+def axis_slices(call: Call, rank: int) -> list[AxisSlice]:
     if call.type == "Slice":
         pairs = enumerate(zip(call.sizes(1), call.sizes(2), strict=True))
         if not all(symbol.is_size for symbol in sizes.symbols_of(call.sizes(2))):
             raise Unproven  # It may turn out to be -1.
-        return [Cut("range", i, begin, None if n == -1 else begin + n) for i, (begin, n) in pairs]
+        return [
+            AxisSlice("range", i, begin, None if n == -1 else begin + n) for i, (begin, n) in pairs
+        ]
     masks = {
         k: call.attribute(f"{k}_mask")
         for k in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
@@ -207,10 +213,10 @@ def cuts_of(call: Call, rank: int) -> list[Cut]:
         if "ellipsis" in has:
             cuts.append(...)
         elif "new_axis" in has or "shrink_axis" in has:
-            cuts.append(Cut("new" if "new_axis" in has else "index", i, begin))
+            cuts.append(AxisSlice("new" if "new_axis" in has else "index", i, begin))
         else:
             cuts.append(
-                Cut(
+                AxisSlice(
                     "range",
                     i,
                     None if "begin" in has else begin,
@@ -220,11 +226,11 @@ def cuts_of(call: Call, rank: int) -> list[Cut]:
             )
     at = cuts.index(...) if ... in cuts else len(cuts)
     cuts = [cut for cut in cuts if cut is not ...]
-    cuts[at:at] = [Cut("range")] * (rank - sum(cut.kind != "new" for cut in cuts))
+    cuts[at:at] = [AxisSlice("range")] * (rank - sum(cut.kind != "new" for cut in cuts))
     return cuts
 
 
-def _length(call: Call, cut: Cut, dim: Dim) -> Dim | None:
+def _length(call: Call, cut: AxisSlice, dim: Dim) -> Dim | None:
     begin, end, stride = cut[2:]
     if cut.is_all(dim) or (begin, end, stride) == (None, None, -1):
         return dim
@@ -248,31 +254,31 @@ def _length(call: Call, cut: Cut, dim: Dim) -> Dim | None:
     return call.counting.derived("slice", length, dims, tf.int32, typical=sizes.estimate(dim))
 
 
-def _stretch(call: Call, cut: Cut, rows: Dim) -> tuple[Dim, list[Port]]:
+def _stretch(call: Call, cut: AxisSlice, rows: Dim) -> tuple[Dim, list[Port]]:
     """Returns the rows that a cut takes, and the op's other inputs for a micro-batch."""
     edges = [cut.begin or 0, rows if cut.end is None else cut.end]
     for i, edge in enumerate(edges):
-        if sizes.parts_of(-edge):
+        if sizes.segments_of(-edge):
             edges[i] = rows + edge
             if not sizes.is_at_least(-edge, 1):
                 claim = "a slice that counts rows from the end does not count none"
                 call.counting.assume(claim, lambda count: count > 0, [-edge], WHOLE)
-    if cut.kind != "range" or cut.stride != 1 or not (found := sizes.between(rows, *edges)):
+    if cut.kind != "range" or cut.stride != 1 or not (taken := sizes.between(rows, *edges)):
         raise Unproven
     # A micro-batch may have none of the rows that are counted, so its edges count from the start.
-    own = [edges[0], found] if call.type == "Slice" else [*edges, 1]
+    bounds = [edges[0], taken] if call.type == "Slice" else [*edges, 1]
     ports = []
-    for i, number in enumerate(own, 1):
+    for i, number in enumerate(bounds, 1):
         entries, at = call.sizes(i), [] if cut.at is None else [cut.at]
         entries = [number if k in at else entry for k, entry in enumerate(entries)]
-        ports.append(call.counting.of(entries, TRUE, call.inputs[i].dtype, at))
-    return found, ports
+        ports.append(call.counting.of(entries, IN_LOOP, call.inputs[i].dtype, at))
+    return taken, ports
 
 
-def sliced(call: Call, dims: Sequence[Dim]) -> tuple[list[Cut], list[Any], Any]:
+def sliced(call: Call, dims: Sequence[Dim]) -> tuple[list[AxisSlice], list[Any], Any]:
     """Returns the cut of each axis, the slice's shape, and where each axis goes."""
     cuts, shape, places = [], [], {}  # type: ignore[var-annotated]
-    for cut in cuts_of(call, len(dims)):
+    for cut in axis_slices(call, len(dims)):
         if cut.kind == "range":
             places[len(cuts)] = len(shape)
         if cut.kind != "index":
@@ -287,41 +293,38 @@ def slice_(call: Call) -> list[Value]:
     cuts, shape, places = sliced(call, value.dims)
     if (splits := ragged.RowSplits.of(value)) and axis is None and len(shape) <= 1:
         return ragged.slice_splits(call, splits, cuts[0].kind, *cuts[0][2:])
-    if len(shape) == len(cuts) and all(map(Cut.is_all, cuts, value.dims)):
+    if len(shape) == len(cuts) and all(map(AxisSlice.is_all, cuts, value.dims)):
         return [value]
     if axis is None:
-        return call.uncut([shape])
+        return run_whole(call, [shape])
     if single_rows.is_one_row(call, cuts[axis].kind, *cuts[axis][2:], value.rows):
         if axis in places:
             shape[places[axis]] = 1
         return single_rows.one_row(call, shape, [value.inside, *_bounds_at_row(call, cuts[axis])])
-    # Where it does not know the number of images, Keras takes it to be 1.
-    if cuts[axis].kind == "index" and is_within(call.op, "elastic_transform"):
-        call.views.reject_constant(value.rows)
     try:
         with call.builder.attempt():
             stretch, bounds = _stretch(call, cuts[axis], value.rows)
     except Unproven:
-        return call.uncut([shape])
+        return run_whole(call, [shape])
     shape[places[axis]] = stretch
-    pointer, part = value.pointer, call.views.local(value)
+    pointer, part = value.pointer, call.views.part_as_batch(value)
     if pointer and (column := pointer.axis) is not None:
         kind, _, begin, end, stride = cuts[column]
         if sizes.symbols_of([begin, end, stride]):
-            pointer, part = None, call.views.true(value)
+            pointer, part = None, call.views.part(value)
         else:
             columns = range(value.dims[column])  # type: ignore[arg-type]
             taken = [columns[begin]] if kind == "index" else columns[begin:end:stride]  # type: ignore[index]
             pointer = _column(value, column, taken, places.get(column))
-    (result,) = call.rows([part, *bounds], [shape], [places[axis]])
+    (result,) = row_op(call, [part, *bounds], [shape], [places[axis]])
     return [result.pointing(pointer)]
 
 
-def _bounds_at_row(call: Call, cut: Cut) -> list[Port]:
+def _bounds_at_row(call: Call, cut: AxisSlice) -> list[Port]:
     """Returns the slice's bounds on the other axes, which must be verbatim."""
     indices = (1, 2) if call.type == "Slice" else (1, 2, 3)
     others = [dim for i in indices for at, dim in enumerate(call.sizes(i)) if at != cut.at]
-    return [call.counting.of(others, TRUE)]
+    return [call.counting.of(others, IN_LOOP)]
 
 
 def unslice(call: Call) -> list[Value]:
@@ -330,29 +333,29 @@ def unslice(call: Call) -> list[Value]:
     dims = call.sizes(0) if is_gradient else list(first.dims)
     cuts, shape, places = sliced(call, dims)
     growing = [i for i, dim in enumerate(dims) if sizes.grows(dim)]
-    if len(growing) != 1 or not sizes.parts_of(rows := dims[axis := growing[0]]):
-        return call.uncut([dims])
+    if len(growing) != 1 or not sizes.segments_of(rows := dims[axis := growing[0]]):
+        return run_whole(call, [dims])
     if is_gradient and single_rows.is_one_row(call, cuts[axis].kind, *cuts[axis][2:], rows):
-        ports = [call.views.true(piece), *_bounds_at_row(call, cuts[axis])]
+        ports = [call.views.part(piece), *_bounds_at_row(call, cuts[axis])]
         return single_rows.in_one_row(call, dims, axis, ports)
     with contextlib.suppress(Unproven), call.builder.attempt():
         if axis not in places:
             raise Unproven
-        own, cut = places[axis] - len(shape) + piece.rank, cuts[axis]
-        fills = cut.is_all(rows) and piece.axis == own
+        of_piece, cut = places[axis] - len(shape) + piece.rank, cuts[axis]
+        fills = cut.is_all(rows) and piece.axis == of_piece
         if fills and (is_gradient or (first.whole and call.counting.are_equal(rows, piece.rows))):
             dims[axis] = rows = piece.rows
             cut = cut._replace(begin=None, end=None)
         stretch, bounds = _stretch(call, cut, rows)
         if is_gradient:
-            target = call.counting.of(dims, TRUE, first.dtype, [axis])
+            target = call.counting.of(dims, IN_LOOP, first.dtype, [axis])
         else:
             target = call.views.as_rows(first, axis, rows)
-        part = call.views.true(piece)
-        if own >= 0 or piece.has_rows:
-            part = call.views.as_rows(piece, own, stretch, may_broadcast=not is_gradient)
-        return call.rows([target, *bounds, part], [dims], [axis])
-    return call.uncut([dims])
+        part = call.views.part(piece)
+        if of_piece >= 0 or piece.has_rows:
+            part = call.views.as_rows(piece, of_piece, stretch, may_broadcast=not is_gradient)
+        return row_op(call, [target, *bounds, part], [dims], [axis])
+    return run_whole(call, [dims])
 
 
 def update_slice(call: Call) -> list[Value]:

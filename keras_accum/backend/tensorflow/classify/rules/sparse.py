@@ -2,7 +2,8 @@
 
 from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
-from keras_accum.backend.tensorflow.classify.counting import TRUE, is_contiguous
+from keras_accum.backend.tensorflow.classify.counting import IN_LOOP, is_contiguous
+from keras_accum.backend.tensorflow.classify.endings import meet_op, row_op
 from keras_accum.backend.tensorflow.classify.rules.indexing import pointing
 from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.plan import sizes
@@ -16,14 +17,14 @@ def _parts(call: Call, indices: int, values: int, shape: int) -> tuple[list[Port
 
     The arguments say which inputs are the indices, the values and the shape.
     """
-    dims, own = call.sizes(shape), call.inputs[indices]
-    if not is_contiguous(dims[0]) or any(map(sizes.grows, dims[1:])) or own.axis != 0:
+    dims, coordinates = call.sizes(shape), call.inputs[indices]
+    if not is_contiguous(dims[0]) or any(map(sizes.grows, dims[1:])) or coordinates.axis != 0:
         raise Unproven
-    ports = [call.views.true(value) for value in call.inputs]
-    ports[indices] = pointing(call, own, dims[0], 0 if own.rank > 1 else None)
+    ports = [call.views.part(value) for value in call.inputs]
+    ports[indices] = pointing(call, coordinates, dims[0], 0 if coordinates.rank > 1 else None)
     if call.inputs[values].rank:
-        ports[values] = call.views.as_rows(call.inputs[values], 0, own.rows)
-    ports[shape] = call.counting.of(dims, TRUE, call.inputs[shape].dtype, [0])
+        ports[values] = call.views.as_rows(call.inputs[values], 0, coordinates.rows)
+    ports[shape] = call.counting.of(dims, IN_LOOP, call.inputs[shape].dtype, [0])
     return ports, dims
 
 
@@ -31,7 +32,7 @@ def to_dense(call: Call) -> list[Value]:
     if call.inputs[3].has_rows:
         raise Unproven
     ports, dims = _parts(call, 0, 2, 1)
-    return call.rows(ports, [dims], [0])
+    return row_op(call, ports, [dims], [0])
 
 
 def matmul(call: Call) -> list[Value]:
@@ -40,15 +41,15 @@ def matmul(call: Call) -> list[Value]:
     columns = dense.dims[1 - is_flipped]
     if call.attribute("adjoint_a"):
         ports[3] = call.views.as_rows(dense, is_flipped, dims[0])
-        return call.meet(ports, [dims[1], columns], is_heavy=True)
+        return meet_op(call, ports, [dims[1], columns], is_heavy=True)
     if dense.has_rows:
         raise Unproven
-    return call.rows(ports, [[dims[0], columns]], [0], is_heavy=True)
+    return row_op(call, ports, [[dims[0], columns]], [0], is_heavy=True)
 
 
 def reorder(call: Call) -> list[Value]:
     ports, _ = _parts(call, 0, 1, 2)
-    indices, values = call.rows(ports, [call.inputs[0].dims, call.inputs[0].dims[:1]], [0, 0])
+    indices, values = row_op(call, ports, [call.inputs[0].dims, call.inputs[0].dims[:1]], [0, 0])
     return [indices.pointing(call.inputs[0].pointer), values]
 
 
@@ -60,7 +61,7 @@ def dense_entrywise(call: Call) -> list[Value]:
     elif dense.has_rows:
         raise Unproven
     shape = dims if call.type == "SparseTensorDenseAdd" else call.inputs[1].dims
-    return call.rows(ports, [shape], [0])
+    return row_op(call, ports, [shape], [0])
 
 
 def ctc_loss(call: Call) -> list[Value]:
@@ -70,8 +71,8 @@ def ctc_loss(call: Call) -> list[Value]:
         raise Unproven
     views, rows = call.views, logits.rows
     labels_ports = pointing(call, indices, rows, 0), views.as_rows(labels, 0, indices.rows)
-    ports = [views.true(logits), *labels_ports, views.as_rows(lengths, 0, rows)]
-    return call.rows(ports, [[rows], logits.dims], [0, 1])
+    ports = [views.part(logits), *labels_ports, views.as_rows(lengths, 0, rows)]
+    return row_op(call, ports, [[rows], logits.dims], [0, 1])
 
 
 RULES = table(
