@@ -2,11 +2,11 @@
 
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import keras
 
 from keras_accum._support import checks
+from keras_accum._support.aliases import Logs
 from keras_accum.optimizer import AccumulatingOptimizer
 from keras_accum.training.epochs import Epochs
 from keras_accum.training.methods import wrappers
@@ -33,7 +33,7 @@ class FlushWindow(Epochs):
     def _optimizers(self) -> list[AccumulatingOptimizer]:
         return _optimizers(self, nested=True)
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs = None) -> None:
         super().on_train_begin(logs)
         self._optimizers()
 
@@ -62,7 +62,7 @@ class AccumulationScheduler(keras.callbacks.Callback):
             )
         self.schedule = schedule
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         optimizers = _optimizers(self, nested=False)
         if callable(self.schedule):
             steps = self.schedule(epoch)

@@ -6,6 +6,7 @@ from typing import Any, cast
 import keras
 
 from keras_accum._support import checks, keras_internals
+from keras_accum._support.aliases import Config
 from keras_accum._support.settings import Settings
 from keras_accum.mixin import AccumulationMixin
 from keras_accum.optimizer import AccumulatingOptimizer
@@ -23,7 +24,7 @@ _register = keras.saving.register_keras_serializable("keras_accum", "WithAccumul
 class _Saved:
     """What the classes from `with_accumulation` share. They all save under this one's name."""
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         plain = plain_copy(self)
         cls = type(plain)
         is_public = getattr(keras, cls.__name__, None) is cls
@@ -55,7 +56,7 @@ class _Saved:
         return plain.save(*args, **kwargs)
 
     @classmethod
-    def from_config(cls: Any, config: dict[str, Any], custom_objects: Any = None) -> Any:
+    def from_config(cls: Any, config: Config, custom_objects: Any = None) -> keras.Model:
         config = dict(config)
         origin = dict(config.pop(_CONFIG_KEY, None) or _unread_part(config).get(_CONFIG_KEY, {}))
         if not origin:
@@ -74,7 +75,7 @@ class _Saved:
         return keras_internals.unpickle_model, super().__reduce__()[1]
 
 
-def _unread_part(config: dict[str, Any]) -> dict[str, Any]:
+def _unread_part(config: Config) -> dict[str, Any]:
     """Returns the entry of some layer or policy, where plain Keras ignores a key of ours."""
     entries = (v[0] if isinstance(v, list) and v else v for _, v in sorted(config.items()))
     return next((v for v in entries if isinstance(v, dict) and "class_name" in v), config)
@@ -108,7 +109,7 @@ def add_mixin(model: keras.Model) -> None:
 AccumulationMixin._add_to = staticmethod(add_mixin)
 
 
-def copy_with_mixin(model: keras.Model) -> Any:
+def copy_with_mixin(model: keras.Model) -> keras.Model:
     """Returns a model that has the mixin, and shares all of this one's layers and variables."""
     if isinstance(model, AccumulationMixin):
         return model

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from keras_accum._support import checks, hooks, messages
+from keras_accum._support.aliases import Config
 from keras_accum._support.settings import Settings, checked_names
 from keras_accum.classes import add_mixin, copy_with_mixin, plain_with_optimizer
 from keras_accum.layers import references
@@ -15,7 +16,7 @@ from keras_accum.training import compiling
 from keras_accum.training.methods import main_accumulator
 
 
-def accumulate(model: keras.Model, **options: Any) -> Any:
+def accumulate(model: keras.Model, **options: Any) -> keras.Model:
     """Makes this very model train in micro-batches, and returns it.
 
         keras_accum.accumulate(model, micro_batch_size=16)
@@ -26,7 +27,7 @@ def accumulate(model: keras.Model, **options: Any) -> Any:
     does not, and clears them if it names nothing.
 
     Args:
-        model: Any Keras model.
+        model: keras.Model Keras model.
         **options: Those that `AccumulationMixin.compile` adds, such as `micro_batch_size`.
     """
     checks.require_supported_backend()
@@ -57,7 +58,7 @@ def accumulate(model: keras.Model, **options: Any) -> Any:
     return model
 
 
-def with_accumulation(model: keras.Model) -> Any:
+def with_accumulation(model: keras.Model) -> keras.Model:
     """Returns the model with `AccumulationMixin` in front of its class.
 
     The result shares its layers and variables with `model`, which stays as it is. A model that
@@ -92,11 +93,11 @@ class Resuming:
     Keras builds the optimizer right after it has compiled the loaded model, which then gets them.
     """
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         raise NotImplementedError("Keras registers only classes that have this method.")
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> keras.Optimizer:
+    def from_config(cls, config: Config) -> keras.Optimizer:
         optimizer = keras.saving.deserialize_keras_object(config["optimizer"])
 
         def resume(*args: Any) -> None:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_accum._support import checks, keras_internals
-from keras_accum._support.aliases import Context, Run
+from keras_accum._support.aliases import Config, Context, Data, Logs, Run, Tensor
 from keras_accum._support.settings import OPTIONS, Settings, named_among
 from keras_accum.backend import backend
 from keras_accum.layers import marks
@@ -59,7 +59,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         entering.wrap_own_methods(cls, AccumulationMixin)
 
     def compile(
-        self: Any,
+        self,
         *args: Any,
         accumulation_steps: int | None = None,
         samples_per_update: int | None = None,
@@ -104,7 +104,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         settings = self._accumulate_options.overridden(options)
         compiling.compile_with(self, super().compile, settings, args, kwargs)
 
-    def count_samples(self, data: Any) -> Any:
+    def count_samples(self, data: Data) -> Tensor:
         """Returns how much a batch holds. Override it to count tokens or graphs, not rows.
 
         `samples_per_update` counts this. Across steps it also weighs a loss that your own code has
@@ -116,14 +116,14 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         inherited = getattr(super(), "count_samples", None)
         return inherited(data) if inherited else backend.count_rows(backend.as_tensors(data))
 
-    def _current_training(self: Any) -> Training | None:
+    def _current_training(self) -> Training | None:
         """Follows an optimizer that was assigned without `compile`."""
         training, optimizer = self._accumulation_training, getattr(self, "optimizer", None)
         if training.optimizer is not optimizer if training else wrappers(self, nested=False):
             compiling.start_accumulating(self, self._accumulation_settings)
         return self._accumulation_training
 
-    def _builds_in_its_step(self: Any) -> bool:
+    def _builds_in_its_step(self) -> bool:
         """Whether `fit` must not call the model to build it. A GAN need not have a `call`."""
         return self._current_training() is not None and has_own_step(self)
 
@@ -133,7 +133,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         training = self._accumulation_training
         return training.micro_batch_size if training else None
 
-    def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         fit, training = super().fit, self._current_training()
         if training is None:
             return fit(*args, **kwargs)
@@ -146,7 +146,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         ):
             return call.run()
 
-    def evaluate(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def evaluate(self, *args: Any, **kwargs: Any) -> Logs:
         evaluate, training = super().evaluate, self._current_training()
         if training is None or training.settings.split:
             return evaluate(*args, **kwargs)
@@ -164,38 +164,38 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
             logs = call.run() | ours.last_logs
         return logs if wants_dict else keras_internals.logs_as_list(self, logs)
 
-    def train_on_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> Logs:
         with self._outside_epoch("train"):
             return super().train_on_batch(*args, **kwargs)
 
-    def test_on_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Logs:
         with self._outside_epoch("test"):
             return super().test_on_batch(*args, **kwargs)
 
-    def _outside_epoch(self: Any, phase: str) -> Context:
+    def _outside_epoch(self, phase: str) -> Context:
         """A batch that a callback feeds is not one of the epoch's."""
         training = self._current_training()
         return epochs.within(training.phases[phase], None) if training else contextlib.nullcontext()
 
     @entering.mixin_step("train")
-    def train_step(self) -> Any:
+    def train_step(self) -> Run:
         return super().train_step
 
     @entering.mixin_step("test")
-    def test_step(self) -> Any:
+    def test_step(self) -> Run:
         return super().test_step
 
     @entering.mixin_step("predict")
-    def predict_step(self) -> Any:
+    def predict_step(self) -> Run:
         return super().predict_step
 
-    def make_train_function(self, force: bool = False) -> Any:
+    def make_train_function(self, force: bool = False) -> Run:
         return compiling.step_function(self, "train", super().make_train_function, force)
 
-    def make_test_function(self, force: bool = False) -> Any:
+    def make_test_function(self, force: bool = False) -> Run:
         return compiling.step_function(self, "test", super().make_test_function, force)
 
-    def make_predict_function(self, force: bool = False) -> Any:
+    def make_predict_function(self, force: bool = False) -> Run:
         return compiling.step_function(self, "predict", super().make_predict_function, force)
 
     def reset_metrics(self) -> None:
@@ -203,7 +203,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         if self._accumulation_training:
             self._accumulation_training.reset_logs()
 
-    def get_state_tree(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def get_state_tree(self, *args: Any, **kwargs: Any) -> Any:
         tree = super().get_state_tree(*args, **kwargs)
         if self._accumulation_training and (accumulator := main_accumulator(self)):
             window, saved = accumulator.window, tree["optimizer_variables"]
@@ -213,7 +213,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
                 saved[_HELD_BATCHES] = np.array(len(window.held.batches))
         return tree
 
-    def set_state_tree(self: Any, state_tree: Any) -> None:
+    def set_state_tree(self, state_tree: Any) -> None:
         """Makes the variables of an open window first, since Keras sets only those that exist."""
         saved = state_tree.get("optimizer_variables")
         accumulator = main_accumulator(self) if saved and self._current_training() else None
@@ -230,10 +230,10 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
                 was_on_jax and _HELD_BATCHES not in saved and pending
             )
 
-    def get_compile_config(self: Any) -> dict[str, Any] | None:
+    def get_compile_config(self) -> Config | None:
         config = super().get_compile_config()
         if config and self._accumulation_training is not None:
-            saved = {"format_version": checks.FORMAT_VERSION}
+            saved: Config = {"format_version": checks.FORMAT_VERSION}
             saved |= self._accumulation_settings.get_config()
             if self._accumulate_options.named():
                 saved["standing"] = self._accumulate_options.get_config()
@@ -247,7 +247,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
                 self._add_to(clone)
         return config
 
-    def compile_from_config(self: Any, config: dict[str, Any]) -> None:
+    def compile_from_config(self, config: Config) -> None:
         config = dict(config)
         saved = dict(config.pop("accumulation", None) or {})
         # The saved optimizer has its window already, whose length may have changed since.
@@ -256,7 +256,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         if saved:
             self._accumulate_as_saved(saved)
 
-    def _accumulate_as_saved(self: Any, saved: dict[str, Any]) -> None:
+    def _accumulate_as_saved(self, saved: dict[str, Any]) -> None:
         checks.readable_format(saved.pop("format_version", None))
         marks.restore(self, {name: saved.pop(name, ()) for name in marks.MARKS})
         if standing := saved.pop("standing", None):
@@ -269,7 +269,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         if is_for_option and isinstance(self.optimizer, AccumulatingOptimizer):
             accumulator_of(self.optimizer).is_for_option = True
 
-    def _compile_as_saved(self: Any, config: dict[str, Any]) -> None:
+    def _compile_as_saved(self, config: Config) -> None:
         inherited = super().compile_from_config
         if inherited.__func__ is not keras.Model.compile_from_config:
             inherited(config)

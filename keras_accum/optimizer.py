@@ -12,7 +12,7 @@ import numpy as np
 from keras import ops
 
 from keras_accum._support import checks, keras_internals
-from keras_accum._support.aliases import Context, Tensor
+from keras_accum._support.aliases import Config, Context, Tensor, Variable
 from keras_accum._support.dtypes import wide
 from keras_accum.backend import backend
 from keras_accum.window import update
@@ -144,7 +144,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
     def built(self, _: bool) -> None:
         pass
 
-    def build(self, var_list: Sequence[Any]) -> None:
+    def build(self, var_list: Sequence[Variable]) -> None:
         backend.check_optimizer(self.inner_optimizer, var_list)
         self._accumulator.build(var_list)
         self._accumulation.deliver()
@@ -152,9 +152,9 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
     @backend.unconverted
     def apply(
         self,
-        grads: Sequence[Any],
-        trainable_variables: Sequence[Any] | None = None,
-        weight: Any = None,
+        grads: Sequence[Tensor],
+        trainable_variables: Sequence[Variable] | None = None,
+        weight: Tensor = None,
     ) -> None:
         """Adds one micro-batch's gradients, and updates if that fills the window.
 
@@ -179,14 +179,16 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         grads, variables = keras_internals.drop_missing(self, grads, variables)
         accumulator.receive(grads, variables, weight)
 
-    def apply_gradients(self, grads_and_vars: Iterable[Any], weight: Any = None) -> keras.Variable:
+    def apply_gradients(
+        self, grads_and_vars: Iterable[Any], weight: Tensor = None
+    ) -> keras.Variable:
         """Does what `apply` does for pairs of gradient and variable, and returns `iterations`."""
         pairs = list(grads_and_vars)
         self.apply([pair[0] for pair in pairs], [pair[1] for pair in pairs], weight)
         return self.iterations
 
     @backend.unconverted
-    def scale_loss(self, loss: Any) -> Any:
+    def scale_loss(self, loss: Tensor) -> Tensor:
         """Scales a micro-batch's loss. `apply` then unscales its gradients."""
         return self._accumulator.loss_scale.scale_loss(loss)
 
@@ -203,7 +205,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         with self._accumulator.runtime.scope():
             self._accumulator.reset()
 
-    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         if self._accumulator.has_lost_state() or backend.is_fit_failing():
             return  # An interrupted `fit` makes no update, and its error must not be hidden.
         self.flush()
@@ -221,9 +223,9 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
     def stateless_apply(
         self,
         optimizer_variables: Sequence[Any],
-        grads: Sequence[Any],
-        trainable_variables: Sequence[Any],
-        weight: Any = None,
+        grads: Sequence[Tensor],
+        trainable_variables: Sequence[Variable],
+        weight: Tensor = None,
     ) -> Any:
         """Does what `apply` does without changing any variable. It is for the JAX backend.
 
@@ -233,7 +235,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         apply = functools.partial(self.apply, grads, weight=weight)
         return self._accumulator.stateless(apply, optimizer_variables, trainable_variables)
 
-    def no_sync(self, model: Any) -> Context:
+    def no_sync(self, model: keras.Model) -> Context:
         """Within the block, PyTorch's processes exchange gradients once for each update.
 
         Args:
@@ -247,7 +249,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
     def load_own_variables(self, store: Any) -> None:
         self._accumulation.load_inner(store)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         tracks = {"track_norm": True} if self.track_norm else {}
         inner = keras.optimizers.serialize(self.inner_optimizer)
         # Experiment trackers read the rate from here.
@@ -266,7 +268,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+    def from_config(cls, config: Config, custom_objects: Any = None) -> Any:
         config = dict(config)
         checks.readable_format(config.pop("format_version", None))
         scale = config.pop("loss_scale")
@@ -313,7 +315,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         return [name for name in super().__dir__() if name != "inner_optimizer"]
 
 
-def _unwrap(optimizer: Any) -> tuple[keras.Optimizer, keras.Optimizer | None]:
+def _unwrap(optimizer: keras.Optimizer) -> tuple[keras.Optimizer, keras.Optimizer | None]:
     """Returns the optimizer that updates, and the `LossScaleOptimizer` that was around it."""
     checks.keras_3(type(optimizer))
     inner, scale_settings = keras.optimizers.get(optimizer), None
@@ -351,7 +353,7 @@ def _check_adaptive_clip(value: Any) -> float | None:
     return float(value)
 
 
-def _check_weight(weight: Any) -> Tensor | None:
+def _check_weight(weight: Tensor) -> Tensor | None:
     if weight is None:
         return None
     given = weight if ops.is_tensor(weight) else np.asarray(weight, wide())
@@ -365,7 +367,7 @@ def _check_weight(weight: Any) -> Tensor | None:
     return tensor
 
 
-def _check_gradients(gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+def _check_gradients(gradients: Sequence[Tensor], variables: Sequence[Variable]) -> None:
     """Checks the call before anything is added, so that a bad one leaves the window as it was."""
     if len(gradients) != len(variables):
         raise ValueError(

@@ -24,7 +24,7 @@ _NO_ROWS = "`data` has no rows, so there are no statistics to take. Nothing chan
 
 def recalibrate_statistics(
     model: keras.Model,
-    data: Any,
+    data: Data,
     *,
     batch_size: int | None = None,
     steps: int | None = None,
@@ -37,7 +37,7 @@ def recalibrate_statistics(
     other layers run as in `predict`. If anything goes wrong, nothing changes.
 
     Args:
-        model: Any Keras model. It needs no mixin and no `compile`.
+        model: keras.Model Keras model. It needs no mixin and no `compile`.
         data: Arrays, a `tf.data.Dataset`, a `PyDataset` or a generator, with or without labels.
         batch_size: For arrays. The default is 32.
         steps: How many batches to read. Data that never ends needs it.
@@ -73,7 +73,7 @@ def recalibrate_statistics(
 
 def _reader(
     model: keras.Model,
-    data: Any,
+    data: Data,
     batch_size: int | None,
     steps: int | None,
     files: contextlib.ExitStack,

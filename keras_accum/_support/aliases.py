@@ -20,3 +20,7 @@ Run: TypeAlias = Callable[..., Any]
 # What `hooks.intercept` calls in place of a method. It gets the original as its first argument.
 Hook: TypeAlias = Callable[..., Any]
 Context: TypeAlias = contextlib.AbstractContextManager[Any]
+# Any function, such as one of the user's that is only passed on.
+Function: TypeAlias = Callable[..., Any]
+# What `get_config` returns.
+Config: TypeAlias = dict[str, Any]

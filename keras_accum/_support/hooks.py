@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from keras_accum._support import scoped
-from keras_accum._support.aliases import Context, Hook
+from keras_accum._support.aliases import Context, Function, Hook
 
 # A member's name, and the class whose own version of it is meant, if not the object's.
 _Member = tuple[str, type | None]
@@ -36,7 +36,7 @@ def intercept(target: Any, name: str, hook: Hook, of: type | None = None) -> Ite
             _reclass(target, list.remove, member)
 
 
-def replacing(target: Any, name: str, function: Callable[..., Any]) -> Context:
+def replacing(target: Any, name: str, function: Function) -> Context:
     """Like `intercept`, for a function that has no use for the original."""
     return intercept(target, name, lambda _, /, *args, **kwargs: function(*args, **kwargs))
 

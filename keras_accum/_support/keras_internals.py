@@ -16,7 +16,7 @@ from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.utils.python_utils import is_default
 
-from keras_accum._support.aliases import Context, Hook, Tensor
+from keras_accum._support.aliases import Context, Data, Hook, Logs, Tensor, Variable
 from keras_accum._support.hooks import intercept
 
 # How the names of what `compile` and `fit` set begin.
@@ -33,7 +33,7 @@ unpickle_model = keras.Model._unpickle_model
 # Optimizers
 
 
-def variable_key(optimizer: keras.Optimizer, variable: Any) -> Any:
+def variable_key(optimizer: keras.Optimizer, variable: Variable) -> Any:
     """Returns a key that is the same for a variable and for each replica's copy of it."""
     return optimizer._var_key(variable)
 
@@ -47,7 +47,7 @@ def drop_missing(optimizer: keras.Optimizer, gradients: Sequence, variables: Seq
     return optimizer._filter_empty_gradients(gradients, variables)
 
 
-def layout_of(variable: Any) -> dict[str, Any]:
+def layout_of(variable: Variable) -> dict[str, Any]:
     """Returns the arguments that make a new variable sharded over devices as this one is."""
     layout = getattr(variable, "_layout", None)
     return {} if layout is None else {"layout": layout}
@@ -63,7 +63,7 @@ def averages(optimizer: keras.Optimizer) -> list[tuple[Any, Any]]:
 def averages_overwrite_locally(optimizer: keras.Optimizer) -> Context:
     """Replaces the way in which Keras 3.10 applies moving averages, which fails on a replica."""
 
-    def overwrite(_: Any, variables: Any) -> None:
+    def overwrite(_: Any, variables: Sequence[Variable]) -> None:
         for variable, slot in averages(optimizer):
             variable.assign(slot)
 
@@ -118,18 +118,18 @@ def own_losses(layer: keras.Layer) -> list[Tensor]:
 
 
 def compute_loss(
-    model: keras.Model, x: Any, y: Any, y_pred: Any, weights: Any, training: bool
+    model: keras.Model, x: Data, y: Data, y_pred: Data, weights: Tensor, training: bool
 ) -> Any:
     """Calls `model.compute_loss`, whether or not that takes a `training` argument."""
     return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=weights, training=training)
 
 
-def call_model(model: keras.Model, x: Any, training: bool) -> Any:
+def call_model(model: keras.Model, x: Data, training: bool) -> Data:
     """Calls the model as Keras's own steps do."""
     return model(x, training=training) if model._call_has_training_arg else model(x)
 
 
-def call_directly(layer: keras.Layer, x: Any, training: bool | None) -> Any:
+def call_directly(layer: keras.Layer, x: Data, training: bool | None) -> Data:
     """Runs the layer's `call` as `TimeDistributed` does."""
     return layer.call(x, training=training) if layer._call_has_training_arg else layer.call(x)
 
@@ -138,7 +138,7 @@ def takes_mask(layer: keras.Layer) -> bool:
     return layer._call_has_mask_arg
 
 
-def masked_weights(loss: keras.Loss, sample_weight: Any, mask: Any) -> Tensor:
+def masked_weights(loss: keras.Loss, sample_weight: Data, mask: Tensor) -> Tensor:
     """Returns the weights whose sum `mean_with_sample_weight` divides by."""
     return apply_mask(sample_weight, mask, dtype=loss.dtype, reduction=loss.reduction)
 
@@ -197,7 +197,7 @@ def users_attributes(layer: keras.Layer) -> dict[str, Any]:
     }
 
 
-def visit_compiled_metrics(model: keras.Model, y: Any, y_pred: Any, visit: Hook) -> None:
+def visit_compiled_metrics(model: keras.Model, y: Data, y_pred: Data, visit: Hook) -> None:
     """Calls `visit(metric, y, y_pred)` for each compiled metric, with the tensors that it gets."""
     if (compiled := model._compile_metrics) is None:
         return
@@ -230,7 +230,7 @@ def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
 # Models
 
 
-def build_for(model: keras.Model, data: Any, with_optimizer: bool = False) -> None:
+def build_for(model: keras.Model, data: Data, with_optimizer: bool = False) -> None:
     """Builds the layers, losses and metrics from the shapes of a batch, as `fit` does."""
     optimizer = vars(model).get("optimizer")
     vars(model)["optimizer"] = optimizer if with_optimizer else None
@@ -240,12 +240,12 @@ def build_for(model: keras.Model, data: Any, with_optimizer: bool = False) -> No
         vars(model)["optimizer"] = optimizer
 
 
-def data_adapter(data: Any, batch_size: int | None) -> Any:
+def data_adapter(data: Data, batch_size: int | None) -> Any:
     """Returns what `fit` would read this `x` through, in order."""
     return get_data_adapter(x=data, batch_size=batch_size, shuffle=False)
 
 
-def logs_as_list(model: keras.Model, logs: dict[str, Any]) -> Any:
+def logs_as_list(model: keras.Model, logs: dict[str, Any]) -> Logs:
     """Returns what `evaluate` does without `return_dict`."""
     return model._flatten_metrics_in_order(logs)
 

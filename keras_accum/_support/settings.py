@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_accum._support import checks, memory
+from keras_accum._support.aliases import Config
 
 SIZES = ("accumulation_steps", "samples_per_update", "micro_batch_size")
 # What a model was trained with if its file does not say. Format 1 left these defaults out.
@@ -140,7 +141,7 @@ class Settings:
             return Settings(**options)
         return Settings(**{**self.named(), **options})
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {**self.named(), **{name: getattr(self, name) for name in _FORMER_DEFAULTS}}
 
     @classmethod

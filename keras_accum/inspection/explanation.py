@@ -84,7 +84,7 @@ class Explanation:
 
 
 def explain(
-    model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None, **options: Any
+    model: keras.Model, x: Data, y: Data = None, sample_weight: Data = None, **options: Any
 ) -> Explanation:
     """Returns the plan that `fit` would run `train_step` on, for batches like this one.
 

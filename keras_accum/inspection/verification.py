@@ -69,7 +69,7 @@ class Report:
         return "\n".join([*lines, *(f"- {cause}" for cause in (*self.causes, *self.notes))])
 
 
-def verify(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) -> Report:
+def verify(model: keras.Model, x: Data, y: Data = None, sample_weight: Data = None) -> Report:
     """Runs the model's `train_step` on one window, accumulated and unsplit, and compares.
 
     It runs on one device, with Keras's noise layers off, and leaves all state as it was.
@@ -207,7 +207,7 @@ class _Examination:
         report = None if choice.path is Path.STREAMED else ours.runner.large_batch.accepted
         for finding in report.trusted if report else ():
             if finding.kind == Reason.VOUCHED:
-                yield f"There is a `row_wise` mark on {finding}. If it mixes rows, take the mark off."
+                yield f"There is a `row_wise` mark on {finding}. If it mixes rows, take it off."
 
 
 def _keys(variables: Iterable[Variable]) -> set[Hashable]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import keras
 
 from keras_accum._support import keras_internals, scoped
-from keras_accum._support.aliases import Context
+from keras_accum._support.aliases import Context, Function
 
 T = TypeVar("T")
 ROW_WISE, WHOLE_BATCH = MARKS = ("row_wise", "whole_batch")
@@ -64,7 +64,7 @@ def mark_of(layer: keras.Layer) -> str | None:
     return getattr(layer, _ATTRIBUTE, None)
 
 
-def handling_functions(handler: Callable[..., Any]) -> Context:
+def handling_functions(handler: Function) -> Context:
     """Within the block, a marked function calls `handler(mark, name, function, *args)` instead."""
     return scoped.holding(handling_functions, handler)
 

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_accum._support import keras_internals
+from keras_accum._support.aliases import Data, Function, Tensor
 from keras_accum._support.hooks import intercept
 
 
@@ -23,7 +24,7 @@ def frozen(variables: Iterable[keras.Variable]) -> Iterator[list[keras.Variable]
     """Ignores assignments to the variables, and lists those that had one."""
     written: list[keras.Variable] = []
 
-    def ignore(variable: keras.Variable, _: Callable[..., Any], value: Any) -> Any:
+    def ignore(variable: keras.Variable, _: Function, value: Any) -> Tensor:
         if not any(variable is other for other in written):
             written.append(variable)
         return value
@@ -45,7 +46,7 @@ def keeping_pythons_generators() -> Iterator[None]:
         np.random.set_state(states[1])
 
 
-def build_quietly(model: keras.Model, x: Any) -> None:
+def build_quietly(model: keras.Model, x: Data) -> None:
     """Builds what is unbuilt by one call, which changes nothing that exists."""
     if not all(layer.built for layer in keras_internals.all_layers(model)):
         with frozen(all_variables(model)):
@@ -55,14 +56,14 @@ def build_quietly(model: keras.Model, x: Any) -> None:
 def in_mode(layer: keras.Layer, training: bool) -> contextlib.AbstractContextManager[None]:
     """Within the block, the layer gets this `training`, whatever its caller passes."""
 
-    def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def call(original: Function, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **{**kwargs, "training": training})
 
     return intercept(layer, "call", call)
 
 
 @contextlib.contextmanager
-def observing(model: keras.Model, watch: Callable[..., Any]) -> Iterator[None]:
+def observing(model: keras.Model, watch: Function) -> Iterator[None]:
     """Within the block, unfrozen BatchNormalization is in training mode, and nothing is assigned.
 
     `watch(layer, original, inputs)` stands in for the call of each `Normalization` that is fitted.

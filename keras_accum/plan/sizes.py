@@ -81,8 +81,8 @@ Monomial: TypeAlias = tuple[Symbol, ...]
 class Segment(NamedTuple):
     """A stretch of an axis whose entries lie as if reshaped from `(outer, group, inner)`.
 
-    The rows of a batch are one segment with `outer` and `inner` of 1. Two views of the batch that are
-    concatenated have an `outer` of 2, and flattened tokens have their length for `inner`.
+    The rows of a batch are one segment with `outer` and `inner` of 1. Two views of the batch that
+    are concatenated have an `outer` of 2, and flattened tokens have their length for `inner`.
     """
 
     outer: "Dim"
@@ -96,7 +96,7 @@ class Segment(NamedTuple):
 class Size:
     """A polynomial that is no constant. Arithmetic gives an `int` where it can.
 
-    One that grows with the rows also remembers, as `segments`, how an axis of that length is laid out.
+    One that grows with the rows also has the `segments` that an axis of that length is made of.
     """
 
     def __init__(self, terms: Mapping[Monomial, int], segments: tuple[Segment, ...] | None) -> None:

@@ -9,16 +9,17 @@ from typing import Any
 
 from keras import ops
 
+from keras_accum._support.aliases import Tensor
 from keras_accum._support.dtypes import wide
 
 
-def pack(count: Any, mean: Any, variance: Any) -> Any:
+def pack(count: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     mean, variance = (ops.reshape(ops.cast(v, wide()), (-1,)) for v in (mean, variance))
     count = ops.broadcast_to(ops.cast(count, wide()), ops.shape(mean))
     return ops.stack([count, mean, variance])
 
 
-def pool(parts: Any) -> Any:
+def pool(parts: Any) -> Tensor:
     """Returns the moments of a whole, given those of its parts along the first axis.
 
     Deviations are taken from the pooled mean, so a large mean costs no precision. An empty part
@@ -32,11 +33,11 @@ def pool(parts: Any) -> Any:
     return ops.stack([count, mean, variance])
 
 
-def merge(*parts: Any) -> Any:
+def merge(*parts: Any) -> Tensor:
     return pool(ops.stack(parts))
 
 
-def of(values: Any, axes: Sequence[int], mask: Any = None) -> Any:
+def of(values: Tensor, axes: Sequence[int], mask: Tensor = None) -> Tensor:
     """Returns the moments of `values` over `axes`, computed in the widest type throughout."""
     values = ops.cast(values, wide())
     valid = ops.broadcast_to(True if mask is None else mask, ops.shape(values))

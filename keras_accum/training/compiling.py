@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from keras_accum._support import checks, keras_internals
+from keras_accum._support.aliases import Run
 from keras_accum._support.settings import Settings
 from keras_accum.backend import backend
 from keras_accum.optimizer import AccumulatingOptimizer
@@ -20,7 +21,7 @@ from keras_accum.window.saving import saved_state_of
 from keras_accum.window.variables import as_int
 
 
-def wrap(model: keras.Model, optimizer: Any, settings: Settings) -> Any:
+def wrap(model: keras.Model, optimizer: keras.Optimizer, settings: Settings) -> keras.Optimizer:
     """Returns the optimizer that the settings call for. A step of the user's own may need none."""
     option, steps = settings.size_option, settings.accumulation_steps or 1
     if option is None or (optimizer is None and has_own_step(model)):
@@ -64,7 +65,7 @@ def _make_training(
     model: keras.Model, settings: Settings, auto_scale_loss: bool
 ) -> Training | None:
     """Returns None if nothing accumulates. It hands the wrappers what they need."""
-    optimizer: Any = getattr(model, "optimizer", None)
+    optimizer: keras.Optimizer = getattr(model, "optimizer", None)
     is_wrapped, is_own = isinstance(optimizer, AccumulatingOptimizer), has_own_step(model)
     if not (is_wrapped or settings.size_option or (is_own and wrappers(model, nested=False))):
         settings.check_without_window()
@@ -84,7 +85,9 @@ def _make_training(
     return training
 
 
-def compile_with(model: Any, compile_: Any, settings: Settings, args: Any, kwargs: Any) -> None:
+def compile_with(
+    model: keras.Model, compile_: Any, settings: Settings, args: Any, kwargs: Any
+) -> None:
     """Calls a `compile` that knows nothing of the settings, and then acts on them."""
     with backend.scope(model), _all_or_nothing(model):
         # An optimizer object is wrapped before Keras can put a loss scale around it. A name or a
@@ -103,7 +106,9 @@ def _is_optimizer(value: Any) -> bool:
     return isinstance(value, keras.Optimizer)
 
 
-def start_accumulating(model: Any, settings: Settings, auto_scale_loss: bool = True) -> None:
+def start_accumulating(
+    model: keras.Model, settings: Settings, auto_scale_loss: bool = True
+) -> None:
     """Does the mixin's part of `compile`, on a model that Keras has compiled."""
     optimizer = wrap(model, getattr(model, "optimizer", None), settings)
     model._accumulation_settings, model._accumulation_training = settings, None
@@ -112,9 +117,9 @@ def start_accumulating(model: Any, settings: Settings, auto_scale_loss: bool = T
     model._accumulation_training = _make_training(model, settings, auto_scale_loss)
 
 
-def change_settings(model: Any, settings: Settings) -> None:
+def change_settings(model: keras.Model, settings: Settings) -> None:
     """Makes a compiled model go on with other settings, and keeps its optimizer's state."""
-    optimizer: Any = getattr(model, "optimizer", None)
+    optimizer: keras.Optimizer = getattr(model, "optimizer", None)
     earlier = model._accumulation_training
     accumulator = main_accumulator(model) if earlier and earlier.optimizer is optimizer else None
     is_resized = settings.size != model._accumulation_settings.size
@@ -140,14 +145,14 @@ def _set_steps(accumulator: Accumulator, configured: int, changed: int = 0) -> N
     accumulator.changed_steps.assign(changed)
 
 
-def _was_made_for_options(model: Any, accumulator: Accumulator) -> bool:
+def _was_made_for_options(model: keras.Model, accumulator: Accumulator) -> bool:
     """Whether a wrapper has no purpose left, once the options that sized its window are gone."""
     sized = model._accumulation_settings.size_option or model._accumulate_options.size_option
     return bool(sized) and accumulator.options == Options()
 
 
 @contextlib.contextmanager
-def without_standing(model: Any) -> Iterator[None]:
+def without_standing(model: keras.Model) -> Iterator[None]:
     """Within the block, `compile` does not see the options that `accumulate` has set."""
     standing, model._accumulate_options = model._accumulate_options, Settings()
     try:
@@ -156,7 +161,7 @@ def without_standing(model: Any) -> Iterator[None]:
         model._accumulate_options = standing
 
 
-def step_function(model: Any, phase: str, inherited: Any, force: bool) -> Any:
+def step_function(model: keras.Model, phase: str, inherited: Any, force: bool) -> Run:
     """Does the work of `make_train_function` and its siblings. `inherited` is Keras's own."""
     name, training = f"{phase}_function", model._current_training()
     if getattr(model, name) is None or force:

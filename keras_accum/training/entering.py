@@ -7,14 +7,14 @@ from typing import Any
 
 import keras
 
-from keras_accum._support.aliases import Run
+from keras_accum._support.aliases import Function, Run
 from keras_accum._support.settings import OPTIONS
 from keras_accum.backend import backend
 from keras_accum.training import compiling, methods
 from keras_accum.training.training import PHASES, Training
 
 
-def _entering(phase: str, method: Callable[..., Any]) -> Any:
+def _entering(phase: str, method: Function) -> Any:
     """Wraps a step method, so that its outermost call goes to the model's `Training`.
 
     Calls within that one, as through `super()`, run as they are written.
@@ -31,7 +31,7 @@ def _entering(phase: str, method: Callable[..., Any]) -> Any:
 
 
 @backend.unconverted
-def _idle_training(model: Any) -> Training | None:
+def _idle_training(model: keras.Model) -> Training | None:
     # A class from `without_accumulation` keeps these methods.
     has_mixin = hasattr(model, "_current_training")
     return model._current_training() if has_mixin and not methods.is_running(model) else None
@@ -94,7 +94,7 @@ def wrap_own_methods(cls: type, mixin: type) -> None:
             setattr(cls, name, wrapper)
 
 
-def _compiling(method: Callable[..., Any]) -> Any:
+def _compiling(method: Function) -> Any:
     """Wraps a user's `compile`, which then need neither take our options nor pass them on."""
     parameters = inspect.signature(method).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())

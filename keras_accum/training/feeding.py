@@ -16,7 +16,7 @@ from keras_accum.layers import model_state
 from keras_accum.training import methods
 
 
-def copying(data: Any) -> Any:
+def copying(data: Data) -> Data:
     """Makes a generator give copies, since it may refill an array while Keras still holds that."""
 
     def copy(leaf: Any) -> Any:
@@ -57,7 +57,7 @@ def _has_rows(batch: Data) -> bool:
     return any(len(getattr(leaf, "shape", ())) for leaf in keras.tree.flatten(batch))
 
 
-def _arrays(value: Any) -> Any:
+def _arrays(value: Any) -> Data:
     """Converts lists of scalars, pandas's tables and floats as `fit` does."""
     if isinstance(value, list) and value and np.isscalar(value[0]):
         value = np.array(value)

@@ -82,7 +82,7 @@ def watching(model: keras.Model, finish: Callable[[LossCall], Tensor]) -> Iterat
         finally:
             is_within = False
 
-    def watch(loss: Any) -> None:
+    def watch(loss: Tensor) -> None:
         if isinstance(loss, keras.Loss) and id(loss) not in watched:
             watched.add(id(loss))
             stack.enter_context(intercept(loss, "__call__", functools.partial(call, loss)))

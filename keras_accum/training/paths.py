@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_accum._support import hooks, keras_internals
-from keras_accum._support.aliases import Data, Step
+from keras_accum._support.aliases import Data, Step, Tensor
 from keras_accum._support.settings import Settings
 from keras_accum.backend import backend
 from keras_accum.backend.protocol import Sketch, Untraceable
@@ -124,7 +124,7 @@ class _Uses:
                 stack.enter_context(hooks.replacing(accumulator, name, note))
         return stack
 
-    def _apply(self, accumulator: Accumulator, _: Any, __: Any, weight: Any) -> None:
+    def _apply(self, accumulator: Accumulator, _: Any, __: Any, weight: Tensor) -> None:
         self.applies[accumulator] += 1
         self._words += ["it passes `weight` to its optimizer"] * (weight is not None)
 

@@ -97,7 +97,11 @@ class RowWise:
         is_shared = backend.runtime(self._model).replicas_in_all > 1
 
         def normalise(
-            layer: keras.Layer, call: Hook, inputs: Tensor, training: Any = None, mask: Any = None
+            layer: keras.Layer,
+            call: Hook,
+            inputs: Tensor,
+            training: Any = None,
+            mask: Tensor = None,
         ) -> Tensor:
             if training and layer.trainable:
                 is_poolable = norm_layers.is_poolable(layer) and export(inputs) is not None

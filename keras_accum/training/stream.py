@@ -292,7 +292,7 @@ class _Batch:
     def _track(self, tracker: keras.Metric) -> None:
         is_total = tracker is keras_internals.loss_trackers(self._model)[0]
 
-        def update(original: Hook, value: Tensor, sample_weight: Any = None) -> None:
+        def update(original: Hook, value: Tensor, sample_weight: Data = None) -> None:
             original(value, sample_weight=sample_weight)
             weight = (self._weights or [None])[0 if is_total else -1]
             self._entries[tracker] = self._entry(value, sample_weight, weight)  # type: ignore[assignment]

@@ -181,7 +181,7 @@ class Accumulator:
     # Adding
 
     def receive(
-        self, gradients: Sequence[Tensor], variables: Sequence[Variable], weight: Any
+        self, gradients: Sequence[Tensor], variables: Sequence[Variable], weight: Tensor
     ) -> None:
         """Adds one micro-batch's gradients and counts the step. The wrapper's `apply` calls it."""
         with self.when_ready(gradients):
@@ -192,11 +192,11 @@ class Accumulator:
                 self.window.add_weight((1.0 if weight is None else weight) / self.runtime.replicas)
             self.end_step(added)
 
-    def stateless(self, apply: Callable[[], None], state: Sequence[Any], weights: Any) -> Any:
+    def stateless(self, apply: Callable[[], None], state: Sequence[Any], weights: Tensor) -> Any:
         """Calls `apply` on these values of our variables and the weights, and returns new ones."""
         raise NotImplementedError("Only the JAX backend has `stateless_apply`. Use `apply`.")
 
-    def no_sync(self, model: Any) -> Context:
+    def no_sync(self, model: keras.Model) -> Context:
         raise NotImplementedError(
             "`no_sync` is for PyTorch's DistributedDataParallel. Leave it out on this backend."
         )
@@ -211,7 +211,7 @@ class Accumulator:
         """Makes the block's ops wait for the gradients, so that none runs if one of those fails."""
         return contextlib.nullcontext()
 
-    def unscaling(self, gradients: Sequence[Tensor], factor: Any) -> Any:
+    def unscaling(self, gradients: Sequence[Tensor], factor: Tensor) -> Tensor:
         """Returns `factor`, divided by the loss scale if the gradients have it. None means 1."""
         if not self.loss_scale.enabled:
             return factor
@@ -219,7 +219,7 @@ class Accumulator:
         return unscale if factor is None else unscale * factor
 
     def add(
-        self, gradients: Sequence[Tensor], variables: Sequence[Variable], factor: Any
+        self, gradients: Sequence[Tensor], variables: Sequence[Variable], factor: Tensor
     ) -> set[int]:
         """Adds one replica's gradients times `factor`. Returns the indices that had one."""
         added = set()
@@ -291,7 +291,7 @@ class Accumulator:
             self.runtime.each(window.clear, gradients)
 
     def update_now(
-        self, gradients: Sequence[Tensor], variables: Sequence[Variable], weight: Any
+        self, gradients: Sequence[Tensor], variables: Sequence[Variable], weight: Tensor
     ) -> None:
         """Updates with the gradients of a whole window, which need not be added up first."""
         factor = self.unscaling(gradients, weight if self.options.reduction == "sum" else None)
@@ -388,7 +388,7 @@ class Accumulator:
         ):
             self.warn_if_stuck()
 
-    def warn_if_stuck(self, streak: Any = None) -> None:
+    def warn_if_stuck(self, streak: Tensor = None) -> None:
         streak = as_int(self.skip_streak) if streak is None else int(streak)
         if streak >= MANY_SKIPS and not self._warned:
             self._warned = True
@@ -458,7 +458,7 @@ def _entries(gradient: Tensor) -> Tensor:
     return gradient.values if is_sparse(gradient) else gradient
 
 
-def is_wrapper(optimizer: Any) -> bool:
+def is_wrapper(optimizer: keras.Optimizer) -> bool:
     """Whether it is an `AccumulatingOptimizer`, whose class lies above this layer."""
     return isinstance(getattr(optimizer, "_accumulator", None), Accumulator)
 

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_accum._support.aliases import Tensor
+from keras_accum._support.aliases import Config, Tensor
 from keras_accum._support.dtypes import COUNT
 from keras_accum.window.runtime import Runtime
 from keras_accum.window.variables import counter, per_replica
@@ -94,14 +94,14 @@ class LossScale:
         self.scale.assign(ops.clip(changed, *_LIMITS))
         self.finite_streak.assign(ops.where(grow, 0, streak))
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {
             "enabled": self.enabled,
             "initial_scale": self.initial_scale,
             "growth_steps": self.growth_steps,
         }
 
-    def set_config(self, config: dict[str, Any]) -> None:
+    def set_config(self, config: Config) -> None:
         """Takes saved settings, which then hold whatever the global policy is."""
         self.enabled, self.settled = config["enabled"], True
         self.initial_scale, self.growth_steps = config["initial_scale"], config["growth_steps"]

@@ -144,6 +144,6 @@ class _View(keras.Variable):
         array = self._moments.to_array()
         return ops.convert_to_tensor(array if len(array) else np.zeros(self.shape), wide())
 
-    def assign(self, value: Any) -> Any:
+    def assign(self, value: Any) -> Tensor:
         self._moments.from_array(np.asarray(value))
         return value

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 
-from keras_accum._support.aliases import Context, Tensor, Variable
+from keras_accum._support.aliases import Context, Function, Tensor, Variable
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class Runtime:
         """Like `once`, and the action's ops also wait for all that the replicas' ops wait for."""
         action()
 
-    def each(self, function: Callable[..., Any], *args: Any) -> Any:
+    def each(self, function: Function, *args: Any) -> Any:
         """From across replicas, calls the function on each of them."""
         return function(*args)
 
@@ -92,7 +92,7 @@ class Runtime:
         """Returns the value that the variable has now. On a replica it is that replica's."""
         return variable.value
 
-    def increase(self, variable: Variable, amount: Any) -> None:
+    def increase(self, variable: Variable, amount: Tensor) -> None:
         """Adds to the variable in place."""
         variable.assign_add(amount)
 
@@ -119,12 +119,19 @@ class Runtime:
         """Sums the slices of a sparse gradient into a tensor of its variable's shape."""
         return keras.ops.convert_to_tensor(gradient, sparse=False)
 
-    def apply(self, optimizer: keras.Optimizer, gradients: Any, variables: Any) -> None:
+    def apply(
+        self, optimizer: keras.Optimizer, gradients: Any, variables: Sequence[Variable]
+    ) -> None:
         """Calls the method that this backend's `fit` does, which a subclass may override."""
         optimizer.apply(list(gradients), list(variables))
 
     def fused_update(
-        self, optimizer: keras.Optimizer, step: Any, gradient: Tensor, variable: Variable, rate: Any
+        self,
+        optimizer: keras.Optimizer,
+        step: Any,
+        gradient: Tensor,
+        variable: Variable,
+        rate: Tensor,
     ) -> bool:
         """Does what the optimizer's `step` would do in a single kernel, or returns False."""
         return False

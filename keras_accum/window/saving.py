@@ -13,6 +13,7 @@ import keras
 import numpy as np
 
 from keras_accum._support import checks, keras_internals
+from keras_accum._support.aliases import Variable
 from keras_accum.window.accumulator import Accumulator, accumulator_of
 from keras_accum.window.variables import as_int
 
@@ -256,7 +257,7 @@ def saved_state_of(optimizer: keras.Optimizer) -> SavedState:
     return optimizer._accumulation
 
 
-def ensure_built(optimizer: keras.Optimizer, variables: Sequence[Any]) -> None:
+def ensure_built(optimizer: keras.Optimizer, variables: Sequence[Variable]) -> None:
     """Builds the optimizer if need be. Each replica calls it.
 
     Loaded state that did not fit raises again here, and so is never skipped silently.

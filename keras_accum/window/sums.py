@@ -1,7 +1,6 @@
 """The state of the open window: its counters, and the gradients that have been added up so far."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 from keras import ops
@@ -81,7 +80,7 @@ class Window:
         values = self.runtime.gather(ops.cast(value, total.dtype)[None])
         total.assign(ops.maximum(total, ops.max(values, axis=0)))
 
-    def add_weight(self, weight: Any) -> None:
+    def add_weight(self, weight: Tensor) -> None:
         self.runtime.increase(self.weight, ops.convert_to_tensor(weight, wide()))
 
     def once_per_window(self) -> Tensor:

@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import keras
 from keras import ops
 
 from keras_accum._support import keras_internals
-from keras_accum._support.aliases import Tensor
+from keras_accum._support.aliases import Function, Tensor, Variable
 from keras_accum._support.hooks import intercept
 from keras_accum.window.runtime import Runtime
 from keras_accum.window.variables import is_overwritten
@@ -32,7 +31,7 @@ def treats_occurrences_apart(optimizer: keras.Optimizer) -> bool:
     )
 
 
-def clip_adaptively(gradient: Any, weights: Any, limit: float) -> Any:
+def clip_adaptively(gradient: Tensor, weights: Tensor, limit: float) -> Tensor:
     """Caps each unit's gradient norm at `limit` times its weights' norm (Brock et al., 2021).
 
     A unit is an index of the last axis; a vector is one unit.
@@ -40,7 +39,7 @@ def clip_adaptively(gradient: Any, weights: Any, limit: float) -> Any:
     dtype = "float64" if gradient.dtype == "float64" else "float32"
     axes = list(range(len(gradient.shape) - 1)) or None
 
-    def norm(values: Any) -> Any:
+    def norm(values: Tensor) -> Tensor:
         return ops.sqrt(ops.sum(ops.square(ops.cast(values, dtype)), axes, keepdims=bool(axes)))
 
     # The floor lets weights that start at zero move.
@@ -51,8 +50,8 @@ def clip_adaptively(gradient: Any, weights: Any, limit: float) -> Any:
 def run_inner(
     runtime: Runtime,
     optimizer: keras.Optimizer,
-    gradients: Sequence[Any],
-    variables: Sequence[Any],
+    gradients: Sequence[Tensor],
+    variables: Sequence[Variable],
     had_gradient: Mapping[int, Tensor],
 ) -> None:
     """Calls the inner optimizer once. It runs across replicas.
@@ -71,7 +70,11 @@ def run_inner(
     }
 
     def update_step(
-        leaf: keras.Optimizer, original: Callable[..., Any], gradient: Any, variable: Any, rate: Any
+        leaf: keras.Optimizer,
+        original: Function,
+        gradient: Tensor,
+        variable: Variable,
+        rate: Tensor,
     ) -> None:
         def step() -> None:
             if not runtime.fused_update(leaf, original.func, gradient, variable, rate):  # type: ignore[attr-defined]
@@ -94,7 +97,7 @@ def run_inner(
                 stack.enter_context(keras_internals.averages_overwrite_locally(leaf))
             yield
 
-    def apply(gradients: Sequence[Any]) -> None:
+    def apply(gradients: Sequence[Tensor]) -> None:
         with hooked(), runtime.already_summed():
             runtime.apply(optimizer, gradients, variables)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_accum._support.aliases import Variable
+from keras_accum._support.aliases import Tensor, Variable
 from keras_accum._support.dtypes import COUNT
 
 
@@ -44,6 +44,6 @@ def is_overwritten(variable: Variable) -> bool:
     return getattr(variable, "overwrite_with_gradient", False)
 
 
-def is_sparse(gradient: Any) -> bool:
+def is_sparse(gradient: Tensor) -> bool:
     """Whether a gradient has one slice for each occurrence of an id, as TensorFlow's can."""
     return hasattr(gradient, "dense_shape")

@@ -11,7 +11,7 @@ from keras_accum._support import memory
 from keras_accum._support.aliases import Data, Run
 
 
-def mesh() -> Any:
+def mesh() -> jax.sharding.Mesh:
     distribution = keras.distribution.distribution()
     return distribution and distribution.device_mesh.backend_mesh
 
@@ -79,7 +79,7 @@ def to_host(data: Data) -> Data:
     return jax.tree.map(copy, data, is_leaf=lambda leaf: hasattr(leaf, "shape"))
 
 
-def sharding_of(shape: tuple[int, ...]) -> Any:
+def sharding_of(shape: tuple[int, ...]) -> jax.NamedSharding:
     """Returns how the devices share an input. They all get one whose rows do not divide."""
     if not mesh():
         return None

@@ -156,7 +156,7 @@ class _Pass:
                 known[port] = self._by_device(total, form, undo=True)
         return zero
 
-    def _spec(self, form: Form) -> Any:
+    def _spec(self, form: Form) -> jax.sharding.PartitionSpec:
         """Each device's total is returned along a new first axis."""
         return jax.P(*[None] * getattr(form, "axis", 0), self.mesh_axis)
 

@@ -1,7 +1,6 @@
 """Keras's variables within a part of a trace, whose assignments must not leak out of it."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import keras
 
@@ -25,7 +24,7 @@ class InnerScope(keras.StatelessScope):
         super().add_update(update)
         self._written[id(update[0])] = update[0]
 
-    def get_current_value(self, variable: keras.Variable) -> Any:
+    def get_current_value(self, variable: keras.Variable) -> Tensor:
         assigned = super().get_current_value(variable)
         return (
             self._outer.get_current_value(variable)

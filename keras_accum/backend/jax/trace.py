@@ -18,7 +18,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from keras_accum._support import hooks, keras_internals
-from keras_accum._support.aliases import Hook, Tensor
+from keras_accum._support.aliases import Data, Hook, Tensor
 from keras_accum._support.dtypes import wide
 from keras_accum.backend.jax.graph.forms import Along, Cutting
 from keras_accum.backend.jax.graph.primitives import micro_batch_sum, pooled_moments
@@ -85,7 +85,7 @@ class Blocks:
         original: Hook,
         inputs: Tensor,
         training: Any = None,
-        mask: Any = None,
+        mask: Tensor = None,
     ) -> Tensor:
         form = None
         if training and layer.trainable and norm_layers.is_poolable(layer) and not self._is_within:
@@ -176,7 +176,7 @@ def trusting(model: keras.Model) -> Iterator[None]:
         yield
 
 
-def tensors_in(structure: Any) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:
+def tensors_in(structure: Data) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:
     """Returns a structure's tensors and their masks, and a function that puts others in place."""
     leaves = keras.tree.flatten(structure)
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]

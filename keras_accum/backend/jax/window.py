@@ -111,7 +111,7 @@ class Accumulator(accumulator.Accumulator):
         if not is_stateless():
             super().empty_for_plan()
 
-    def stateless(self, apply: Callable[[], None], state: Sequence[Any], weights: Any) -> Any:
+    def stateless(self, apply: Callable[[], None], state: Sequence[Any], weights: Tensor) -> Any:
         if not self.built:
             raise ValueError(
                 "`stateless_apply` needs an optimizer that is built. Call "
@@ -120,9 +120,9 @@ class Accumulator(accumulator.Accumulator):
         variables = self.variables()
         if (len(state), len(weights)) != (len(variables), len(self.targets)):
             raise ValueError(
-                f"`stateless_apply` takes the values of all {len(variables)} `optimizer.variables`, and "
-                f"of the {len(self.targets)} variables that it was built for. Received "
-                f"{len(state)} and {len(weights)} values."
+                f"`stateless_apply` takes the values of all {len(variables)} "
+                f"`optimizer.variables`, and of the {len(self.targets)} variables that it was "
+                f"built for. Received {len(state)} and {len(weights)} values."
             )
         given = zip([*variables, *self.targets], [*state, *weights], strict=True)
         with keras.StatelessScope(list(given)) as scope:

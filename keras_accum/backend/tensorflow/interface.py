@@ -78,7 +78,7 @@ class TensorFlowBackend(Backend):
         )
 
     def to_host(self, model: keras.Model, data: Data) -> Sequence[Data]:
-        def copy(tensor: Any) -> Any:
+        def copy(tensor: Tensor) -> Tensor:
             return tf.raw_ops.DeepCopy(x=tensor) if isinstance(tensor, tf.Tensor) else tensor
 
         with distribute.scope(model.distribute_strategy):

@@ -24,7 +24,7 @@ class Runtime(runtime.Runtime):
     def read(self, variable: Variable) -> Tensor:
         return variable.value.detach().clone()
 
-    def increase(self, variable: Variable, amount: Any) -> None:
+    def increase(self, variable: Variable, amount: Tensor) -> None:
         variable.value.add_(torch.as_tensor(amount, device=variable.value.device).detach())
 
     def dense(self, gradient: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ class Accumulator(accumulator.Accumulator):
         super()._update([gradients[i] for i in used], [variables[i] for i in used], {}, then)
 
     @contextlib.contextmanager
-    def no_sync(self, model: Any) -> Iterator[None]:
+    def no_sync(self, model: keras.Model) -> Iterator[None]:
         if not isinstance(model, torch.nn.parallel.DistributedDataParallel):
             raise TypeError(
                 "`no_sync` takes the DistributedDataParallel that is around the model. Received: "

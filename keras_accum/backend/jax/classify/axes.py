@@ -10,7 +10,7 @@ from jax import lax
 
 from keras_accum._support.aliases import Tensor
 from keras_accum.backend.jax.classify.table import Link, axes_of, linked, resizing, rule
-from keras_accum.backend.jax.graph.forms import Along, Combined, Cut, MicroBatch
+from keras_accum.backend.jax.graph.forms import Along, Combined, Cut, Form, MicroBatch
 from keras_accum.backend.jax.graph.ops import Op
 
 
@@ -79,7 +79,7 @@ def right_hand_sides(op: Op) -> list[Link]:
 def constraint(op: Op) -> Iterator[Link]:
     """Within a device's own loop, only the mesh's other axes are left to shard over."""
 
-    def run(forms: Any, part: MicroBatch, x: Tensor) -> Sequence[Tensor]:
+    def run(forms: Sequence[Along], part: MicroBatch, x: Tensor) -> Sequence[Tensor]:
         spec = getattr(op.params["sharding"], "spec", ())
         names = [entry if isinstance(entry, tuple) else (entry,) for entry in spec]
         left = [
@@ -122,7 +122,7 @@ def tile_of_one(op: Op) -> list[Link]:
 def empty(op: Op) -> list[Link]:
     aval = op.outs[0].aval
 
-    def run(forms: Any, part: MicroBatch) -> list[Tensor]:
+    def run(forms: Sequence[Form], part: MicroBatch) -> list[Tensor]:
         return [jnp.zeros(part.shape(aval.shape, forms[0]), aval.dtype)]
 
     return [Link([axis], run) for axis in axes_of(op.outs[0])]

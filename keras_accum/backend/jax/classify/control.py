@@ -85,7 +85,9 @@ def _share(ties: Sequence[_Tie]) -> bool:
     return has_changed
 
 
-def rebuilt(op: Op, bodies: Sequence[Callable[..., Sequence[Tensor]]], *args: Tensor) -> Any:
+def rebuilt(
+    op: Op, bodies: Sequence[Callable[..., Sequence[Tensor]]], *args: Tensor
+) -> Sequence[Tensor]:
     """Runs the op with these functions in place of its bodies."""
     params = op.params
     if op.name == "cond":
@@ -132,7 +134,7 @@ def cuts_within(cutting: Cutting, op: Op) -> Iterator[Cut]:
         run_nodes(body.nodes, known, args, part)
         return [known[port] for port in body.results]
 
-    def run(part: MicroBatch, *args: Tensor) -> Any:
+    def run(part: MicroBatch, *args: Tensor) -> Sequence[Tensor]:
         return rebuilt(op, [functools.partial(run_body, body, part) for body in lowered], *args)
 
     op.bodies = bodies
@@ -177,7 +179,7 @@ def over_rows(op: Op, position: int, form: Along) -> Iterator[Cut]:
         totals = [None if old is new else Combined.SUM for old, new in pairs]
         forms = [*[None] * first, *totals, *[form] * (count - first - carried), *totals]
 
-        def run(part: MicroBatch, *args: Tensor) -> Any:
+        def run(part: MicroBatch, *args: Tensor) -> Sequence[Tensor]:
             return op.bind(*args, length=part.length(op.params["length"]))
 
         yield Cut((*forms, *[form] * (len(op.outs) - carried)), run)

@@ -72,7 +72,9 @@ def pallas_kernel(op: Op) -> Iterator[Link]:
         if has_all_results and all(moved is not None and len(moved) < 2 for moved in axes):
             cut = [None] * grid.num_index_operands + [moved[0] if moved else None for moved in axes]
 
-            def run(forms: Any, part: MicroBatch, *args: Tensor, at: int = dimension) -> Any:
+            def run(
+                forms: Sequence[Form], part: MicroBatch, *args: Tensor, at: int = dimension
+            ) -> Sequence[Tensor]:
                 return op.bind(*args, **_resized_kernel(op, at, forms, part))
 
             yield Link(cut, run)
@@ -91,7 +93,7 @@ def _axes_moved_by(block: Any, dimension: int) -> list[int] | None:
 def _resized_kernel(
     op: Op, dimension: int, forms: Sequence[Form], part: MicroBatch
 ) -> dict[str, Any]:
-    def resized(aval: Any, form: Form) -> Any:
+    def resized(aval: jax.core.ShapedArray, form: Form) -> Any:
         return aval.update(shape=part.shape(aval.shape, form))
 
     grid = op.params["grid_mapping"]

@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from keras_accum._support.aliases import Tensor
+from keras_accum._support.aliases import Function, Tensor
 from keras_accum.backend.jax.classify import extremes
 from keras_accum.backend.jax.classify.table import cuts_of
 from keras_accum.backend.jax.graph.forms import Along, Combined, Cut, Cutting, Form, MicroBatch
@@ -61,7 +61,7 @@ class Lowered:
         cutting: Cutting,
         given: Sequence[Form],
         wanted: Sequence[Form],
-        runs: Mapping[Op, Callable[..., Any]] | None = None,
+        runs: Mapping[Op, Function] | None = None,
     ) -> None:
         self._cutting, self._runs = cutting, runs or {}
         self.traced: list[Node] = []

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +25,7 @@ def _positions(part: MicroBatch, shape: Sequence[int], form: Along, axis: int) -
 def iota(op: Op) -> list[Link]:
     dtype, shape, axis = (op.params[name] for name in ("dtype", "shape", "dimension"))
 
-    def run(forms: Any, part: MicroBatch) -> list[Tensor]:
+    def run(forms: Sequence[Along], part: MicroBatch) -> list[Tensor]:
         return [_positions(part, shape, forms[0], axis).astype(dtype)]
 
     return [Link([cut_axis], run) for cut_axis in range(len(shape))]
@@ -37,7 +36,7 @@ def draw(op: Op) -> list[Link]:
     """Threefry hashes each entry's position, so a part can draw the large batch's own numbers."""
     key, result = op.ins[0].aval, op.outs[0].aval
 
-    def run(forms: Any, part: MicroBatch, key: Tensor) -> list[Tensor]:
+    def run(forms: Sequence[Along], part: MicroBatch, key: Tensor) -> list[Tensor]:
         flat = sum(
             _positions(part, result.shape, forms[1], axis).astype("uint32")
             * np.uint32(math.prod(result.shape[axis + 1 :]))

@@ -53,7 +53,7 @@ def pass_to_smaller(graph: Graph) -> None:
 
 
 def _linear_paths(graph: Graph) -> tuple[set[Value], dict[Op, Cut]]:
-    """Returns the large sums with all that is linear in them, and the cuts that would pass those."""
+    """Returns the large sums and all that is linear in them, with the cuts that would pass it."""
     sums, cuts = set[Value](), dict[Op, Cut]()
     of_rows = {value for value in graph.ins if value.rows}
     for op in graph.ops:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from keras_accum._support.aliases import Function
 from keras_accum._support.messages import logger
 from keras_accum.backend.jax.graph.forms import Along, Combined, Cut, Cutting, Form
 from keras_accum.backend.jax.graph.ops import Op, Value
@@ -20,7 +21,7 @@ class Link(NamedTuple):
     """
 
     axes: Sequence[int | Combined | None]
-    run: Callable[..., Any] | None = None
+    run: Function | None = None
 
 
 def rule(names: str) -> Callable[[Rule], Rule]:
@@ -75,7 +76,7 @@ def axes_of(value: Value, but: Sequence[int] = ()) -> list[int]:
     return [axis for axis in range(len(value.shape)) if axis not in but]
 
 
-def resizing(op: Op, name: str, position: int = -1) -> Callable[..., Any]:
+def resizing(op: Op, name: str, position: int = -1) -> Function:
     """Runs an op whose parameter `name` is a shape, with the axes of the value at `position`."""
     shape = op.params[name]
     return lambda forms, part, *args: op.bind(*args, **{name: part.shape(shape, forms[position])})

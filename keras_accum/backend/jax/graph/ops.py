@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from keras_accum._support.aliases import Tensor
 from keras_accum.backend.jax.graph import parameters
@@ -43,7 +43,7 @@ class Value:
         is_pair: Whether it seems to have a second axis of rows.
     """
 
-    aval: Any
+    aval: jax.core.ShapedArray
     op: "Op | None" = None
     constant: Any = None
     rows: Along | None = None
@@ -82,7 +82,7 @@ class Op:
     device = ""
 
     def __init__(
-        self, equation: Any, ins: Sequence[Value], sources: tuple[Any, ...], name: str = ""
+        self, equation: JaxprEqn, ins: Sequence[Value], sources: tuple[Any, ...], name: str = ""
     ) -> None:
         self.equation, self.params, self.sources = equation, equation.params, sources
         self.name: str = name or equation.primitive.name
@@ -123,7 +123,7 @@ class _LstmGradient(Op):
     XLA merges this forward pass with the first one wherever both lie in the same loop.
     """
 
-    def __init__(self, equation: Any, ins: Sequence[Value], sources: tuple[Any, ...]) -> None:
+    def __init__(self, equation: JaxprEqn, ins: Sequence[Value], sources: tuple[Any, ...]) -> None:
         super().__init__(equation, [*ins[:_WORKSPACE], *ins[_WORKSPACE + 1 :]], sources)
         forward = ins[_WORKSPACE].op
         assert forward
@@ -141,7 +141,7 @@ class Graph:
         with_own_gradient: The calls that were inlined and had a rule of their own for gradients.
     """
 
-    def __init__(self, closed: Any, sources: tuple[Any, ...] = ()) -> None:
+    def __init__(self, closed: ClosedJaxpr, sources: tuple[Any, ...] = ()) -> None:
         self.ops: list[Op] = []
         self.with_own_gradient: list[Op] = []
         self.ins = [Value(variable.aval) for variable in closed.jaxpr.invars]
@@ -173,7 +173,9 @@ class Graph:
             for body in op.bodies:
                 yield from body.all_ops()
 
-    def _inline(self, closed: Any, ins: Sequence[Value], outer: tuple[Any, ...]) -> list[Value]:
+    def _inline(
+        self, closed: ClosedJaxpr, ins: Sequence[Value], outer: tuple[Any, ...]
+    ) -> list[Value]:
         jaxpr = getattr(closed, "jaxpr", closed)
         known = dict(zip(jaxpr.invars, ins, strict=True))
         for variable, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
@@ -187,7 +189,7 @@ class Graph:
             known.update(zip(equation.outvars, self._add(equation, args, sources), strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _add(self, equation: Any, args: list[Value], sources: tuple[Any, ...]) -> list[Value]:
+    def _add(self, equation: JaxprEqn, args: list[Value], sources: tuple[Any, ...]) -> list[Value]:
         name, params = equation.primitive.name, equation.params
         if name == BARRIER or (params.get("differentiated") and params.get("prevent_cse")):
             # One for each input, since only some have rows. Those are joined again later.

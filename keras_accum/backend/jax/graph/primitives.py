@@ -12,12 +12,12 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from keras_accum._support.aliases import Tensor
+from keras_accum._support.aliases import Function, Tensor
 from keras_accum.backend.jax.graph.forms import Along, Cutting
 from keras_accum.statistics import moments
 
 
-def _define(name: str, function: Callable[..., Tensor], shape: Callable[..., Any]) -> Primitive:
+def _define(name: str, function: Callable[..., Tensor], shape: Function) -> Primitive:
     """Makes a primitive of a function that treats all entries of its last axis alike."""
     primitive = Primitive(name)
     primitive.def_impl(function)

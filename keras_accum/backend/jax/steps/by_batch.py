@@ -127,7 +127,7 @@ class ByBatch:
             totals = [accumulator.window.sums[i].value for i in accumulator.indices(variables)]
             accumulator.window.clear()
 
-        def call(*_: Any, **__: Any) -> Any:
+        def call(*_: Any, **__: Any) -> Data:
             pooled = collections.defaultdict(list)
             for i, layer in enumerate(self._normalising):
                 pooled[layer, self._normalising[:i].count(layer)] = [each[i] for each in of_batches]
@@ -140,7 +140,7 @@ class ByBatch:
             return self._step(data)
 
     def _without_inputs(self) -> contextlib.ExitStack:
-        def hook(name: str, original: Hook, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        def hook(name: str, original: Hook, x: Data = None, *args: Any, **kwargs: Any) -> Any:
             return original(_Missing(name), *args, **kwargs)
 
         stack = contextlib.ExitStack()
@@ -162,7 +162,7 @@ class _Missing:
     __add__ = __sub__ = __mul__ = __radd__ = __rsub__ = __rmul__ = _refuse
 
 
-def _stacked(parts: Sequence[Any]) -> Any:
+def _stacked(parts: Sequence[Data]) -> Data:
     return jax.tree.map(lambda *column: jnp.concatenate(column), *parts)
 
 
@@ -171,7 +171,7 @@ def _floats(tensors: Sequence[Tensor]) -> list[Tensor | None]:
 
 
 @jax.custom_vjp
-def _with_gradient(weights: Any, outputs: Any, gradients: Any) -> Any:
+def _with_gradient(weights: Tensor, outputs: Data, gradients: Any) -> Any:
     """Returns the outputs. Whatever is done with them, the weights get these gradients."""
     return outputs
 

@@ -17,6 +17,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify import pairs
 from keras_accum.backend.tensorflow.classify.call import Call, Rule
 from keras_accum.backend.tensorflow.classify.counting import IN_LOOP, WHOLE
@@ -42,7 +43,7 @@ def by_axes(
     meet: Callable[[list[Port], Any], list[Value]] | None = None,
     pointers: tuple[Collection[int], Sequence[Pointer | None]] | None = None,
     is_heavy: bool = False,
-    action: Callable[..., Any] | None = None,
+    action: Function | None = None,
 ) -> list[Value]:
     """Ends a rule by the names of the op's axes, as the top of this module describes.
 
@@ -81,7 +82,7 @@ class _Named:
     way: str | None
     meet: Callable[[list[Port], Any], list[Value]] | None
     is_heavy: bool
-    action: Callable[..., Any] | None
+    action: Function | None
 
     def __post_init__(self) -> None:
         call = self.call

@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_accum._support import messages
+from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.graph import places
 from keras_accum.backend.tensorflow.graph.totals import Reduced
@@ -208,7 +209,7 @@ class Builder:
 
     # Checks
 
-    def assume(self, claim: str, holds: Callable[..., Any], *ports: Port, **options: Any) -> Port:
+    def assume(self, claim: str, holds: Function, *ports: Port, **options: Any) -> Port:
         """Has each run check `holds(*ports)`, and go on with another plan if it does not hold.
 
         Raises `Unproven` where no check can be made, or one has failed before. The options and

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify.state import State
 from keras_accum.backend.tensorflow.classify.values import Pair, TracedOp, Value
 from keras_accum.backend.tensorflow.graph import op_table
@@ -73,7 +74,7 @@ class Call(TracedOp):
         self.scope, self.state, self._visit = scope, state, visit
         self.builder, self.views, self.counting = state.builder, state.views, state.views.counting
         self.outputs, self.makes_pairs, self.is_rewritten = op.outputs, False, scope.is_rewritten
-        self.copy: Callable[..., Any] = Copy(op, scope.must_compile)
+        self.copy: Function = Copy(op, scope.must_compile)
 
     def anew(self, inputs: list[Value]) -> "Call":
         """Returns a call of the same op that no rule has touched."""

@@ -22,6 +22,7 @@ from keras_accum.backend.tensorflow.classify.values import TracedOp, Value, as_n
 from keras_accum.backend.tensorflow.classify.views import Views
 from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.backend.tensorflow.graph import markers, op_table, places
+from keras_accum.backend.tensorflow.graph.traced_ops import ConcreteFunction
 from keras_accum.backend.tensorflow.trace.signature import Signature
 from keras_accum.plan.assumptions import Assumption
 from keras_accum.plan.errors import ConstantRows, Refused, Unproven
@@ -48,7 +49,7 @@ class Classified:
         batch: The symbol for the rows of the batch.
     """
 
-    function: Any
+    function: ConcreteFunction
     signature: Signature
     target: Target
     nodes: Sequence[Node]
@@ -65,7 +66,7 @@ class Classified:
     batch: RowGroup
 
 
-def classify(function: Any, signature: Signature, target: Target) -> Classified:
+def classify(function: ConcreteFunction, signature: Signature, target: Target) -> Classified:
     """Turns a traced step into nodes. It raises `Refused` or `ConstantRows` if that cannot be."""
     classifier = _Classifier(target)
     builder, views, state = classifier.builder, classifier.views, classifier.state

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_accum._support.aliases import Function, Tensor
 from keras_accum.backend.tensorflow.classify.builder import Builder
 from keras_accum.backend.tensorflow.classify.values import entries_array
 from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced
@@ -234,7 +235,7 @@ class Counting:
     def assume(
         self,
         claim: str,
-        holds: Callable[..., Any],
+        holds: Function,
         dims: Sequence[Dim],
         view: View = IN_LOOP,
         guarding: Port | None = None,
@@ -293,7 +294,7 @@ class Counting:
         def evaluate(*tensors: tf.Tensor) -> tf.Tensor:
             numbers = [tf.cast(tensor, dtype) for tensor in tensors]
 
-            def term(factor: int, at: list[int]) -> Any:
+            def term(factor: int, at: list[int]) -> Tensor:
                 factors = [numbers[i] for i in at] + [factor] * (factor != 1 or not at)
                 return functools.reduce(tf.multiply, factors)
 
@@ -337,7 +338,7 @@ class Counting:
         return builder.row(tf.gather, sums, builder.given(Kind.ROW, "ordinal"))
 
     def span(self, segment: Segment) -> tuple[Port, Port, Port]:
-        """Returns the micro-batch's start and length in one repeat of a segment, and its whole length."""
+        """Returns the micro-batch's start and length in one repeat of a segment, and the total."""
         size = Size.of(segment.group) * segment.inner
         length = self.of(size, AS_BATCH)
 
@@ -353,7 +354,7 @@ class Counting:
         )
         return offset, length, self.of(size, IN_LOOP)
 
-    def per_segment(self, dim: Dim, combine: Callable[..., Any], *extras: Port) -> Port:
+    def per_segment(self, dim: Dim, combine: Function, *extras: Port) -> Port:
         """Makes a row op that gets `(outer, start, length, whole length)` for each segment."""
         segments = sizes.segments_of(dim) or ()
         ports = [port for p in segments for port in (self.of(p.outer, IN_LOOP), *self.span(p))]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.values import Value, entries_array
 from keras_accum.backend.tensorflow.classify.views import MOST_ENTRIES
@@ -193,7 +194,7 @@ def _selected(condition: Dim, first: Dim, second: Dim) -> Dim | None:
     return first if first == second else None
 
 
-_CONSTANTS: dict[str, Callable[..., Any]] = {
+_CONSTANTS: dict[str, Function] = {
     "FloorDiv": lambda a, b: a // b if b else 0,
     "FloorMod": lambda a, b: a % b if b else 0,
     "LogicalNot": lambda a: not a,

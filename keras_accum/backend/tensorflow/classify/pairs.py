@@ -7,11 +7,12 @@ along its other axis. `rules/matrices.py` has the ops that need more than that.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.graph import places
@@ -43,7 +44,7 @@ def is_large(call: Call, dims: Sequence[Any]) -> bool:
     return size >= LARGE
 
 
-def rewritten(call: Call, function: Callable[..., Any], inputs: Sequence[Value]) -> list[Value]:
+def rewritten(call: Call, function: Function, inputs: Sequence[Value]) -> list[Value]:
     """Ends a rule by classifying simpler ops, which compute the same from these inputs."""
 
     def named(*tensors: tf.Tensor) -> Any:

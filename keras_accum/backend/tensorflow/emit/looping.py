@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Function, Tensor
 from keras_accum.backend.tensorflow.emit import regions
 from keras_accum.backend.tensorflow.emit.regions import Instruction
 from keras_accum.backend.tensorflow.emit.replica import Replica
@@ -21,7 +22,7 @@ _ROUND = "round"
 Edit = Callable[[Instruction], Instruction]
 # Gets a loop, its body and one row's slices, and returns the body's results. The body is a function
 # of such slices and of an `Edit` for each of its instructions.
-RunBody = Callable[[Loop, Callable[..., Any], Mapping[Port, tf.Tensor]], Sequence[tf.Tensor]]
+RunBody = Callable[[Loop, Function, Mapping[Port, tf.Tensor]], Sequence[tf.Tensor]]
 
 
 def write(loop: Loop, replica: Replica, run_body: RunBody | None) -> dict[Total, tf.Tensor | None]:
@@ -158,7 +159,7 @@ class _Writer:
             writes=[None if key in self.loop.reads else key for key in instruction.writes]
         )
 
-    def _given(self, given: Given, i: tf.Tensor) -> Any:
+    def _given(self, given: Given, i: tf.Tensor) -> Tensor:
         replica = self.replica
         if given.name == "ordinal":
             return replica.first_loop + i

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Tensor
 from keras_accum.backend.tensorflow.runtime import distribute
 from keras_accum.backend.tensorflow.trace.signature import Signature, plain_tensors
 
@@ -59,7 +60,7 @@ def as_lists(signature: Signature, batches: Sequence[Sequence[Any]], host: str) 
 class _Slices:
     """Cuts each group of a share into the same number of parts."""
 
-    def __init__(self, signature: Signature, share: Sequence[Any], size: Any) -> None:
+    def __init__(self, signature: Signature, share: Sequence[Tensor], size: Any) -> None:
         self.rows: Sequence[Any] = signature.checked_counts(share)
         rows = self.rows[0]
         self._size = tf.maximum(rows, 1) if size is None else size

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Function, Tensor
 from keras_accum.backend.tensorflow.runtime import tf_internals
 from keras_accum.plan.actions import Constant
 from keras_accum.plan.nodes import Branch, Port
@@ -16,7 +17,7 @@ from keras_accum.plan.nodes import Branch, Port
 class Instruction(NamedTuple):
     """One thing to write. It takes the tensors under `reads`, and gives those for `writes`."""
 
-    run: Callable[..., Any]
+    run: Function
     reads: Sequence[Hashable]
     writes: Sequence[Hashable]
     guard: tuple[Branch, ...] = ()
@@ -28,7 +29,7 @@ class Instruction(NamedTuple):
 class Tensors(collections.ChainMap[Hashable, Any]):
     """The tensors that have been written so far. Constants are made where they are asked for."""
 
-    def fetch(self, key: Hashable) -> Any:
+    def fetch(self, key: Hashable) -> Tensor:
         if isinstance(key, Port) and isinstance(key.node.action, Constant):
             if key not in self.maps[0]:
                 with tf.control_dependencies(None):

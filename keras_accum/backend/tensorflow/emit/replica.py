@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Context, Tensor
 from keras_accum.backend.tensorflow.emit import pieces, regions
 from keras_accum.backend.tensorflow.emit.regions import Instruction, Tensors
 from keras_accum.backend.tensorflow.graph.traced_ops import Check, Copy, Uncompiled, bytes_of
@@ -38,7 +39,7 @@ class Replica:
         self,
         program: Program,
         device: str,
-        share: Sequence[Any],
+        share: Sequence[Tensor],
         size: Any,
         seed: Callable[[], int],
         earlier: Sequence["Replica"],
@@ -63,10 +64,10 @@ class Replica:
         self.first_rows: Any = None
         self.first_loop: Any = 0
 
-    def placed(self) -> contextlib.AbstractContextManager[Any]:
+    def placed(self) -> Context:
         return tf.device(self.device) if self.device else contextlib.nullcontext()
 
-    def on_host(self) -> contextlib.AbstractContextManager[Any]:
+    def on_host(self) -> Context:
         return tf.device(distribute.host_of(self.device))
 
     # From nodes to instructions
@@ -161,7 +162,9 @@ def _can_compile(nodes: Sequence[Node]) -> bool:
     return is_plain and not has_lists and any(node.is_effect for node in nodes)
 
 
-def _reseed(shared: int, offset: int, numbers: Iterator[int], definition: Any) -> None:
+def _reseed(
+    shared: int, offset: int, numbers: Iterator[int], definition: tf.compat.v1.NodeDef
+) -> None:
     """Gives an op of `tf.random` seeds that all replicas share, but for `offset`."""
     if "seed2" in definition.attr:
         seed, second = definition.attr["seed"], definition.attr["seed2"]

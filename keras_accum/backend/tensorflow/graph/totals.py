@@ -6,12 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.graph.traced_ops import checked
 from keras_accum.backend.tensorflow.runtime import tf_internals
 from keras_accum.plan.actions import Carried, StaticShape, Total
 from keras_accum.statistics import moments
 
-_WAYS: dict[str, tuple[Callable[..., Any], Callable[..., Any], Callable[[tf.DType], Any]]] = {
+_WAYS: dict[str, tuple[Function, Function, Callable[[tf.DType], Any]]] = {
     "Sum": (tf.add, tf.reduce_sum, lambda _: 0),
     "Prod": (tf.multiply, tf.reduce_prod, lambda _: 1),
     "Max": (tf.maximum, tf.reduce_max, lambda t: -float("inf") if t.is_floating else t.min),

@@ -3,14 +3,17 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.graph import op_table, places
 from keras_accum.backend.tensorflow.runtime import tf_internals
 from keras_accum.plan.nodes import Node
+
+ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
 
 _TRACE_ONLY = ("_class", "_output_shapes", "_gradient_op_type")
 
@@ -83,7 +86,7 @@ def nested_ops(op: tf.Operation) -> Iterator[tf.Operation]:
 class Substitute:
     """A function that stands for a traced op, and so is compiled where that would be."""
 
-    function: Callable[..., Any]
+    function: Function
 
     def __call__(self, *inputs: tf.Tensor) -> Any:
         return self.function(*inputs)
@@ -93,7 +96,7 @@ class Substitute:
 class Uncompiled:
     """A function that XLA cannot run."""
 
-    function: Callable[..., Any]
+    function: Function
 
     def __call__(self, *inputs: tf.Tensor) -> Any:
         return self.function(*inputs)

@@ -7,16 +7,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_accum._support.aliases import Data, Tensor
+
 TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 
 
-def as_tensors(data: Any) -> Any:
+def as_tensors(data: Data) -> Data:
     """Converts NumPy's and SciPy's arrays, which a step gets when it is called by hand.
 
     Keras's data adapters carry each None through tf.data as an empty Optional.
     """
 
-    def one(value: Any) -> Any:
+    def one(value: Any) -> Tensor:
         if isinstance(value, tf.experimental.Optional):
             return None
         if hasattr(value, "tocoo"):
@@ -29,7 +31,7 @@ def as_tensors(data: Any) -> Any:
     return tf.nest.map_structure(one, data)
 
 
-def rows_of(tensor: Any) -> int | tf.Tensor:
+def rows_of(tensor: Tensor) -> int | tf.Tensor:
     """Returns the tensor's number of rows, as a Python number if that is known."""
     if tensor.shape[0] is not None:
         return tensor.shape[0]
@@ -37,12 +39,12 @@ def rows_of(tensor: Any) -> int | tf.Tensor:
     return tf.cast(tensor.nrows(), "int32") if is_ragged else tf.shape(tensor)[0]
 
 
-def lengths(data: Any) -> list[int | None]:
+def lengths(data: Data) -> list[int | None]:
     """Returns the first dimension of each tensor that has one."""
     return [value.shape[0] for value in tf.nest.flatten(data) if _has_rows(value)]
 
 
-def count_rows(data: Any) -> int | tf.Tensor:
+def count_rows(data: Data) -> int | tf.Tensor:
     """Returns the rows of a batch, going by its first input that is not shared by all rows."""
     x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
     first, *others = [value for value in tf.nest.flatten(x) if _has_rows(value)] or [
@@ -61,11 +63,11 @@ def count_rows(data: Any) -> int | tf.Tensor:
     return rows
 
 
-def slice_rows(data: Any, start: Any, stop: Any) -> Any:
+def slice_rows(data: Data, start: Any, stop: Any) -> Data:
     """Returns rows `start` to `stop`, which must exist."""
     is_single = set(lengths(data)) == {1}
 
-    def cut(value: Any) -> Any:
+    def cut(value: Any) -> Tensor:
         if not _has_rows(value) or (value.shape[0] == 1 and not is_single):
             return value
         if isinstance(value, tf.SparseTensor):
@@ -83,13 +85,13 @@ def _has_rows(value: Any) -> bool:
     return isinstance(value, TENSORS) and value.shape.rank != 0
 
 
-def concatenate(parts: Sequence[Any]) -> Any:
+def concatenate(parts: Sequence[Data]) -> Tensor:
     if isinstance(parts[0], tf.SparseTensor):
         return tf.sparse.concat(0, list(parts), expand_nonconcat_dims=True)
     return tf.concat(list(parts), 0)
 
 
-def may_have_shape(tensor: Any, shape: Sequence[int]) -> bool:
+def may_have_shape(tensor: Tensor, shape: Sequence[int]) -> bool:
     """Whether nothing that is known of the tensor rules this shape out."""
     known = None if isinstance(tensor, tf.IndexedSlices) else getattr(tensor, "shape", None)
     return tf.TensorShape(known).is_compatible_with(shape)

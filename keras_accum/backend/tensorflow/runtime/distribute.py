@@ -14,6 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 import tensorflow as tf
 
 from keras_accum._support import hooks, scoped
+from keras_accum._support.aliases import Context, Data, Function
 from keras_accum._support.hooks import intercept
 from keras_accum.backend.tensorflow.runtime import tf_internals
 
@@ -28,7 +29,7 @@ def is_default(strategy: Strategy | None) -> bool:
     return strategy is None or type(strategy).__name__ == "_DefaultDistributionStrategy"
 
 
-def scope(strategy: Strategy) -> contextlib.AbstractContextManager[Any]:
+def scope(strategy: Strategy) -> Context:
     """Enters the strategy's scope, unless one is open already."""
     return contextlib.nullcontext() if active() or is_default(strategy) else strategy.scope()
 
@@ -64,7 +65,7 @@ def as_one_device(strategy: Strategy) -> Iterator[None]:
         yield
 
 
-def beside(variable: tf.Variable) -> contextlib.AbstractContextManager[Any]:
+def beside(variable: tf.Variable) -> Context:
     """Puts new ops on the variable's device, for a model that is spread over devices by hand."""
     is_placed = not active() and not tf_internals.in_xla() and variable.device
     return tf.device(variable.device) if is_placed else contextlib.nullcontext()
@@ -96,7 +97,7 @@ def is_on_replica() -> bool:
     return active() and not tf.distribute.in_cross_replica_context()
 
 
-def once(function: Callable[..., Any], *args: Any) -> Any:
+def once(function: Function, *args: Any) -> Any:
     """Waits for all replicas and calls `function` once, on per-replica arguments."""
     if not is_on_replica():
         return function(*args)
@@ -104,7 +105,7 @@ def once(function: Callable[..., Any], *args: Any) -> Any:
     return context.merge_call(lambda _, *values: function(*values), args=args)
 
 
-def each(function: Callable[..., Any], *args: Any) -> Any:
+def each(function: Function, *args: Any) -> Any:
     """Calls `function` on each replica. It is called from within `once`."""
     if not active():
         return function(*args)
@@ -116,18 +117,18 @@ def local(value: Any) -> tuple[Any, ...]:
     return current().experimental_local_results(value)
 
 
-def is_shared_out(data: Any) -> bool:
+def is_shared_out(data: Data) -> bool:
     return any(isinstance(leaf, tf.distribute.DistributedValues) for leaf in tf.nest.flatten(data))
 
 
-def as_one_replica() -> contextlib.AbstractContextManager[Any]:
+def as_one_replica() -> Context:
     """Hides the other replicas, so that no loss divides itself by their number."""
     if replicas() == 1:
         return contextlib.nullcontext()
     return intercept(current(), "num_replicas_in_sync", lambda _: 1)
 
 
-def already_summed() -> contextlib.AbstractContextManager[Any]:
+def already_summed() -> Context:
     """Stops an optimizer from summing gradients that all replicas share already."""
     if not active():
         return contextlib.nullcontext()
@@ -147,7 +148,7 @@ def host_of(device: str) -> str:
     return tf.DeviceSpec.from_string(device).replace(device_type="CPU", device_index=0).to_string()
 
 
-def leaving_lists() -> contextlib.AbstractContextManager[Any]:
+def leaving_lists() -> Context:
     """Within this, a graph's loop leaves each list on the device that fills it.
 
     A loop hands its results through `Identity`s. On a GPU, each would copy a whole list there.

@@ -7,20 +7,21 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_accum._support.aliases import Variable
 from keras_accum.backend.tensorflow.runtime import distribute
 
 
-def strategy_of_variable(variable: Any) -> tf.distribute.Strategy | None:
+def strategy_of_variable(variable: Variable) -> tf.distribute.Strategy | None:
     """Returns the strategy that a variable was made under, if any."""
     return getattr(tf_variable(variable), "_distribute_strategy", None)
 
 
-def tf_variable(variable: Any) -> tf.Variable:
+def tf_variable(variable: Variable) -> tf.Variable:
     """Returns the TensorFlow variable behind a Keras one, whatever scope is open."""
     return variable._value if isinstance(variable, keras.Variable) else variable
 
 
-def first_copy(variable: Any) -> tf.Variable:
+def first_copy(variable: Variable) -> tf.Variable:
     """Returns the first replica's TensorFlow variable, which is the one that a trace captures."""
     return distribute.all_copies(tf_variable(variable))[0]
 
@@ -34,7 +35,7 @@ def strategy_of_optimizer(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
     return optimizer._distribution_strategy
 
 
-def slot(optimizer: keras.Optimizer, name: str, variable: Any) -> tf.Variable:
+def slot(optimizer: keras.Optimizer, name: str, variable: Variable) -> tf.Variable:
     """Returns a variable's slot in a stock optimizer, such as its "momentums"."""
     slots = getattr(optimizer, name if hasattr(optimizer, name) else f"_{name}")
     return tf_variable(slots[optimizer._get_variable_index(variable)])

@@ -17,6 +17,8 @@ from tensorflow.python.ops import control_flow_util_v2, resource_variable_ops, s
 from tensorflow.python.saved_model import save_context
 from tensorflow.python.util import _pywrap_util_port
 
+from keras_accum._support.aliases import Function
+
 _LIFTING_PRIORITY = 50
 _copies = itertools.count()
 
@@ -30,12 +32,12 @@ def uses_onednn() -> bool:
     return _pywrap_util_port.IsMklEnabled()
 
 
-def set_kernel(definition: Any, label: str) -> None:
+def set_kernel(definition: tf.compat.v1.NodeDef, label: str) -> None:
     """Has a `NodeDef` ask for one of the several kernels that its op has on a device."""
     definition.attr["_kernel"].s = label.encode()
 
 
-def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+def with_autograph(function: Function) -> Function:
     """Converts a function as `tf.function` would, so that its errors still lead to its lines."""
     enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
     return tf.__internal__.autograph.tf_convert(function, enabled, user_requested=True)
@@ -203,7 +205,7 @@ def scratch_variable(value: tf.Tensor) -> tf.Tensor:
 
 
 class PythonFunction(NamedTuple):
-    function: Callable[..., Any]
+    function: Function
     is_differentiated: bool
     # If it is the gradient of another, that one's token.
     gradient_of: bytes | None = None
@@ -226,7 +228,7 @@ def python_function(token: bytes) -> PythonFunction:
     )
 
 
-def custom_gradient_of(op: tf.Operation) -> Callable[..., Any] | None:
+def custom_gradient_of(op: tf.Operation) -> Function | None:
     """Returns the function that gives the op's gradient, if that is not the usual one."""
     if "_gradient_op_type" not in op.node_def.attr:
         return None

@@ -4,8 +4,6 @@ That amount does not shrink with the micro-batch. Eigen's kernels need none, and
 they are as fast. With strides they are much slower, so only a row that does not fit takes those.
 """
 
-from typing import Any
-
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.graph import op_table
@@ -28,7 +26,7 @@ def takes_eigens(op: tf.Operation, program: Program) -> bool:
     return program.target.is_within_row or set(op.get_attr("strides")) == {1}
 
 
-def ask_for_eigens(definition: Any) -> None:
+def ask_for_eigens(definition: tf.compat.v1.NodeDef) -> None:
     tf_internals.set_kernel(definition, "eigen_tensor")
 
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Logs
 from keras_accum.backend.tensorflow.classify.builder import Note, Target
 from keras_accum.backend.tensorflow.classify.values import TracedOp, Value
 from keras_accum.backend.tensorflow.graph.totals import Joined
-from keras_accum.backend.tensorflow.graph.traced_ops import Check
+from keras_accum.backend.tensorflow.graph.traced_ops import Check, ConcreteFunction
 from keras_accum.backend.tensorflow.trace.signature import Signature
 from keras_accum.plan.actions import Given
 from keras_accum.plan.assumptions import Assumption
@@ -40,7 +41,7 @@ class Program:
         batch: The symbol for the rows of the batch.
     """
 
-    function: Any
+    function: ConcreteFunction
     signature: Signature
     target: Target
     captures: Sequence[Any]
@@ -131,7 +132,7 @@ class Program:
         keys = [key for key in sorted(self.written) if Given("capture", key) in givens]
         return [self.captures[key] for key in keys if isinstance(self.captures[key], tf.Variable)]
 
-    def pack(self, tensors: Sequence[tf.Tensor]) -> Any:
+    def pack(self, tensors: Sequence[tf.Tensor]) -> Logs:
         """Nests the results as the step returns them."""
         structure, remaining = self.function.structured_outputs, iter(tensors)
         leaves = tf.nest.flatten(structure, expand_composites=True)

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_accum._support import messages
-from keras_accum._support.aliases import Logs
+from keras_accum._support.aliases import Logs, Tensor
 from keras_accum.backend.tensorflow.emit.emitter import emit
 from keras_accum.backend.tensorflow.graph.traced_ops import bytes_of
 from keras_accum.backend.tensorflow.runtime import distribute
@@ -41,7 +41,7 @@ class Functions:
     def __init__(self, model: keras.Model, has_budget: bool, retry: Retry | None) -> None:
         self._model, self._has_budget, self._retry = model, has_budget, retry
 
-    def run(self, plan: Plan, sizes: Sizes, tensors: Sequence[Any]) -> Logs:
+    def run(self, plan: Plan, sizes: Sizes, tensors: Sequence[Tensor]) -> Logs:
         """Runs the plan, or writes it into the caller's graph."""
         size = sizes.part or sizes.rows
         if not tf.executing_eagerly():
@@ -96,7 +96,11 @@ class Functions:
         return plan.functions[key]
 
     def _emit(
-        self, program: Program, tensors: Sequence[Any], size: Any, bodies: within_rows.Bodies | None
+        self,
+        program: Program,
+        tensors: Sequence[Tensor],
+        size: Any,
+        bodies: within_rows.Bodies | None,
     ) -> Logs:
         """With `bodies`, a micro-batch has one row, and `size` counts positions within that."""
         width = len(program.signature.arguments())

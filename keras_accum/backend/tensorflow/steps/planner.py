@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from keras_accum._support import messages
-from keras_accum._support.aliases import Data, Logs, Step
+from keras_accum._support.aliases import Data, Logs, Step, Tensor
 from keras_accum._support.settings import Settings
 from keras_accum.backend import protocol
 from keras_accum.backend.protocol import Planned, Untraceable
@@ -207,7 +207,9 @@ class PlannedStep:
                 return logs
         return self._run(plan, layout, inputs)
 
-    def _on_plans(self, plan: Plan, layout: Layout, sizes: Sizes, tensors: Sequence[Any]) -> Logs:
+    def _on_plans(
+        self, plan: Plan, layout: Layout, sizes: Sizes, tensors: Sequence[Tensor]
+    ) -> Logs:
         """Runs the plan, and another each time that the batch breaks an assumption."""
         program, planner = plan.program, self._planner
         snapshot = Snapshot(program.written_before_checks) if program.assumptions else None
@@ -235,7 +237,7 @@ class PlannedStep:
         )
         return self._on_plans(self._plans.without(plan, broken), layout, sizes, tensors)
 
-    def _in_callers_graph(self, plan: Plan, sizes: Sizes, tensors: Sequence[Any]) -> Logs:
+    def _in_callers_graph(self, plan: Plan, sizes: Sizes, tensors: Sequence[Tensor]) -> Logs:
         if not (
             tf_internals.in_xla() and plan.program.has_lists and len(distribute.devices()) == 1
         ):
@@ -277,7 +279,7 @@ def _fewest_rows(layout: Layout) -> int:
     return layout.rows if is_one_piece else 1
 
 
-def _cut(signature: Signature, tensors: Sequence[Any], size: int, host: str) -> list[list[Any]]:
+def _cut(signature: Signature, tensors: Sequence[Tensor], size: int, host: str) -> list[list[Any]]:
     """Cuts a held batch into parts of so many rows."""
     (rows,) = signature.counts(tensors, lambda tensor: tensor.shape[0])
     with tf.device(host):

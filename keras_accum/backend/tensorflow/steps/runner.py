@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from keras_accum._support.aliases import Data, Logs, Run, Step
+from keras_accum._support.aliases import Data, Function, Logs, Run, Step
 from keras_accum.backend.tensorflow.runtime import batching, collectives, distribute, tf_internals
 from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
 from keras_accum.backend.tensorflow.steps.shares import Reader
@@ -103,7 +103,7 @@ def _shared(model: keras.Model, logs: Logs) -> Logs:
     return tf.nest.map_structure(collectives.mean, logs)
 
 
-def joined(outputs: Sequence[Any]) -> Any:
+def joined(outputs: Sequence[Any]) -> Data:
     """Joins several batches' outputs as if they were those of one."""
     if len(outputs) == 1:
         return outputs[0]
@@ -135,7 +135,7 @@ def function_for_replicas(model: keras.Model, phase: str) -> Run | None:
     return function
 
 
-def python_function(method: Any) -> Callable[..., Any] | None:
+def python_function(method: Any) -> Function | None:
     """Returns the Python code that a `tf.function` would trace, or None for any other method."""
     python = getattr(method, "python_function", None)
     return python and tf_internals.with_autograph(python)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_accum._support.aliases import Data
 from keras_accum.backend.protocol import Untraceable
 from keras_accum.backend.tensorflow.runtime import batching, collectives, distribute
 from keras_accum.backend.tensorflow.trace.signature import Signature, swap, tensors_of, with_shape
@@ -37,7 +38,9 @@ class Layout:
     untraceable: Untraceable | None = None
 
     @classmethod
-    def of(cls, pieces: Sequence[Any], known_rows: Collection[int] = (), **fields: Any) -> "Layout":
+    def of(
+        cls, pieces: Sequence[Data], known_rows: Collection[int] = (), **fields: Any
+    ) -> "Layout":
         """Makes one as `Signature.of` does. The `fields` are the signature's."""
         if fields.get("is_by_batch"):  # What has a single row is that batch's own.
             known_rows = range(len(tensors_of(pieces[0])))
@@ -89,7 +92,7 @@ class Reader:
         # The tensors that the step takes apart along their first axis, so that it has no rows.
         self.swapped: frozenset[int] = frozenset()
 
-    def read(self, data: Any, from_replicas: bool = False) -> Batch:
+    def read(self, data: Data, from_replicas: bool = False) -> Batch:
         """Flattens one batch.
 
         Data that comes `from_replicas` is their shares, even if all of them have passed the same.
@@ -101,14 +104,14 @@ class Reader:
             self.layout(shares), [tensor for share in shares for tensor in tensors_of(share)]
         )
 
-    def shares(self, data: Any, from_replicas: bool = False) -> Sequence[Any]:
+    def shares(self, data: Data, from_replicas: bool = False) -> Sequence[Any]:
         """Returns what each replica in this process gets of the batch, as tensors."""
         pieces = [data] if self._is_alone else self._shares(data, from_replicas)
         if all(isinstance(leaf, batching.TENSORS) for leaf in tf.nest.flatten(pieces)):
             return pieces
         return [batching.as_tensors(share) for share in pieces]
 
-    def layout(self, pieces: Sequence[Any], **fields: bool) -> Layout:
+    def layout(self, pieces: Sequence[Data], **fields: bool) -> Layout:
         """Returns the layout of a batch, given its pieces in this process and as `Layout.of`."""
         everyone = self._with_other_workers(pieces)
         key: tuple[Any, ...] = (
@@ -133,7 +136,7 @@ class Reader:
                 self._known[key] = known
         return known
 
-    def _with_rows_first(self, share: Any) -> Any:
+    def _with_rows_first(self, share: Data) -> Data:
         numbers = itertools.count()
 
         def one(leaf: Any) -> Any:
@@ -142,7 +145,7 @@ class Reader:
 
         return tf.nest.map_structure(one, share)
 
-    def _shares(self, data: Any, from_replicas: bool) -> Sequence[Any]:
+    def _shares(self, data: Data, from_replicas: bool) -> Sequence[Any]:
         with distribute.scope(self._strategy):
             shares, count = distribute.local(data), len(distribute.devices())
         if len(shares) == count and (from_replicas or distribute.is_shared_out(data)):
@@ -161,7 +164,7 @@ class Reader:
         with tf.init_scope():
             table = self.gather(tf.reshape(tf.constant(dims, "int64"), [len(shares), -1])).numpy()
 
-        def specs(row: np.ndarray) -> Any:
+        def specs(row: np.ndarray) -> Data:
             remaining = (None if dim < 0 else dim for dim in row.tolist())
 
             def one(leaf: Any) -> Any:
@@ -187,7 +190,7 @@ class Reader:
         return gather
 
 
-def _is_alike(structure: Any, data: Any) -> bool:
+def _is_alike(structure: Data, data: Data) -> bool:
     """Whether the data is nested as a signature's `structure` is, with the same other values."""
     try:
         tf.nest.assert_same_structure(structure, data)
@@ -199,7 +202,7 @@ def _is_alike(structure: Any, data: Any) -> bool:
     )
 
 
-def own_rows(outputs: Any, data: Any) -> Any:
+def own_rows(outputs: Data, data: Data) -> Data:
     """Returns this replica's part of outputs that cover the rows of all replicas."""
     if distribute.replicas() == 1:
         return outputs

@@ -5,12 +5,13 @@ planned once more, with the positions of that axis in the place of rows.
 """
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify import classifier
 from keras_accum.backend.tensorflow.classify.builder import Target
 from keras_accum.backend.tensorflow.classify.rules import random
@@ -73,7 +74,7 @@ class Bodies:
         return [peaks.planned(program, self._length, part).tensors for program in programs]
 
     def __call__(
-        self, loop: Loop, body: Callable[..., Any], slices: Mapping[Port, tf.Tensor]
+        self, loop: Loop, body: Function, slices: Mapping[Port, tf.Tensor]
     ) -> Sequence[tf.Tensor]:
         known = {port: self._with_shape(port, tensor) for port, tensor in slices.items()}
         # An input that the model shifts by one position is a group of rows by itself.

@@ -15,7 +15,7 @@ import tensorflow as tf
 from keras import layers
 
 from keras_accum._support import hooks, keras_internals
-from keras_accum._support.aliases import Hook
+from keras_accum._support.aliases import Data, Function, Hook, Tensor
 from keras_accum.backend.tensorflow.graph import markers
 from keras_accum.backend.tensorflow.runtime import keras_on_tf
 from keras_accum.layers import marks, stock_layers
@@ -80,7 +80,7 @@ class _Marker:
         self._inputs: list[tf.Tensor] = []
 
     def whole_model(
-        self, model: keras.Layer, data: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, model: keras.Layer, data: Data, call: Function, /, *args: Any, **kwargs: Any
     ) -> Any:
         """Calls the model as a block whose results may have the rows of any input of the step."""
         has_targets = isinstance(data, tuple | list) and len(data) > 1
@@ -98,7 +98,7 @@ class _Marker:
         trust: Reason,
         owner: keras.Layer,
         name: str,
-        function: Callable[..., Any],
+        function: Function,
         /,
         *args: Any,
         **kwargs: Any,
@@ -170,10 +170,10 @@ class _Marker:
         self,
         layer: layers.BatchNormalization,
         pools: bool,
-        call: Callable[..., Any],
+        call: Function,
         inputs: tf.Tensor,
         training: bool | None = None,
-        mask: Any = None,
+        mask: Tensor = None,
     ) -> tf.Tensor:
         """Stands in for BatchNormalization's own `call`."""
         pools, is_training = pools and not self._must_see_all, training and layer.trainable
@@ -188,7 +188,7 @@ class _Marker:
             return call(inputs, mask=mask)
         moments: list[tf.Tensor] = []
 
-        def note(inputs: Any, mask: Any, mean: Any, variance: Any) -> tuple[Any, Any]:
+        def note(inputs: Tensor, mask: Tensor, mean: Tensor, variance: Tensor) -> tuple[Any, Any]:
             moments.extend([norm_layers.count(layer, inputs, mask), mean, variance])
             return mean, variance
 
@@ -218,12 +218,12 @@ def _update_from_pooled(
     norm_layers.take_step(layer, *markers.mark("moments", list(map(tf.stop_gradient, moments))))
 
 
-def _parts(structure: Any) -> list[tf.Tensor]:
+def _parts(structure: Data) -> list[tf.Tensor]:
     leaves = tf.nest.flatten(structure, expand_composites=True)
     return [leaf for leaf in leaves if isinstance(leaf, tf.Tensor)]
 
 
-def _through(edge: Hook, structure: Any, for_indices: Hook | None = None) -> Any:
+def _through(edge: Hook, structure: Data, for_indices: Hook | None = None) -> Data:
     """Passes all tensors of a structure through an edge, together with their Keras masks.
 
     The indices of a sparse tensor may have an edge of their own.
@@ -252,7 +252,7 @@ def _enter_weight(stack: contextlib.ExitStack, variable: keras.Variable, enter: 
     """Lets a weight in by an edge, so that its gradient is summed where it leaves by that edge."""
     entered = enter(tf.convert_to_tensor(keras_on_tf.tf_variable(variable)))
 
-    def assign(original: Callable[[Any], Any], value: Any) -> Any:
+    def assign(original: Callable[[Any], Any], value: Any) -> Tensor:
         nonlocal entered
         result = original(value)
         entered = enter(tf.convert_to_tensor(keras_on_tf.tf_variable(variable)))

@@ -6,11 +6,11 @@ from typing import Any
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.graph import markers
-from keras_accum.backend.tensorflow.graph.traced_ops import attributes_of, bodies
+from keras_accum.backend.tensorflow.graph.traced_ops import ConcreteFunction, attributes_of, bodies
 from keras_accum.backend.tensorflow.runtime import tf_internals
 
 
-def fingerprint(function: Any) -> Hashable:
+def fingerprint(function: ConcreteFunction) -> Hashable:
     """Returns a key for what the function computes. It holds only while the function lives."""
     results = tf.nest.map_structure(
         lambda leaf: leaf if leaf is None else tf.type_spec_from_value(leaf),

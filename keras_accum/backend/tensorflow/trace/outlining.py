@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.graph import op_table, places
-from keras_accum.backend.tensorflow.graph.traced_ops import bodies
+from keras_accum.backend.tensorflow.graph.traced_ops import ConcreteFunction, bodies
 from keras_accum.plan.outline import Outline, Role, Term
 
 # For each role, the ops that have it and those of their inputs that matter.
@@ -28,7 +28,7 @@ _TABLE = {
 _ROLES = {name: entry for names, entry in _TABLE.items() for name in names.split()}
 
 
-def of(function: Any, inputs: int) -> Outline:
+def of(function: ConcreteFunction, inputs: int) -> Outline:
     """The function's first so many `inputs` are the batch's tensors."""
     terms: list[Term] = []
     given = [Term(Role.INPUT, (), _shape(tensor)) for tensor in function.graph.inputs[:inputs]]

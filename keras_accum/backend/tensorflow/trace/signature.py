@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Data, Tensor
 from keras_accum.backend.tensorflow.graph.traced_ops import checked
 from keras_accum.backend.tensorflow.runtime.batching import TENSORS, rows_of
 from keras_accum.plan.errors import Refused
@@ -39,14 +40,14 @@ class Signature:
 
     specs: tuple[Any, ...]
     groups: tuple[int | None, ...]
-    structure: Any
+    structure: Data
     swapped: frozenset[int] = frozenset()
     is_held: bool = False
     is_by_batch: bool = False
     is_one_row: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
-    def of(cls, pieces: Sequence[Any], known_rows: Collection[int] = ()) -> "Signature":
+    def of(cls, pieces: Sequence[Data], known_rows: Collection[int] = ()) -> "Signature":
         """Makes one from the pieces of a batch, given as tensors or as their specs.
 
         The tensors at the places `known_rows` have rows even if each piece has a single one.
@@ -85,12 +86,12 @@ class Signature:
     def group_count(self) -> int:
         return 1 + max(filter(None, self.groups), default=0)
 
-    def counts(self, tensors: Sequence[Any], count: Callable[[Any], Any]) -> list[Any]:
+    def counts(self, tensors: Sequence[Tensor], count: Callable[[Any], Any]) -> list[Any]:
         """Returns the number of rows in each group, going by its first tensor."""
         first_of = dict(reversed(list(zip(self.groups, tensors, strict=True))))
         return [count(first_of[g]) if g in first_of else 1 for g in range(self.group_count)]
 
-    def checked_counts(self, share: Sequence[Any]) -> list[Any]:
+    def checked_counts(self, share: Sequence[Tensor]) -> list[Any]:
         """Returns a share's rows in each group, once a run has made sure that they can be cut."""
         rows, *others = wanted = self.counts(share, rows_of)
         pairs = [
@@ -155,7 +156,7 @@ class Signature:
             other = dataclasses.replace(other, specs=tuple(specs), groups=self.groups)
         return self.widened(other) == self
 
-    def pack(self, leaves: Sequence[Any]) -> Any:
+    def pack(self, leaves: Sequence[Any]) -> Data:
         """Returns the batch as the step gets it."""
         remaining = (swap(leaf) if i in self.swapped else leaf for i, leaf in enumerate(leaves))
         return tf.nest.map_structure(lambda v: next(remaining) if v is ... else v, self.structure)
@@ -165,11 +166,11 @@ def _is_tensor(leaf: Any) -> bool:
     return isinstance(leaf, TENSORS + _SPECS)
 
 
-def tensors_of(data: Any) -> list[Any]:
+def tensors_of(data: Data) -> list[Any]:
     return [leaf for leaf in tf.nest.flatten(data) if _is_tensor(leaf)]
 
 
-def _spec(leaf: Any) -> Any:
+def _spec(leaf: Any) -> tf.TypeSpec:
     spec = leaf if isinstance(leaf, _SPECS) else tf.type_spec_from_value(leaf)
     if spec.shape.rank is None:
         raise Refused(
@@ -179,13 +180,13 @@ def _spec(leaf: Any) -> Any:
     return spec
 
 
-def _common(specs: Sequence[Any], has_rows: bool) -> Any:
+def _common(specs: Sequence[Any], has_rows: bool) -> tf.TypeSpec:
     shapes = [spec.shape.as_list() for spec in specs]
     shape = [dims[0] if len(set(dims)) == 1 else None for dims in zip(*shapes, strict=True)]
     return with_shape(specs[0], [None, *shape[1:]] if has_rows else shape)
 
 
-def with_shape(spec: Any, shape: Sequence[int | None]) -> Any:
+def with_shape(spec: Any, shape: Sequence[int | None]) -> tf.TypeSpec:
     if isinstance(spec, tf.RaggedTensorSpec):
         return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
     return type(spec)(shape, spec.dtype)
@@ -195,6 +196,6 @@ def swap(tensor: tf.Tensor) -> tf.Tensor:
     return tf.transpose(tensor, [1, 0, *range(2, tensor.shape.rank)])
 
 
-def plain_tensors(tensors: Sequence[Any]) -> list[tf.Tensor]:
+def plain_tensors(tensors: Sequence[Tensor]) -> list[tf.Tensor]:
     ordered = [tf.sparse.reorder(t) if isinstance(t, tf.SparseTensor) else t for t in tensors]
     return tf.nest.flatten(ordered, expand_composites=True)

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_accum._support import keras_internals
+from keras_accum._support.aliases import Function, Logs
 from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
 from keras_accum.backend.tensorflow.trace.signature import Signature
 
@@ -29,7 +30,7 @@ def trace(
 
     is_creating = False
 
-    def create(next_creator: Callable[..., Any], **options: Any) -> tf.Variable:
+    def create(next_creator: Function, **options: Any) -> tf.Variable:
         """At once, which spares the second trace that `tf.function` makes for new variables."""
         nonlocal is_creating
         if is_creating:
@@ -43,7 +44,7 @@ def trace(
         finally:
             is_creating = False
 
-    def traced(*tensors: Any) -> Any:
+    def traced(*tensors: Any) -> Logs:
         with distribute.as_one_device(strategy), tf.variable_creator_scope(create):
             return step(signature.pack(tensors))
 

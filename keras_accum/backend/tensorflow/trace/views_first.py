@@ -5,13 +5,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_accum.backend.tensorflow.graph.traced_ops import ConcreteFunction
 from keras_accum.backend.tensorflow.trace.signature import Signature
 
 # An input of more than this many is taken to have rows, however the step reads it.
 _MOST_VIEWS = 16
 
 
-def taken_apart(function: Any, signature: Signature, counts: Any) -> frozenset[int]:
+def taken_apart(function: ConcreteFunction, signature: Signature, counts: Any) -> frozenset[int]:
     """Returns the inputs that the traced step only takes apart along their first axis.
 
     Either axis may be cut, so this is a guess among right plans. `counts` are the groups' rows.

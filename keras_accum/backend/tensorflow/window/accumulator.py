@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Context
+from keras_accum._support.aliases import Context, Tensor
 from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
 from keras_accum.backend.tensorflow.window import write_order
 from keras_accum.backend.tensorflow.window.loss_scale import LossScale
@@ -24,7 +24,7 @@ class Accumulator(accumulator.Accumulator, tf.Module):
         self._traced_close: Any = None
         self._was_traced = False
 
-    def when_ready(self, gradients: Sequence[Any]) -> Context:
+    def when_ready(self, gradients: Sequence[Tensor]) -> Context:
         return write_order.after_gradients(gradients)
 
     def close(self, certain: Collection[int]) -> None:

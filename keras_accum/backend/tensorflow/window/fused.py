@@ -1,19 +1,21 @@
 """Keras's update formulas as single kernels, which pass over a variable once and need no XLA."""
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_accum._support.aliases import Function, Tensor, Variable
 from keras_accum.backend.tensorflow.runtime import keras_on_tf
 
 # A kernel takes `1 - decay` in the variable's type, where Keras takes it in Python's.
 _MOST_ROUNDING = 2e-5
 
 
-def update(optimizer: Any, step: Any, gradient: Any, variable: Any, rate: Any) -> bool:
+def update(
+    optimizer: keras.Optimizer, step: Any, gradient: Tensor, variable: Variable, rate: Tensor
+) -> bool:
     """Does what the optimizer's `step` would do, if a kernel does the same. Returns whether."""
     if step not in _KERNELS or variable.dtype not in ("float32", "float64"):
         return False
@@ -47,7 +49,7 @@ def _survives(decay: Any, dtype: Any) -> bool:
     return abs(rounded - decay) <= _MOST_ROUNDING * (1 - decay)
 
 
-def _adam(adam: Any, number: Callable[..., Any], slot: Callable[..., Any], **given: Any) -> bool:
+def _adam(adam: keras.Optimizer, number: Function, slot: Function, **given: Any) -> bool:
     """Runs Adam's kernel. It serves AdamW too, whose decay Keras applies before the step."""
     if adam.amsgrad:
         return False
@@ -70,7 +72,7 @@ def _adam(adam: Any, number: Callable[..., Any], slot: Callable[..., Any], **giv
     return True
 
 
-def _sgd(sgd: Any, number: Callable[..., Any], slot: Callable[..., Any], **given: Any) -> bool:
+def _sgd(sgd: keras.Optimizer, number: Function, slot: Function, **given: Any) -> bool:
     if sgd.momentum:
         tf.raw_ops.ResourceApplyKerasMomentum(
             accum=slot("momentums"),
@@ -85,7 +87,7 @@ def _sgd(sgd: Any, number: Callable[..., Any], slot: Callable[..., Any], **given
     return True
 
 
-def _rmsprop(rms: Any, number: Callable[..., Any], slot: Callable[..., Any], **given: Any) -> bool:
+def _rmsprop(rms: keras.Optimizer, number: Function, slot: Function, **given: Any) -> bool:
     """Runs RMSprop's kernel. That needs a slot for momentum, which Keras has only if it is used."""
     if not rms.momentum > 0:
         return False

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Tensor
 from keras_accum._support.graphs import reach
 from keras_accum.backend.tensorflow.window.runtime import Runtime
 from keras_accum.window import loss_scale
@@ -25,8 +26,8 @@ class LossScale(loss_scale.LossScale, tf.Module):
             _factors.setdefault(factor.graph, set()).add((id(self), factor.op.name))
         return factor
 
-    def _shows_scaling(self, gradients: Sequence[Any]) -> bool:
-        tensors = [getattr(gradient, "values", gradient) for gradient in gradients]
+    def _shows_scaling(self, gradients: Sequence[Tensor]) -> bool:
+        tensors: list[Tensor] = [getattr(gradient, "values", gradient) for gradient in gradients]
         ops = reach([t.op for t in tensors if tf.is_symbolic_tensor(t)], _sources)
         return any((id(self), op.name) in _factors.get(op.graph, ()) for op in ops)
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_accum._support.aliases import Context, Variable
+from keras_accum._support.aliases import Context, Tensor, Variable
 from keras_accum.backend.tensorflow.runtime import (
     collectives,
     distribute,
@@ -21,7 +22,9 @@ T = TypeVar("T")
 
 
 class Runtime(runtime.Runtime):
-    def apply(self, optimizer: Any, gradients: Any, variables: Any) -> None:
+    def apply(
+        self, optimizer: keras.Optimizer, gradients: Any, variables: Sequence[Variable]
+    ) -> None:
         optimizer.apply_gradients(list(zip(gradients, variables, strict=True)))
 
     def __init__(self, strategy: distribute.Strategy) -> None:
@@ -83,7 +86,7 @@ class Runtime(runtime.Runtime):
     def read(self, variable: Variable) -> tf.Tensor:
         return tf.convert_to_tensor(keras_on_tf.tf_variable(variable))
 
-    def increase(self, variable: Variable, amount: Any) -> None:
+    def increase(self, variable: Variable, amount: Tensor) -> None:
         keras_on_tf.tf_variable(variable).assign_add(amount, read_value=False)
 
     def beside(self, variable: Variable) -> Context:

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_accum._support.aliases import Tensor
 from keras_accum.backend.tensorflow.runtime import buffers, distribute, keras_on_tf, tf_internals
 from keras_accum.backend.tensorflow.window.runtime import Runtime
 from keras_accum.window import pending_moments, sums
@@ -21,7 +21,7 @@ class Window(sums.Window, tf.Module):
         # The ids of the sums that have had a sparse gradient. They may be huge.
         self._tables: set[int] = set()
 
-    def add(self, index: int, gradient: Any, factor: tf.Tensor | None) -> None:
+    def add(self, index: int, gradient: Tensor, factor: tf.Tensor | None) -> None:
         total = keras_on_tf.tf_variable(self.sums[index])
         is_sparse = isinstance(gradient, tf.IndexedSlices)
         if is_sparse:

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Context
+from keras_accum._support.aliases import Context, Tensor
 from keras_accum._support.graphs import reach
 from keras_accum.backend.tensorflow.graph import op_table
 from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
@@ -28,7 +28,7 @@ _BARRIER = "gradients_ready"
 _USUAL_LENGTH = 32
 
 
-def after_gradients(gradients: Sequence[Any]) -> Context:
+def after_gradients(gradients: Sequence[Tensor]) -> Context:
     """Makes the block's ops wait for the gradients, so that none runs if one of those fails."""
     if tf.executing_eagerly():
         distribute.once(lambda: None)  # Nor if another replica fails.

@@ -1,7 +1,5 @@
 """Variables, lookup tables and assertions."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.axes import table
@@ -110,7 +108,7 @@ def assert_(call: Call) -> list[Value]:
     shown = [view(value) for value in data if not value.has_rows]
     message = f"Asserted at {places.place_of(call.op)}."
 
-    def check(condition: tf.Tensor, *shown: tf.Tensor) -> Any:
+    def check(condition: tf.Tensor, *shown: tf.Tensor) -> tf.Operation:
         return tf.raw_ops.Assert(condition=condition, data=[*shown, message])
 
     call.builder.compute(check, view(condition), *shown, outputs=0, is_check=True)

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Tensor
 from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import AS_BATCH, IN_LOOP, is_contiguous
@@ -63,7 +64,9 @@ def _within_micro_batch(call: Call, indices: Value, port: Port) -> Port:
             (pick(numbers) >= 0) & (pick(numbers) < tf.cast(length, numbers.dtype))
         )
 
-    def agree(numbers: tf.Tensor, length: tf.Tensor, true: tf.Tensor, positions: tf.Tensor) -> Any:
+    def agree(
+        numbers: tf.Tensor, length: tf.Tensor, true: tf.Tensor, positions: tf.Tensor
+    ) -> Tensor:
         """Where a micro-batch has several stretches, an index may also lead into another one."""
         at = tf.clip_by_value(pick(numbers), 0, tf.cast(length, numbers.dtype))
         in_batch = tf.gather(tf.pad(positions, [[0, 1]]), at)
@@ -269,15 +272,15 @@ def where(call: Call) -> list[Value]:
     return [result.pointing(Pointer(mask.rows, 1 if mask.rank > 1 else None))]
 
 
-def _selection(call: Call, mask: Value, count: Any, key: Any = None) -> Dim:
+def _selection(call: Call, mask: Value, count: Tensor, key: Any = None) -> Dim:
     """Returns the rows that are left if each segment of the mask keeps `count(its entries)`."""
     rows, width, tensor = mask.rows, sizes.product(mask.dims[1:]), call.views.part(mask)
     segments = sizes.segments_of(rows) or ()
-    if not all(isinstance(segment.outer, int) for segment in segments):
-        raise Unproven
-    pieces = [
-        segment._replace(outer=1).size() for segment in segments for _ in range(segment.outer)
-    ]  # type: ignore[arg-type]
+    pieces: list[Dim] = []
+    for segment in segments:
+        if not isinstance(segment.outer, int):
+            raise Unproven
+        pieces += [segment._replace(outer=1).size()] * segment.outer
     edges = list(itertools.accumulate(pieces, initial=0))
 
     def group(i: int) -> Size:

@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify import pairs
 from keras_accum.backend.tensorflow.classify.call import Call, Rule
 from keras_accum.backend.tensorflow.classify.values import Pair, Value
@@ -76,7 +77,7 @@ def _with_diagonal(matrix: tf.Tensor, diagonal: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.equal(numbers[:, None], numbers[None]), diagonal[..., None], matrix)
 
 
-def _on_pair(function: Callable[..., Any]) -> Callable[[Call], list[Value] | None]:
+def _on_pair(function: Function) -> Callable[[Call], list[Value] | None]:
     def rule(call: Call) -> list[Value] | None:
         is_pair = pairs.may_cut(call) and any(map(Pair.of, call.inputs))
         return pairs.rewritten(call, function, call.inputs) if is_pair else None

@@ -1,11 +1,12 @@
 """`tf.py_function` within a call that is marked `row_wise`. Anywhere else it runs whole."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify.as_traced import inputs_in_block
 from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
@@ -38,7 +39,7 @@ def python_function(call: Call) -> list[Value]:
 class _Tapes:
     """Keeps a tape of a `tf.py_function` for each micro-batch. TensorFlow keeps only the last."""
 
-    def __init__(self, call: Call, function: Callable[..., Any]) -> None:
+    def __init__(self, call: Call, function: Function) -> None:
         self._call, self._function = call, function
         self._tapes: dict[int, Any] = {}
         self._tickets = itertools.count()

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify import pairs
 from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, right_aligned, table
-from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.call import Call, Rule
 from keras_accum.backend.tensorflow.classify.counting import AS_BATCH, IN_LOOP, WHOLE, View
 from keras_accum.backend.tensorflow.classify.endings import row_op
 from keras_accum.backend.tensorflow.classify.rules import lists, ragged
@@ -33,7 +33,7 @@ from keras_accum.plan.sizes import Dim
 # Taking shapes
 
 
-def _of_shape(function: Any) -> Any:
+def _of_shape(function: Any) -> Rule:
     def rule(call: Call) -> list[Value]:
         return [
             call.views.of_entries(entries_array(function(value.dims)), tensor.dtype, call)

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, same_pointer, table
-from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.call import Call, Rule
 from keras_accum.backend.tensorflow.classify.counting import IN_LOOP, WHOLE
 from keras_accum.backend.tensorflow.classify.endings import row_op
 from keras_accum.backend.tensorflow.classify.rules import ragged, single_rows
@@ -369,7 +369,7 @@ def update_slice(call: Call) -> list[Value]:
 # Reordering
 
 
-def _along(index: int) -> Any:
+def _along(index: int) -> Rule:
     def rule(call: Call) -> list[Value]:
         rank = call.inputs[0].rank
         names = [f"a{i}" if i in call.axes(index, rank) else i for i in range(rank)]
