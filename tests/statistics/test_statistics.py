@@ -79,12 +79,12 @@ def test_many_kinds_of_layer(mode, strategy):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.slow_on_two
 def test_masked_positions_do_not_count(mode, strategy):
-    x = normal(6, 1)
+    x = normal(6, 2)  # With one channel and a mask, stock Keras fails on JAX.
     x[np.arange(6) >= rng(1).integers(1, 6, (ROWS, 1))] = 0
 
     def make():
         tail = [Norm(momentum=0.5), layers.GlobalAveragePooling1D()]
-        return keras.Sequential([keras.Input((6, 1)), layers.Masking(), *tail])
+        return keras.Sequential([keras.Input((6, 2)), layers.Masking(), *tail])
 
     check_statistics(make, x, mode, strategy)
 
