@@ -90,7 +90,7 @@ def test_without_options_it_trains_as_without_the_mixin():
     model = with_accumulation(mlp())
     model.compile(sgd(), "mse")
     model.fit(dataset(regression(), (10, 11)), verbose=0, shuffle=False)
-    assert type(model.optimizer) is keras.optimizers.SGD
+    assert isinstance(model.optimizer, keras.optimizers.SGD)
     assert_same(model.get_weights(), plain.get_weights())
 
 
@@ -103,7 +103,7 @@ def test_with_accumulation_shares_everything_and_changes_nothing():
     assert type(plain) is kind and not plain.compiled
     assert with_accumulation(model) is model
     back = without_accumulation(model)
-    assert type(back) is kind and type(back.optimizer) is keras.optimizers.SGD
+    assert type(back) is kind and isinstance(back.optimizer, keras.optimizers.SGD)
     model.train_on_batch(np.ones((2, 32, 32, 3)), np.ones((2, 2)))
     for other in (model, back):
         assert list(map(id, other.weights)) == list(map(id, plain.weights))

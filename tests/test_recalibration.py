@@ -32,7 +32,7 @@ def statistics(layer):
 
 
 def assert_fitted(layer, inputs):
-    inputs = np.asarray(inputs, "float64").reshape(-1, inputs.shape[-1])
+    inputs = keras.ops.convert_to_numpy(inputs).astype("float64").reshape(-1, inputs.shape[-1])
     for ours, expected in zip(statistics(layer), (inputs.mean(0), inputs.var(0)), strict=True):
         np.testing.assert_allclose(ours, expected, rtol=1e-6, atol=1e-7)
 
@@ -104,7 +104,7 @@ def test_masked_positions_do_not_count():
     ids, _ = tokens()
     model = keras.Sequential([layers.Embedding(9, 4, mask_zero=True), layers.BatchNormalization()])
     recalibrate_statistics(model, ids, batch_size=4, verbose=0)
-    assert_fitted(model.layers[1], np.asarray(model.layers[0](ids))[ids > 0])
+    assert_fitted(model.layers[1], keras.ops.convert_to_numpy(model.layers[0](ids))[ids > 0])
 
 
 def test_several_inputs():

@@ -277,16 +277,18 @@ def check(make, data, mode, strategy=None, tolerance=FLOAT32, logs=True, ours=No
     return model
 
 
+def _as_array(value):
+    return np.asarray(value.detach() if hasattr(value, "detach") else value)
+
+
 def assert_same(first, second):
     for a, b in zip(first, second, strict=True):
-        np.testing.assert_array_equal(np.asarray(a), np.asarray(b))
+        np.testing.assert_array_equal(_as_array(a), _as_array(b))
 
 
 def assert_close(first, second, tolerance=1e-5):
     for a, b in zip(first, second, strict=True):
-        np.testing.assert_allclose(
-            np.asarray(a), np.asarray(b), rtol=tolerance, atol=tolerance / 10
-        )
+        np.testing.assert_allclose(_as_array(a), _as_array(b), rtol=tolerance, atol=tolerance / 10)
 
 
 def assert_array_alike(ours, expected, tolerance, path):

@@ -20,8 +20,10 @@ class Arithmetic:
         self.kernel, self.window, self.steps = np.zeros((4, 2)), [], 3
 
     def train(self, batch):
+        if not self.window:  # An open window keeps the length that it began with.
+            self.length = self.steps
         self.window.append(batch)
-        if len(self.window) >= self.steps:
+        if len(self.window) >= self.length:
             self.flush()
 
     def flush(self):
@@ -81,15 +83,18 @@ class Calls:
     def save_and_load(self):
         self.model.save(self.folder / "model.keras")
         self.model = keras.saving.load_model(self.folder / "model.keras")
-        for batch in self.expected.window if self.is_held else ():
-            self.model.train_on_batch(*batch)
+        if self.is_held:
+            to_feed_again, self.expected.window = self.expected.window, []
+            for batch in to_feed_again:
+                self.model.train_on_batch(*batch)
+                self.expected.train(batch)
 
     def set_steps(self):
         if not self.is_split:
-            self.expected.steps = self.model.optimizer.steps = self.longer_than_the_window()
+            self.expected.steps = self.model.optimizer.steps = self.random.randint(1, 4)
 
     def resize(self):
-        self.expected.steps, self.is_split = self.longer_than_the_window(), False
+        self.expected.steps, self.is_split = self.random.randint(1, 4), False
         accumulate(self.model, accumulation_steps=self.expected.steps, hold_batches=self.is_held)
 
     def split(self):
@@ -100,9 +105,6 @@ class Calls:
 
     def add_an_option(self):
         accumulate(self.model, batch_norm="pooled")
-
-    def longer_than_the_window(self):
-        return len(self.expected.window) + self.random.randint(1, 3)
 
 
 CALLS = (

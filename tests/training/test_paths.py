@@ -44,6 +44,8 @@ def balanced(weights):
 def in_numpy(function, x):
     if BACKEND == "tensorflow":
         return tf.ensure_shape(tf.numpy_function(function, [x], x.dtype), x.shape)
+    if BACKEND == "torch":
+        pytest.skip("PyTorch has no trace to call Python from.")
     import jax
 
     described = jax.ShapeDtypeStruct(x.shape, x.dtype)

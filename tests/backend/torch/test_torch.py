@@ -44,13 +44,11 @@ def test_a_custom_loop(scale):
     assert_is_reference(model.get_weights())
 
 
-def test_the_mixin_points_to_the_wrapper():
-    class Net(keras_accum.AccumulationMixin, keras.Model):
-        pass
-
-    for make in (Net, lambda: keras_accum.accumulate(mlp(), micro_batch_size=2)):
-        with pytest.raises(RuntimeError, match="AccumulatingOptimizer"):
-            make()
+@pytest.mark.parametrize("options", [{"micro_batch_size": 2}, {"accumulation_steps": 2}], ids=str)
+@pytest.mark.each_value
+def test_what_needs_a_trace_names_the_option_that_does_not(options):
+    with pytest.raises(RuntimeError, match="hold_batches=False"):
+        keras_accum.accumulate(mlp(), **options)
 
 
 # Each process has half of each batch, or with `no_sync` any share of it.
