@@ -59,6 +59,7 @@ class Reason(enum.StrEnum):
     WRITES = "writes"
     SHARED_NOISE = "shared noise"
     OWN_GRADIENT = "own gradient"
+    NEEDS_ROWS = "needs rows"
     # It keeps the step from being compiled with XLA.
     SIZED_BY_DATA = "sized by data"
     WHOLE_IN_BRANCH = "whole in a branch"
@@ -78,6 +79,7 @@ _WORDS = {
     Reason.WRITES: "changes state",
     Reason.SHARED_NOISE: "draws random numbers that batches would not share as rows do",
     Reason.OWN_GRADIENT: "has a gradient of its own, which may depend on other rows",
+    Reason.NEEDS_ROWS: "would fail on a replica that gets no rows",
     Reason.SIZED_BY_DATA: "gives a size that the data decides",
     Reason.WHOLE_IN_BRANCH: "runs on all rows at once within a `cond`",
     Reason.LIST: "belongs to a loop that mixes rows or draws random numbers",

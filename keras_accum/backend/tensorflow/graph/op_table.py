@@ -24,6 +24,11 @@ PYTHON = _ops("PyFunc PyFuncStateless EagerPyFunc")
 CHECKS = _ops("Assert CheckNumerics")
 # No data can make them fail.
 INFALLIBLE = _ops("Const Placeholder ReadVariableOp")
+# They may fail on a tensor without entries.
+NEEDING_ENTRIES = _ops(
+    """CTCLoss CTCLossV2 ScatterNd TensorScatterAdd TensorScatterSub TensorScatterMax
+    TensorScatterMin TensorScatterUpdate"""
+)
 LOOKUPS = _ops("LookupTableFindV2 LookupTableSizeV2 LookupTableExportV2")
 # TensorFlow may call them stateful, but they change nothing by themselves.
 WITHOUT_EFFECT = CALLING | CHECKS | LOOKUPS | _ops("Identity Empty")

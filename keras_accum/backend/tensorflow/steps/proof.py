@@ -1,6 +1,7 @@
 """Proves that a function treats each row of a batch by itself, by the classifier's rules."""
 
 import dataclasses
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 
 import keras
@@ -78,7 +79,10 @@ class RowWiseProof:
             raise
         except Exception as error:
             return Untraceable(error, places.place_of_error(error))
-        for op, reason in _obstacles(step, keras_on_tf.handle_ids(model_state.seeds(self._model))):
+        obstacles = _obstacles(step, keras_on_tf.handle_ids(model_state.seeds(self._model)))
+        if tf_internals.replicas_of(self._strategy) > 1:
+            obstacles = itertools.chain(obstacles, _needing_rows(step))
+        for op, reason in obstacles:
             return finding(self._model, op, reason)
         self._proved.append(signature)
         return None
@@ -131,3 +135,10 @@ def _mixing_rows(step: Classified, needed: set[Node]) -> _Obstacles:
     for value in step.returned:
         if value.axis != 0 or not value.inside or value.pointer:
             yield value.source.op if value.source else last, Reason.MIXES_ROWS
+
+
+def _needing_rows(step: Classified) -> _Obstacles:
+    """A short batch can leave a replica without rows. A plan skips it, and the stream cannot."""
+    for call in step.calls:
+        if call.type in op_table.NEEDING_ENTRIES and any(v.has_rows for v in call.results):
+            yield call.op, Reason.NEEDS_ROWS

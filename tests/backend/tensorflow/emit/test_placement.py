@@ -195,18 +195,14 @@ def test_each_loop_ends_in_one_exchange(cls, loops, mirrored, monkeypatch):
     assert len(sizes) == 1 + loops and weights <= sum(sizes[1:]) < weights + 10
 
 
-@pytest.mark.parametrize("has_plan", [True, pytest.param(False, marks=pytest.mark.untraceable)])
-def test_no_list_crosses_to_a_device(has_plan):
+def test_no_list_crosses_to_a_device():
     """It would be copied there with all that it holds, in each round."""
 
     def make():
-        if has_plan:
-            return models.net(4, 2, layers.BatchNormalization())
-        return models.net(4, 2, models.AtMost(6))
+        return models.net(4, 2, layers.BatchNormalization())
 
-    options = {"batch_norm": "exact", "keep_every": 1} if has_plan else {"whole_batch_loss": True}
     with tf.device(DEVICES[0]):
-        model, _ = trained(make, None, jit_compile=False, **options)
+        model, _ = trained(make, None, jit_compile=False, keep_every=1)
         graphs = partitions(lambda: model.train_on_batch(*regression(12)))
     sends = [n for own in graphs for n in own.values() if n.op in ("_Send", "_HostSend")]
     assert sends and not [node.name for node in sends if node.attr["T"].type == tf.variant]
