@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import third_release
-from reference import BACKEND, MIXED, TESTS, assert_close, tf
+from reference import BACKEND, MIXED, OLDEST_KERAS, TESTS, assert_close, tf
 
 import keras_accum
 
@@ -15,6 +15,8 @@ FORMS += ["checkpoint"] * (BACKEND == "tensorflow")
 
 
 def load(kind, backend, path):
+    if OLDEST_KERAS and path.suffix in (".keras", ".pickle"):
+        pytest.skip("An older Keras cannot read the configs of the layers that a newer one saved.")
     if path.suffix == ".keras":
         return keras.saving.load_model(path)
     if path.suffix == ".pickle":
