@@ -79,6 +79,18 @@ class Stream:
         applied = [main] if main and self.is_stock else methods.accumulators(self.model)
         return sorted(applied, key=lambda each: each is not main) if self.phase == "train" else []
 
+    @functools.cached_property
+    def sees_replicas(self) -> bool:
+        """Whether only the step's own code can tell if the replicas' losses add up or average.
+
+        With `reduction="sum"` they are then added up as in stock Keras, after any division by
+        their number. Everywhere else the stream weighs them, and the step sees one replica.
+        """
+        losses = keras_internals.attributes_of_type(self.model, keras.Loss)
+        has_mean = any(loss.reduction not in ("sum", "none", None) for loss in losses)
+        is_sum = {each.options.reduction for each in self.accumulators} == {"sum"}
+        return is_sum and not (self.is_stock or has_mean or getattr(self.model, "loss", None))
+
     def more_state(self) -> list[keras.Variable]:
         """Returns the variables that it assigns, beside those of the model and its optimizer."""
         moments = self.accumulators[0].window.moments.rows if self.accumulators else []
@@ -92,6 +104,8 @@ class _Batch:
         self._stream, self._model, self._data = stream, stream.model, data
         self._runtime, self._export = backend.runtime(stream.model), backend.exporter()
         self._rows = ops.cast(backend.count_rows(data), wide())
+        # What the step would have divided a mean by, had it seen the other replicas.
+        self._hidden_replicas = 1 if stream.sees_replicas else self._runtime.replicas
         # The weights that the Keras losses so far call for, and how many an `apply` has used.
         self._weights: list[Weight | None] = []
         self._used = 0
@@ -104,7 +118,8 @@ class _Batch:
 
     def run(self) -> Logs:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(backend.as_one_replica())
+            if not self._stream.sees_replicas:
+                stack.enter_context(backend.as_one_replica())
             stack.enter_context(losses.watching(self._model, self._finish_loss))
             if self._stream.phase == "train":
                 stack.enter_context(marks.on_whole_batch(self._model, _refuse_mark))
@@ -200,7 +215,7 @@ class _Batch:
         recent = (self._weights[self._used :] or self._weights or [None])[0]
         weighing = self._stream.weighing
         if accumulator and accumulator.options.reduction == "sum":
-            of_mean = Weight(None, ops.cast(1 / self._runtime.replicas, wide()))
+            of_mean = Weight(None, ops.cast(1 / self._hidden_replicas, wide()))
             return _OF_A_SUM if recent is _OF_A_SUM else of_mean
         if recent is None and weighing == "sum":
             return _OF_A_SUM
@@ -218,7 +233,9 @@ class _Batch:
         weight = self._weight(self._host)
         if weight.amount is weight.divisor is not None:
             return terms
-        share = (self._once if weight.amount is None else weight.amount) / _divisor(weight)
+        amount = self._once if weight.amount is None else weight.amount
+        amount = amount * (self._runtime.replicas / self._hidden_replicas)
+        share = ops.divide_no_nan(amount, _divisor(weight))  # A replica may have no rows.
         return [*terms[:-count], *(term * ops.cast(share, term.dtype) for term in terms[-count:])]
 
     def _share_of_window(self, accumulator: Accumulator) -> Tensor | None:
@@ -255,7 +272,7 @@ class _Batch:
         if given is None:
             weight = self._weight(accumulator)
         elif accumulator.options.reduction == "sum":
-            weight = Weight(None, given / self._runtime.replicas)
+            weight = Weight(None, given / self._hidden_replicas)
         else:
             weight = Weight(given, given)
         self._used = len(self._weights)

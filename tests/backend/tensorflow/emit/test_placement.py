@@ -154,10 +154,10 @@ def normalized():
 @pytest.mark.parametrize(
     "options",
     [
-        {"accumulation_steps": 2},
-        {"samples_per_update": 8},
+        {"accumulation_steps": 2, "hold_batches": False},
+        {"samples_per_update": 8, "hold_batches": False},
+        {"micro_batch_size": 2, "batch_norm": "pooled", "embedding_gradient": "summed"},
         {"micro_batch_size": 2},
-        {"micro_batch_size": 2, "batch_norm": "exact"},
     ],
     ids=str,
 )

@@ -55,11 +55,21 @@ class Summed(models.Own):
         return 0.1 * ops.sum(ops.square(y - self(x)))
 
 
-def test_an_own_sum_is_summed(strategy):
-    def arguments():
-        return {"optimizer": AccumulatingOptimizer(sgd(), 3, reduction="sum")}
+def summing():
+    return {"optimizer": AccumulatingOptimizer(sgd(), 3, reduction="sum")}
 
-    check(Summed, strategy=strategy, arguments=arguments, hold_batches="auto")
+
+def test_an_own_sum_is_summed(strategy):
+    check(Summed, strategy=strategy, arguments=summing, hold_batches="auto")
+
+
+def test_a_step_that_sums_its_batches_means_may_divide_by_the_replicas(mirrored):
+    class Averaged(models.Own):
+        def objective(self, x, y):
+            return tf.nn.compute_average_loss(ops.mean(ops.square(y - self(x)), -1)) / 3
+
+    model = across(Averaged, sizes=(2,) * 6, strategy=mirrored, arguments=summing)
+    assert_same_model(model, fitted(models.Own, sizes=(6, 6)), logs=False)
 
 
 class WithStatistics(models.Own):
