@@ -26,6 +26,7 @@ import keras_accum
 
 SIZES, SAVED_AFTER = (5, 2, 4, 3, 3, 6, 2, 4, 2, 3, 5, 2), 6
 FORMS = ("model.keras", "model.weights.h5", "checkpoint")
+FORMS_OF_BACKEND = FORMS if BACKEND == "tensorflow" else FORMS[:2]
 PICKLE = "model.pickle"
 
 
@@ -183,5 +184,5 @@ def go_on(model):
 if __name__ == "__main__":
     root = pathlib.Path(sys.argv[1])
     for kind in sys.argv[2:]:
-        for form in FORMS:
+        for form in FORMS_OF_BACKEND:
             np.savez(root / kind / f"{form}.npz", *go_on(load(kind, root / kind / form)))
