@@ -45,7 +45,8 @@ def arrays(path):
 @pytest.mark.slow
 def test_a_fresh_process_goes_on_as_the_unbroken_run(tmp_path):
     expected = {kind: run_and_save(make(kind), tmp_path / kind) for kind in KINDS}
-    run_python(resumable.__file__, tmp_path, *KINDS)
+    # As in this process, or JAX would round differently.
+    run_python(resumable.__file__, tmp_path, *KINDS, JAX_DISABLE_MOST_OPTIMIZATIONS="1")
     for kind in KINDS:
         for form in resumable.FORMS_OF_BACKEND:
             assert_close(arrays(tmp_path / kind / f"{form}.npz"), expected[kind], 1e-6)
