@@ -27,7 +27,7 @@ def accumulate(model: keras.Model, **options: Any) -> keras.Model:
     does not, and clears them if it names nothing.
 
     Args:
-        model: keras.Model Keras model.
+        model: Any Keras model.
         **options: Those that `AccumulationMixin.compile` adds, such as `micro_batch_size`.
     """
     checks.require_supported_backend()

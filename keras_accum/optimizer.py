@@ -235,7 +235,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         apply = functools.partial(self.apply, grads, weight=weight)
         return self._accumulator.stateless(apply, optimizer_variables, trainable_variables)
 
-    def no_sync(self, model: keras.Model) -> Context:
+    def no_sync(self, model: Any) -> Context:
         """Within the block, PyTorch's processes exchange gradients once for each update.
 
         Args:
@@ -315,7 +315,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         return [name for name in super().__dir__() if name != "inner_optimizer"]
 
 
-def _unwrap(optimizer: keras.Optimizer) -> tuple[keras.Optimizer, keras.Optimizer | None]:
+def _unwrap(optimizer: keras.Optimizer | str) -> tuple[keras.Optimizer, keras.Optimizer | None]:
     """Returns the optimizer that updates, and the `LossScaleOptimizer` that was around it."""
     checks.keras_3(type(optimizer))
     inner, scale_settings = keras.optimizers.get(optimizer), None

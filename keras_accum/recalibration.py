@@ -37,7 +37,7 @@ def recalibrate_statistics(
     other layers run as in `predict`. If anything goes wrong, nothing changes.
 
     Args:
-        model: keras.Model Keras model. It needs no mixin and no `compile`.
+        model: Any Keras model. It needs no mixin and no `compile`.
         data: Arrays, a `tf.data.Dataset`, a `PyDataset` or a generator, with or without labels.
         batch_size: For arrays. The default is 32.
         steps: How many batches to read. Data that never ends needs it.

@@ -70,7 +70,7 @@ def readable_format(version: Any) -> None:
         )
 
 
-def is_model(model: keras.Model) -> None:
+def is_model(model: object) -> None:
     keras_3(type(model))
     if not isinstance(model, keras.Model):
         raise TypeError(f"Expected an instance of `keras.Model`. Received: {model!r}.")

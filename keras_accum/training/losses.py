@@ -32,8 +32,7 @@ class LossCall(NamedTuple):
     @property
     def is_mean(self) -> bool:
         """Whether it is a mean over several values, of which there is a count."""
-        is_reduced = self.loss.reduction not in ("sum", "none", None)
-        return is_reduced and self.values is not None and len(self.values.shape) > 0
+        return averages(self.loss) and self.values is not None and len(self.values.shape) > 0
 
     @property
     def is_weighted_mean(self) -> bool:
@@ -62,6 +61,11 @@ class LossCall(NamedTuple):
         return functools.reduce(ops.logical_and, masks) if masks else None
 
 
+def averages(loss: keras.Loss) -> bool:
+    """Whether its reduction divides by a count."""
+    return loss.reduction not in ("sum", "none", None)
+
+
 def _divides_by_weights(loss: keras.Loss, sample_weight: Tensor | None) -> bool:
     return loss.reduction == "mean_with_sample_weight" and sample_weight is not None
 
@@ -82,7 +86,7 @@ def watching(model: keras.Model, finish: Callable[[LossCall], Tensor]) -> Iterat
         finally:
             is_within = False
 
-    def watch(loss: Tensor) -> None:
+    def watch(loss: object) -> None:
         if isinstance(loss, keras.Loss) and id(loss) not in watched:
             watched.add(id(loss))
             stack.enter_context(intercept(loss, "__call__", functools.partial(call, loss)))

@@ -86,8 +86,9 @@ class Stream:
         With `reduction="sum"` they are then added up as in stock Keras, after any division by
         their number. Everywhere else the stream weighs them, and the step sees one replica.
         """
-        losses = keras_internals.attributes_of_type(self.model, keras.Loss)
-        has_mean = any(loss.reduction not in ("sum", "none", None) for loss in losses)
+        has_mean = any(
+            map(losses.averages, keras_internals.attributes_of_type(self.model, keras.Loss))
+        )
         is_sum = {each.options.reduction for each in self.accumulators} == {"sum"}
         return is_sum and not (self.is_stock or has_mean or getattr(self.model, "loss", None))
 
@@ -201,7 +202,7 @@ class _Batch:
             is_held = any(
                 call.loss is k for k in keras_internals.attributes_of_type(self._model, keras.Loss)
             )
-            is_sum = call.loss.reduction in ("sum", "none", None)
+            is_sum = not losses.averages(call.loss)
             return _OF_A_SUM if is_sum and (self._stream.is_stock or not is_held) else None
         count = call.divisor()
         if not (call.masks or call.is_weighted_mean):

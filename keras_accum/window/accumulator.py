@@ -192,11 +192,13 @@ class Accumulator:
                 self.window.add_weight((1.0 if weight is None else weight) / self.runtime.replicas)
             self.end_step(added)
 
-    def stateless(self, apply: Callable[[], None], state: Sequence[Any], weights: Tensor) -> Any:
+    def stateless(
+        self, apply: Callable[[], None], state: Sequence[Any], weights: Sequence[Tensor]
+    ) -> Any:
         """Calls `apply` on these values of our variables and the weights, and returns new ones."""
         raise NotImplementedError("Only the JAX backend has `stateless_apply`. Use `apply`.")
 
-    def no_sync(self, model: keras.Model) -> Context:
+    def no_sync(self, model: Any) -> Context:
         raise NotImplementedError(
             "`no_sync` is for PyTorch's DistributedDataParallel. Leave it out on this backend."
         )

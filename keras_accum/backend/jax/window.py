@@ -111,7 +111,9 @@ class Accumulator(accumulator.Accumulator):
         if not is_stateless():
             super().empty_for_plan()
 
-    def stateless(self, apply: Callable[[], None], state: Sequence[Any], weights: Tensor) -> Any:
+    def stateless(
+        self, apply: Callable[[], None], state: Sequence[Any], weights: Sequence[Tensor]
+    ) -> Any:
         if not self.built:
             raise ValueError(
                 "`stateless_apply` needs an optimizer that is built. Call "

@@ -71,7 +71,7 @@ class Accumulator(accumulator.Accumulator):
         super()._update([gradients[i] for i in used], [variables[i] for i in used], {}, then)
 
     @contextlib.contextmanager
-    def no_sync(self, model: keras.Model) -> Iterator[None]:
+    def no_sync(self, model: Any) -> Iterator[None]:
         if not isinstance(model, torch.nn.parallel.DistributedDataParallel):
             raise TypeError(
                 "`no_sync` takes the DistributedDataParallel that is around the model. Received: "

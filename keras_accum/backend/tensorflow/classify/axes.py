@@ -217,12 +217,12 @@ class _Named:
             value, pair = entry[0], Pair.of(entry[0])
             return pair.work if pair else -1, not value.whole, value.has_rows * value.bytes()
 
-        cut_already = [
+        of_inputs = [
             (name, rows) for _, name, rows in sorted(self._with_rows(), key=rank, reverse=True)
         ]
         counting = self.call.counting
         others = [(n, counting.as_rows(d) or counting.growing(d)) for n, d in self.known.items()]
-        return [(name, rows) for name, rows in (*cut_already, *others) if sizes.segments_of(rows)]
+        return [(name, rows) for name, rows in (*of_inputs, *others) if sizes.segments_of(rows)]
 
     def cut_pairs(self, name: Hashable, rows: Dim) -> list[Value]:
         """Like `cut`. Results that are pairs remember how to be cut along their other axis."""

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.as_traced import run_in_block
 from keras_accum.backend.tensorflow.classify.call import Call, Shapes
-from keras_accum.backend.tensorflow.classify.state import WORLD, traits
+from keras_accum.backend.tensorflow.classify.state import WORLD, Traits, traits
 from keras_accum.backend.tensorflow.classify.sums import on_each_part, still_a_sum
 from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.classify.views import refined
@@ -25,11 +25,12 @@ def run_whole(call: Call, shapes: Shapes | None = None) -> list[Value]:
     shapes = shapes or [None] * len(call.outputs)
     if call.is_local:
         return run_in_block(call, shapes)
-    if traits(call.op).draws and call.scope.is_repeated:
+    does = traits(call.op)
+    if does.draws and call.scope.is_repeated:
         raise Unproven  # Each copy of the op would draw the same numbers.
     if results := on_each_part(call, shapes):
         return results
-    node, again, values = _run_once(call), _also_in_loop(call), []
+    node, again, values = _run_once(call, does), _also_in_loop(call, does), []
     may_grow = any(map(_depends_on_row_count, call.inputs))
     for i, (tensor, shape) in enumerate(zip(call.outputs, shapes, strict=True)):
         dims, inside = refined(shape, tensor, None), Port(again, i) if again else None
@@ -46,9 +47,9 @@ def _depends_on_row_count(value: Value) -> bool:
     return value.counts_rows or value.has_uncut_rows or any(map(sizes.grows, value.shape or ()))
 
 
-def _run_once(call: Call) -> Node:
+def _run_once(call: Call, does: Traits) -> Node:
     """Makes the op's node, and keeps its uses of resources in order."""
-    does, writes, action = traits(call.op), call.state.writes(call.op, call.inputs), call.copy
+    writes, action = call.state.writes(call.op, call.inputs), call.copy
     if any(does):
         is_single = does.has_effects and not set(writes) & call.state.variables.keys()
         action = Copy(call.op, call.scope.must_compile, "alike" if does.draws else None, is_single)
@@ -73,9 +74,9 @@ def _run_once(call: Call) -> Node:
     return node
 
 
-def _also_in_loop(call: Call) -> Node | None:
+def _also_in_loop(call: Call, does: Traits) -> Node | None:
     """Makes the same op in the loop too, if it follows from sizes that a loop has by itself."""
-    if any(traits(call.op)) or any(v.has_rows or v.dtype == tf.resource for v in call.inputs):
+    if any(does) or any(v.has_rows or v.dtype == tf.resource for v in call.inputs):
         return None
     outside = [value for value in call.inputs if not call.views.is_made_in_loop(value)]
     # XLA cannot take a TensorList from outside.

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Tensor
+from keras_accum._support.aliases import Function, Tensor
 from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import AS_BATCH, IN_LOOP, is_contiguous
@@ -272,7 +272,7 @@ def where(call: Call) -> list[Value]:
     return [result.pointing(Pointer(mask.rows, 1 if mask.rank > 1 else None))]
 
 
-def _selection(call: Call, mask: Value, count: Tensor, key: Any = None) -> Dim:
+def _selection(call: Call, mask: Value, count: Function, key: Any = None) -> Dim:
     """Returns the rows that are left if each segment of the mask keeps `count(its entries)`."""
     rows, width, tensor = mask.rows, sizes.product(mask.dims[1:]), call.views.part(mask)
     segments = sizes.segments_of(rows) or ()
