@@ -44,6 +44,7 @@ def sample(items):
 
 def share(items, turn, parts):
     """Each case is in one of the parts. Those that are marked `always` are in all."""
+    parts = min(parts, len(items))  # No part is empty, since pytest fails if it runs no test.
     return [
         item
         for i, item in enumerate(items)
