@@ -1,12 +1,13 @@
 """`row_wise` and `whole_batch`, by which users tell the plan what no graph can show."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import keras
 
-from keras_accum._support import keras_internals, scoped
+from keras_accum._support import hooks, keras_internals, scoped
 from keras_accum._support.aliases import Context, Function
 
 T = TypeVar("T")
@@ -67,6 +68,18 @@ def mark_of(layer: keras.Layer) -> str | None:
 def handling_functions(handler: Function) -> Context:
     """Within the block, a marked function calls `handler(mark, name, function, *args)` instead."""
     return scoped.holding(handling_functions, handler)
+
+
+@contextlib.contextmanager
+def handling_all(model: keras.Layer, handler: Function) -> Iterator[None]:
+    """Like `handling_functions`, and the same goes for the calls of the model's marked layers."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(handling_functions(handler))
+        for layer in keras_internals.all_layers(model):
+            if mark := mark_of(layer):
+                call = functools.partial(handler, mark, layer.name)
+                stack.enter_context(hooks.intercept(layer, "call", call))
+        yield
 
 
 def on_whole_batch(model: keras.Model, callback: Callable[[str], None]) -> Context:

@@ -118,6 +118,15 @@ class Finding:
         return f"{what} at {self.file}, line {self.line}"
 
 
+def one_for_each_place(findings: Iterable[Finding]) -> list[Finding]:
+    """Returns the first finding of each layer and line, with the largest size that any has."""
+    by_place: dict[Hashable, Finding] = {}
+    for new in findings:
+        old = by_place.setdefault(key := (new.layer, new.file, new.line), new)
+        by_place[key] = dataclasses.replace(old, size=max(old.size, new.size))
+    return list(by_place.values())
+
+
 class LoopReason(NamedTuple):
     """Why a loop is there, in words, and the meet that ends it if a later loop waits for one."""
 

@@ -67,6 +67,11 @@ def free_memory() -> int | None:
     return memory.free_on_host() // sharing if device.platform == "cpu" else None
 
 
+def has_own_memory() -> bool:
+    """Whether moving a tensor to the host makes room on the device."""
+    return jax.default_backend() in ("gpu", "tpu")
+
+
 def to_host(data: Data) -> Data:
     """Returns a copy of this process's rows in host memory."""
 

@@ -48,42 +48,35 @@ def place_of(op: Op, stack: Sequence[Sequence[Any]] = ()) -> Place:
 
 def report_on(model: keras.Model, step: Scheduled, named: Mapping[str, Named]) -> PlanReport:
     finding = finder(model)
-    whole: dict[Hashable, Finding] = {}
-    for op, size in (entry for each in step.all() for entry in run_whole(each)):
-        new = finding(op, size=size)
-        old = whole.setdefault(key := (new.layer, new.file, new.line), new)
-        whole[key] = dataclasses.replace(old, size=max(old.size, new.size))
+    whole = (finding(op, size=size) for each in step.all() for op, size in run_whole(each))
     trusted = [
         dataclasses.replace(finding(op, block.kind), op=block.op)
         for op in step.graph.all_ops()
         if op.name == "name" and (block := named.get(op.params["name"])) and block.form
     ]
     loops = [loop for each in step.all() for loop in each.program.loops]
+    return PlanReport(
+        report.why_loops(loops, lambda ops: finding(ops[0], Reason.MEET))
+        or [report.LoopReason("the whole batch at once")],
+        report.one_for_each_place(whole),
+        list(dict.fromkeys(trusted)),
+        None,
+        _memory(step, finding),
+    )
+
+
+def _memory(step: Scheduled, finding: Callable[..., Finding]) -> MemoryUse:
+    """Guesses at the tensors that grow with the batch. `explain` asks the compiler instead."""
     cutting, at_peak = step.program.cutting, _at_peak(step)
     share = cutting.size / cutting.units
-    sizes: list[tuple[float, Any]] = [
-        (tensor.size / cutting.devices, tensor.origin) for tensor in _between_loops(step)
-    ]
+    sizes = [(tensor.size / cutting.devices, tensor.origin) for tensor in _between_loops(step)]
     sizes += [(tensor.size * share, tensor.origin) for tensor in at_peak]
     sizes.sort(key=lambda pair: -pair[0])
     largest = [finding(op, Reason.LARGE, size) for size, op in sizes[: report.NAMED_AT_PEAK] if op]
     growing = sum(tensor.size for tensor in at_peak)
     peak, unsplit = int(sum(size for size, _ in sizes)), int(growing / cutting.devices)
-    return PlanReport(
-        report.why_loops(loops, lambda ops: finding(ops[0], Reason.MEET))
-        or [report.LoopReason("the whole batch at once")],
-        list(whole.values()),
-        list(dict.fromkeys(trusted)),
-        None,
-        MemoryUse(
-            peak,
-            unsplit,
-            round(cutting.rows * share),
-            int(unsplit - growing * share),
-            0,
-            list(dict.fromkeys(largest)),
-        ),
-    )
+    rows, saving = round(cutting.rows * share), int(unsplit - growing * share)
+    return MemoryUse(peak, unsplit, rows, saving, 0, list(dict.fromkeys(largest)))
 
 
 def run_whole(step: Scheduled, large: int = LARGE) -> Iterator[tuple[Op, int]]:
@@ -97,17 +90,18 @@ def run_whole(step: Scheduled, large: int = LARGE) -> Iterator[tuple[Op, int]]:
         if not isinstance(op, Op) or node.kind is Kind.MEET:
             continue
         is_once = node.kind is Kind.ONCE and op not in step.nested
-        joined = [
-            lowered.meaning[port][0]
-            for port in node.inputs
-            if isinstance(port.node.action, Meet) and isinstance(port.node.action.form, Along)
-        ]
-        # An input is there anyway, so it counts only for an op that runs once.
-        joined += [value for value in op.ins if is_once and value.rows and value in step.graph.ins]
-        made = [value for value in op.outs if is_once and value.rows]
+        joined = [lowered.meaning[port][0] for port in filter(_is_joined, node.inputs)]
+        made = []
+        if is_once:  # An input is there anyway, so it counts only for such an op.
+            joined += [value for value in op.ins if value.rows and value in step.graph.ins]
+            made = [value for value in op.outs if value.rows]
         size = max((value.bytes for value in joined + made), default=0)
         if (joined and is_once) or size > large:
             yield op, size
+
+
+def _is_joined(port: Port) -> bool:
+    return isinstance(port.node.action, Meet) and isinstance(port.node.action.form, Along)
 
 
 def _between_loops(step: Scheduled) -> list[memory.Allocation]:
@@ -131,17 +125,16 @@ def _between_loops(step: Scheduled) -> list[memory.Allocation]:
             add(loop.frees, ())  # What the loop keeps takes their place.
             reads = [p for node in loop.nodes for p in node.inputs if p.node.kind is not Kind.ROW]
             reads += [port for port in loop.reads if port not in loop.frees]
-            add(reads, [*loop.keeps, *map(Port, loop.meets)])
+            on_device = [port for port in loop.keeps if port not in program.on_host]
+            add(reads, [*on_device, *map(Port, loop.meets)])
     return memory.at_peak(moments)
 
 
 def _growing(step: Scheduled) -> set[Value]:
     """Guesses at the tensors that grow with the batch, though their rows may have been mixed."""
     graph, rows = step.graph, step.program.cutting.rows
-    of_batch = {value for value in graph.ins if value.rows}
+    of_batch = graph.derived_from(value for value in graph.ins if value.rows)
     weights = {value.shape for value in graph.ins if not value.rows}
-    for op in graph.ops:
-        of_batch.update(op.outs if of_batch.intersection(op.ins) else ())
     return {
         value
         for op in graph.ops

@@ -1,6 +1,6 @@
 """Plans a function of state and data: the same function, in loops over the data's rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,15 +11,17 @@ from keras_accum._support.aliases import Data, Run
 from keras_accum._support.settings import Settings
 from keras_accum.backend.jax import devices, findings, within_rows
 from keras_accum.backend.jax.graph.forms import Along, Cutting
-from keras_accum.backend.jax.graph.ops import Graph, Value
-from keras_accum.backend.jax.schedule import make_program
-from keras_accum.backend.jax.trace import Blocks
+from keras_accum.backend.jax.graph.ops import Graph, Op, Value
+from keras_accum.backend.jax.schedule import Scheduled, make_program
+from keras_accum.backend.jax.trace import Blocks, Named
 from keras_accum.plan import fitting
 from keras_accum.plan.fitting import Sizes
 from keras_accum.plan.report import Finding
 
 # One trace finds the rows of the batch, one those of the blocks, and one makes use of them.
 _MOST_TRACES = 3
+# A kept tensor of fewer bytes stays on the device.
+_WORTH_MOVING = 2**20
 
 
 class Plan:
@@ -38,18 +40,33 @@ class Plan:
         self,
         model: keras.Model,
         step: Run,
-        arguments: Any,
+        arguments: tuple[Sequence[jax.Array], Data],
         sizes: Sizes | int,
         settings: Settings,
         zeros: Sequence[int] = (),
     ) -> None:
+        self._model, self._settings = model, settings
         self.sizes = sizes if isinstance(sizes, Sizes) else Sizes(sizes, settings.keep_every)
-        inputs, size = jax.tree.leaves(arguments[1]), self.sizes.rows
+        self._bodies = within_rows.Bodies(self.sizes)
+        named = self._trace_and_schedule(step, arguments)
+        graph = self.scheduled.graph
+        if devices.has_own_memory():
+            self.scheduled.program.keep_on_host(_WORTH_MOVING)
+        with messages.blaming_us():
+            self.report = findings.report_on(model, self.scheduled, named)
+        unread = [i for i in zeros if graph.readers[graph.ins[i]] == [None]]
+        self._idle = {i: graph.outs.index(graph.ins[i]) for i in unread}
+
+    def _trace_and_schedule(
+        self, step: Run, arguments: tuple[Sequence[jax.Array], Data]
+    ) -> Mapping[str, Named]:
+        """Traces until the rows lie where the blocks have assumed. Returns the blocks' inputs."""
+        inputs = jax.tree.leaves(arguments[1])
         counts = [len(leaf) for leaf in inputs if jax.numpy.ndim(leaf)]
-        cutting = Cutting.of(counts, size, devices.replicas())
+        cutting = Cutting.of(counts, self.sizes.rows, devices.replicas())
         forms: dict[str, Along | None] = {}
         for _ in range(_MOST_TRACES):
-            blocks, assumed = Blocks(model, cutting, settings.pools, forms), cutting
+            blocks, assumed = Blocks(self._model, cutting, self._settings.pools, forms), cutting
             with blocks.active():
                 # A new function each time, or JAX would reuse the last trace.
                 trace = jax.make_jaxpr(lambda *args: step(*args), return_shape=True)
@@ -57,23 +74,22 @@ class Plan:
             with messages.blaming_us():
                 graph = Graph(closed)
                 self._inputs = graph.ins[len(graph.ins) - len(inputs) :]
-                cutting = _find_rows(graph, self._inputs, size)
-                if cutting.is_whole and self.sizes.length:
-                    self.scheduled = within_rows.schedule(graph, self._inputs, self.sizes)
-                    break
-                self.scheduled = make_program(graph, cutting, self.sizes.keep_every)
+                cutting = _find_rows(graph, self._inputs, self.sizes.rows)
+                self.scheduled = self._schedule(graph, cutting)
             names = (op for op in graph.all_ops() if op.name == "name")
             forms = {op.params["name"]: op.ins[0].rows for op in names}
             is_as_assumed = all(forms.get(k, v.form) == v.form for k, v in blocks.named.items())
-            if is_as_assumed and cutting == assumed:
+            if (is_as_assumed and cutting == assumed) or (cutting.is_whole and self.sizes.length):
                 break
-        self._model, self._bodies = model, within_rows.Bodies(self.sizes)
-        for each in self.scheduled.all() if self.sizes.length and not cutting.is_whole else ():
+        return blocks.named
+
+    def _schedule(self, graph: Graph, cutting: Cutting) -> Scheduled:
+        if cutting.is_whole and self.sizes.length:
+            return within_rows.schedule(graph, self._inputs, self.sizes)
+        scheduled = make_program(graph, cutting, self.sizes.keep_every)
+        for each in scheduled.all() if self.sizes.length else ():
             each.program.run_body = self._bodies
-        with messages.blaming_us():
-            self.report = findings.report_on(model, self.scheduled, blocks.named)
-        unread = [i for i in zeros if graph.readers[graph.ins[i]] == [None]]
-        self._idle = {i: graph.outs.index(graph.ins[i]) for i in unread}
+        return scheduled
 
     def __call__(self, state: Any, data: Data) -> Any:
         with messages.blaming_us():
@@ -108,7 +124,7 @@ def _find_rows(graph: Graph, inputs: Sequence[Value], size: int) -> Cutting:
 def _has_views(graph: Graph, value: Value) -> bool:
     """Whether an input is only taken apart along its first axis, so that its rows come second."""
 
-    def takes_one(op: Any) -> bool:
+    def takes_one(op: Op) -> bool:
         if op.name == "unstack":
             return op.params.get("axis") == 0
         is_slice = op.name in ("slice", "dynamic_slice", "split")

@@ -20,6 +20,10 @@ class InnerScope(keras.StatelessScope):
     def written(self) -> list[keras.Variable]:
         return list(self._written.values())
 
+    def has_effects_beside(self, seeds: Iterable[keras.Variable]) -> bool:
+        """Whether a loss was added within it, or any other variable than these was assigned."""
+        return bool(self.losses or self._written.keys() - set(map(id, seeds)))
+
     def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
         super().add_update(update)
         self._written[id(update[0])] = update[0]

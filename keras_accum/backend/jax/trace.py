@@ -18,7 +18,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from keras_accum._support import hooks, keras_internals
-from keras_accum._support.aliases import Data, Hook, Tensor
+from keras_accum._support.aliases import Context, Data, Hook, Tensor
 from keras_accum._support.dtypes import wide
 from keras_accum.backend.jax.graph.forms import Along, Cutting
 from keras_accum.backend.jax.graph.primitives import micro_batch_sum, pooled_moments
@@ -47,13 +47,13 @@ class Blocks:
         model: Whose layers the step calls.
         cutting: How the batch is cut.
         pools: Whether BatchNormalization normalises each micro-batch by itself.
-        found: The forms that an earlier trace has shown, by name.
+        forms: The forms that an earlier trace has shown, by name.
     """
 
     def __init__(
-        self, model: keras.Model, cutting: Cutting, pools: bool, found: Mapping[str, Along | None]
+        self, model: keras.Model, cutting: Cutting, pools: bool, forms: Mapping[str, Along | None]
     ) -> None:
-        self._model, self._cutting, self._pools, self._found = model, cutting, pools, found
+        self._model, self._cutting, self._pools, self._forms = model, cutting, pools, forms
         self.named: dict[str, Named] = {}
         self._calls: collections.Counter[str] = collections.Counter()
         # Within a marked call, no other block begins.
@@ -61,13 +61,11 @@ class Blocks:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
+        base = keras.layers.BatchNormalization
         with contextlib.ExitStack() as stack:
-            stack.enter_context(marks.handling_functions(self._marked))
-            for layer in keras_internals.all_layers(self._model):
-                if mark := marks.mark_of(layer):
-                    call = functools.partial(self._marked, mark, layer.name)
-                    stack.enter_context(hooks.intercept(layer, "call", call))
-                elif self._pools and isinstance(layer, base := keras.layers.BatchNormalization):
+            stack.enter_context(marks.handling_all(self._model, self._marked))
+            for layer in norm_layers.batch_norms(self._model) if self._pools else ():
+                if not marks.mark_of(layer):
                     call = functools.partial(self._pooled, layer)
                     stack.enter_context(hooks.intercept(layer, "call", call, of=base))
             yield
@@ -76,7 +74,7 @@ class Blocks:
         """Returns the tensor with a name in the trace, and its form as far as that is known."""
         self._calls[key := f"keras_accum {title} {x.shape}"] += 1
         name = f"{key} {self._calls[key]}"
-        self.named[name] = default._replace(form=self._found.get(name, default.form))
+        self.named[name] = default._replace(form=self._forms.get(name, default.form))
         return checkpoint_name(x, name), self.named[name].form
 
     def _pooled(
@@ -128,14 +126,7 @@ class Blocks:
             args, kwargs = rebuild([pieces.get(i, tensor) for i, tensor in enumerate(tensors)])
             with InnerScope((seed, seed.value + shift) for seed in seeds) as scope:
                 results, rebuild_results = tensors_in(function(*args, **kwargs))
-            rows = min(map(len, pieces.values()))
-            has_rows = all(result.ndim and len(result) % rows == 0 for result in results)
-            if not has_rows or scope.losses or {*map(id, scope.written)} - {*map(id, seeds)}:
-                raise Refused(
-                    f"'{title}' is marked `row_wise`, so each of its results must have one entry "
-                    "for each row, and it may neither call `add_loss` nor assign a variable. Move "
-                    "that part out of `row_wise`."
-                )
+            _check_call(title, results, min(map(len, pieces.values())), scope, seeds)
             seen.append((rebuild_results, scope.written))
             return results, [scope.get_current_value(seed) - shift for seed in scope.written]
 
@@ -146,8 +137,23 @@ class Blocks:
         return seen[-1][0]([result.reshape(-1, *result.shape[2:]) for result in results])
 
 
-@contextlib.contextmanager
-def trusting(model: keras.Model) -> Iterator[None]:
+def _check_call(
+    title: str,
+    results: Sequence[jax.Array],
+    rows: int,
+    scope: InnerScope,
+    seeds: Sequence[keras.Variable],
+) -> None:
+    has_rows = all(result.ndim and len(result) % rows == 0 for result in results)
+    if not has_rows or scope.has_effects_beside(seeds):
+        raise Refused(
+            f"'{title}' is marked `row_wise`, so each of its results must have one entry for each "
+            "row, and it may neither call `add_loss` nor assign a variable. Move that part out of "
+            "`row_wise`."
+        )
+
+
+def trusting(model: keras.Model) -> Context:
     """For a trace that is never run, puts a row op in the place of each `row_wise` call."""
 
     def stand_in(mark: str, _: str, function: Hook, /, *args: Any, **kwargs: Any) -> Any:
@@ -167,13 +173,7 @@ def trusting(model: keras.Model) -> Iterator[None]:
 
         return rebuild(list(map(from_rows, tensors)))
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(marks.handling_functions(stand_in))
-        for layer in keras_internals.all_layers(model):
-            if mark := marks.mark_of(layer):
-                call = functools.partial(stand_in, mark, layer.name)
-                stack.enter_context(hooks.intercept(layer, "call", call))
-        yield
+    return marks.handling_all(model, stand_in)
 
 
 def tensors_in(structure: Data) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:

@@ -26,17 +26,17 @@ def schedule(graph: Graph, inputs: Sequence[Value], sizes: Sizes) -> Scheduled:
         _mark(value, sizes.length)
     spreading.spread(graph, cutting, functools.partial(control.cuts_within, cutting))
     # No input need have the axis, as when the model shifts its tokens or makes them from patches.
-    of_inputs = set(inputs)
-    for op in graph.ops:
-        of_inputs.update(op.outs if of_inputs.intersection(op.ins) else ())
-    weights = {value.shape for value in graph.ins if value not in inputs}
-    unreached = [
-        v for op in graph.ops for v in op.outs if v in of_inputs and not (v.rows or op.cut)
-    ]
-    activations = [value for value in unreached if value.shape not in weights]
-    if activations and not any(value.rows for value in inputs):
-        _mark(max(activations, key=lambda value: value.bytes), sizes.length)
+    if not any(value.rows for value in inputs) and (unreached := _unreached(graph, inputs)):
+        _mark(max(unreached, key=lambda value: value.bytes), sizes.length)
     return make_program(graph, cutting, sizes.keep_every)
+
+
+def _unreached(graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+    """Returns the activations in which no positions have been found."""
+    derived = graph.derived_from(inputs)
+    weights = {value.shape for value in graph.ins if value not in inputs}
+    uncut = (value for op in graph.ops if not op.cut for value in op.outs if not value.rows)
+    return [value for value in uncut if value in derived and value.shape not in weights]
 
 
 def _mark(value: Value, length: int) -> None:

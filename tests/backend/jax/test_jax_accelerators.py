@@ -13,11 +13,12 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental import rnn
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.interpreters import mlir
-from jax_planning import check, whole
+from jax_planning import check, plan_of, whole
 from keras import layers, ops
 from reference import FLOAT32, MIXED, error, mlp, regression, rng, run_python
 
 from keras_accum import accumulate, verify
+from keras_accum.backend.jax import devices
 from keras_accum.backend.jax.graph.ops import Graph
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="It imitates the device.")
@@ -197,6 +198,56 @@ def test_auto_where_the_compiler_refuses_what_does_not_fit(monkeypatch):
 
 
 # The host
+
+
+@pytest.fixture
+def own_memory(monkeypatch):
+    """The plan then takes the CPU for a device that has memory of its own."""
+    monkeypatch.setattr(devices, "has_own_memory", lambda: True)
+
+
+def normalising():
+    stages = []
+    for _ in range(5):
+        stages += [layers.Conv2D(8, 3, 1, "same", activation="tanh"), layers.BatchNormalization()]
+    head = [layers.GlobalAveragePooling2D(), layers.Dense(1)]
+    return keras.Sequential([keras.Input((32, 32, 1)), *stages, *head])
+
+
+@pytest.mark.parametrize("options", [{"micro_batch_size": 4}, {"accumulation_steps": 10}], ids=str)
+@pytest.mark.parametrize("is_parallel", [False, True])
+@pytest.mark.each_value
+def test_a_plan_that_keeps_tensors_on_the_host_is_exact(options, is_parallel, own_memory, request):
+    """The last micro-batch is short."""
+    if is_parallel:
+        request.getfixturevalue("data_parallel")
+    batch_size = 4 if "accumulation_steps" in options else None
+    assert distance_from_stock(normalising, normal(38, 32, 32, 1), batch_size, **options) <= FLOAT32
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("keep_every", [1, "auto"])
+def test_the_device_has_one_micro_batch_of_what_is_kept(platform, keep_every, own_memory):
+    model, x = normalising(), normal(42, 32, 32, 1)
+
+    def gradients(weights, x):
+        def loss(weights):
+            return model.stateless_call(weights, model.non_trainable_variables, x, training=True)
+
+        return jax.grad(lambda weights: loss(weights)[0].var())(weights)
+
+    weights = [variable.value for variable in model.trainable_variables]
+    plan = plan_of(gradients, x, state=[weights], model=model, keep_every=keep_every)
+    traced = jax.jit(plan).trace((weights,), (x,))
+    largest = dict.fromkeys(jax.memory.Space, 0)
+    for equation in traced.jaxpr.eqns:
+        for aval in (variable.aval for variable in equation.outvars):
+            largest[aval.memory_space] = max(largest[aval.memory_space], aval.size)
+    # Between the loops, nothing on the device is larger than the input.
+    assert largest[jax.memory.Space.Device] <= x.size
+    assert largest[jax.memory.Space.Host] == 40 * 32 * 32 * 8
+    assert plan.report.memory.peak < plan.report.memory.unsplit_peak / 10
+    assert "pinned_host" in traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 def test_a_float16_step_calls_nothing_on_the_host():

@@ -38,39 +38,48 @@ class _Tie:
 def open_up(op: Op) -> tuple[list[Graph], list[_Tie]]:
     """Returns the op's bodies, if it has any, with the rows that its own values bring into them."""
     with whole_on_error(op):
-        if op.is_understood:
-            return _bodies_and_ties(op)
+        if op.is_understood and op.name in _OPENERS:
+            bodies, ties = _OPENERS[op.name](op)
+            for tie in ties:
+                for rows in filter(None, (op.values[i].rows for i in tie.outer)):
+                    if rows.axis >= tie.is_stacked:
+                        tie.form = tie.form or rows._replace(axis=rows.axis - tie.is_stacked)
+            _share(ties)
+            return bodies, ties
     return [], []
 
 
-def _bodies_and_ties(op: Op) -> tuple[list[Graph], list[_Tie]]:
-    params, count = op.params, len(op.ins)
-    if op.name == "cond":
-        bodies = [Graph(branch, op.sources) for branch in params["branches"]]
-        ties = [_Tie([i + 1], [body.ins[i] for body in bodies]) for i in range(count - 1)]
-        ties += [_Tie([count + i], [], [b.outs[i] for b in bodies]) for i in range(len(op.outs))]
-    elif op.name == "scan":
-        bodies, (first, carried) = [body := Graph(params["jaxpr"], op.sources)], scan_counts(params)
-        ties = [_Tie([i], [value], is_stacked=i >= first) for i, value in enumerate(body.ins)]
-        for i, value in enumerate(body.outs):
-            if i < carried:
-                ties[first + i] = _Tie([first + i, count + i], [body.ins[first + i]], [value])
-            else:
-                ties.append(_Tie([count + i], [], [value], is_stacked=True))
-    elif op.name == "while" and not params["cond_jaxpr"].out_avals[0].shape:
-        bodies = test, body = [Graph(params[k], op.sources) for k in ("cond_jaxpr", "body_jaxpr")]
-        fixed = [*test.ins[: params["cond_nconsts"]], *body.ins[: params["body_nconsts"]]]
-        ties = [_Tie([i], [value]) for i, value in enumerate(fixed)]
-        for i in range(-len(op.outs), 0):
-            ties.append(_Tie([count + i, i], [test.ins[i], body.ins[i]], [body.outs[i]]))
-    else:
+def _of_cond(op: Op) -> tuple[list[Graph], list[_Tie]]:
+    bodies, count = [Graph(branch, op.sources) for branch in op.params["branches"]], len(op.ins)
+    ties = [_Tie([i + 1], [body.ins[i] for body in bodies]) for i in range(count - 1)]
+    ties += [_Tie([count + i], [], [body.outs[i] for body in bodies]) for i in range(len(op.outs))]
+    return bodies, ties
+
+
+def _of_scan(op: Op) -> tuple[list[Graph], list[_Tie]]:
+    body, (first, carried) = Graph(op.params["jaxpr"], op.sources), scan_counts(op.params)
+    ties = [_Tie([i], [value], is_stacked=i >= first) for i, value in enumerate(body.ins)]
+    for i, value in enumerate(body.outs):
+        if i < carried:
+            ties[first + i] = _Tie([first + i, len(op.ins) + i], [body.ins[first + i]], [value])
+        else:
+            ties.append(_Tie([len(op.ins) + i], [], [value], is_stacked=True))
+    return [body], ties
+
+
+def _of_while(op: Op) -> tuple[list[Graph], list[_Tie]]:
+    params = op.params
+    if params["cond_jaxpr"].out_avals[0].shape:  # Under `vmap`, each entry has a test of its own.
         return [], []
-    for tie in ties:
-        for rows in filter(None, (op.values[i].rows for i in tie.outer)):
-            if rows.axis >= tie.is_stacked:
-                tie.form = tie.form or rows._replace(axis=rows.axis - tie.is_stacked)
-    _share(ties)
-    return list(bodies), ties
+    test, body = (Graph(params[name], op.sources) for name in ("cond_jaxpr", "body_jaxpr"))
+    fixed = [*test.ins[: params["cond_nconsts"]], *body.ins[: params["body_nconsts"]]]
+    ties = [_Tie([i], [value]) for i, value in enumerate(fixed)]
+    for i in range(-len(op.outs), 0):
+        ties.append(_Tie([len(op.ins) + i, i], [test.ins[i], body.ins[i]], [body.outs[i]]))
+    return [test, body], ties
+
+
+_OPENERS = {"cond": _of_cond, "scan": _of_scan, "while": _of_while}
 
 
 def _share(ties: Sequence[_Tie]) -> bool:

@@ -26,7 +26,7 @@ def dynamic_slice(op: Op) -> list[Link]:
     return [link for link in alike(op, run=resizing(op, "slice_sizes")) if link.axes[0] is not None]
 
 
-linked("dynamic_update_slice")(lambda op: [own for own in alike(op) if own.axes[1] is not None])
+linked("dynamic_update_slice")(lambda op: [link for link in alike(op) if link.axes[1] is not None])
 
 
 @linked("gather")

@@ -74,22 +74,22 @@ class Lowered:
         for key, (value, form) in enumerate(self._given.items()):
             self._add(Kind.ROW if form else Kind.ONCE, Given("input", key), [], [value], [form])
 
-        effects: list[Node] = []
+        self._effects: list[Node] = []
         for op in graph.ops:
-            is_start = not op.cut and any(value.rows for value in op.outs)
-            is_combined = any(isinstance(value.form, Combined) for value in op.outs)
-            is_noise = op.name == "random_bits" and op.outs[0].rows
-            if is_start or is_combined or is_noise or self._of_rows.intersection(op.ins):
-                self._of_rows.update(op.outs)
-            if not op.cut or op.outs[0] not in self._of_rows:
-                node = self._once(op)
-                if op.has_effects:
-                    node.after, node.is_effect = effects[-1:], True
-                    effects.append(node)
-            if op.cut:
-                self._on_each(op, op.cut)
+            self._lower(op)
         self.results = [self._port(*pair) for pair in zip(graph.outs, wanted, strict=True)]
-        self.nodes = schedule.needed(self.traced, [*effects, *(p.node for p in self.results)])
+        self.nodes = schedule.needed(self.traced, [*self._effects, *(p.node for p in self.results)])
+
+    def _lower(self, op: Op) -> None:
+        if _begins_rows(op) or self._of_rows.intersection(op.ins):
+            self._of_rows.update(op.outs)
+        if not op.cut or op.outs[0] not in self._of_rows:
+            node = self._once(op)
+            if op.has_effects:
+                node.after, node.is_effect = self._effects[-1:], True
+                self._effects.append(node)
+        if op.cut:
+            self._on_each(op, op.cut)
 
     def _add(
         self,
@@ -175,6 +175,12 @@ class Lowered:
             position = op.values.index(value, len(op.ins))
             return next(iter(cuts_of(op, position, form, self._cutting)), None)
         return None
+
+
+def _begins_rows(op: Op) -> bool:
+    """Whether its results take a loop or all rows' memory, even if its inputs do not."""
+    is_new = not op.cut or op.name == "random_bits"
+    return any((is_new and value.rows) or isinstance(value.form, Combined) for value in op.outs)
 
 
 def _work(op: Op) -> float:

@@ -3,7 +3,7 @@
 Every cut comes from a rule, so a poor pick costs memory or time and never changes the result.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from keras_accum.backend.jax.classify.table import cuts_of
 from keras_accum.backend.jax.graph.forms import Along, Cut, Cutting
@@ -34,14 +34,20 @@ def spread_anew(graph: Graph, cutting: Cutting, nested: Nested) -> None:
     """Also starts from rows that the data does not lead to: noise, and what has run whole."""
     spread(graph, cutting, nested)
     for op in graph.ops:
-        if not op.cut and (op.name == "random_bits" or any(value.rows for value in op.ins)):
-            axes = [value.rows.axis for value in op.ins if value.rows] or [0]
-            starts = [(v, axis) for v in op.outs for axis in axes if _has_rows(v, axis, cutting)]
-            starts = [(value, axis) for value, axis in starts if not value.rows]
-            for value, axis in starts:
-                value.rows = Along(axis, (value.shape[axis],))
-            if starts:
-                spread(graph, cutting, nested)
+        starts = [] if op.cut else _likely_rows(op, cutting)
+        for value, axis in starts:
+            value.rows = Along(axis, (value.shape[axis],))
+        if starts:
+            spread(graph, cutting, nested)
+
+
+def _likely_rows(op: Op, cutting: Cutting) -> list[tuple[Value, int]]:
+    """Guesses at the axes on which the results of an op without a cut have rows."""
+    axes = [value.rows.axis for value in op.ins if value.rows]
+    if op.name == "random_bits":
+        axes = axes or [0]
+    unknown = [value for value in op.outs if not value.rows]
+    return [(value, axis) for value in unknown for axis in axes if _has_rows(value, axis, cutting)]
 
 
 def _has_rows(value: Value, axis: int, cutting: Cutting) -> bool:
@@ -50,26 +56,34 @@ def _has_rows(value: Value, axis: int, cutting: Cutting) -> bool:
 
 def _choose(op: Op, cutting: Cutting, nested: Nested) -> bool:
     """Takes the cut that agrees with the most entries whose rows are known, pairs above all."""
-    known = [(i, value, value.rows) for i, value in enumerate(op.values) if value.rows]
-    cuts = [cut for i, _, rows in known for cut in cuts_of(op, i, rows, cutting)] or nested(op)
+    values = op.values
+    known = {i: value.rows for i, value in enumerate(values) if value.rows}
+    cuts = [cut for i, rows in known.items() for cut in cuts_of(op, i, rows, cutting)]
 
-    def agreement(cut: Cut) -> tuple[int, int]:
-        same = [value for i, value, rows in known if cut.forms[i] == rows]
-        return sum(value.is_pair for value in same), sum(value.size for value in same)
+    def agreeing(cut: Cut) -> list[Value]:
+        return [values[i] for i, rows in known.items() if cut.forms[i] == rows]
 
-    op.cut = max(cuts, key=agreement, default=None)
+    op.cut = max(cuts or nested(op), key=lambda cut: _weight(agreeing(cut)), default=None)
     if op.cut is None:
         return False
-    takes_all = any(op.cut.forms[i] != rows for i, _, rows in known)
-    for value, form in zip(op.values, op.cut.forms, strict=True):
+    for value, form in zip(values, op.cut.forms, strict=True):
         if isinstance(form, Along):
             value.rows = value.rows or form
+    _mark_pairs(op, cutting, takes_all=len(agreeing(op.cut)) < len(known))
+    return True
+
+
+def _weight(values: Sequence[Value]) -> tuple[int, int]:
+    return sum(value.is_pair for value in values), sum(value.size for value in values)
+
+
+def _mark_pairs(op: Op, cutting: Cutting, takes_all: bool) -> None:
+    """Only an op that `takes_all` rows of some value, or has a pair already, can make a pair."""
     if takes_all or any(value.is_pair for value in op.values):
         for value in op.outs:
             long = [axis for axis in range(len(value.shape)) if _has_rows(value, axis, cutting)]
             is_as_large = all(value.size >= each.size for each in op.ins if each.is_pair)
             value.is_pair = bool(value.rows) and len(long) > 1 and is_as_large
-    return True
 
 
 def join_barriers(graph: Graph) -> None:

@@ -32,6 +32,9 @@ BARRIER = "optimization_barrier"
 # Where the gradient of cuDNN's LSTM takes the workspace that the forward pass has filled.
 _WORKSPACE = 8
 
+# JAX's records of where the calls around an op were made, outermost first, and then the op itself.
+Sources = tuple[Any, ...]
+
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Value:
@@ -72,7 +75,6 @@ class Op:
     """One primitive of the trace.
 
     Attributes:
-        sources: Where the calls around it were made, outermost first, and then the op itself.
         is_understood: Whether the rules know all of its parameters.
         may_be_cut: Whether it also has no effects, and no rule has failed on it.
         cut: How it runs on each micro-batch, if it does.
@@ -82,7 +84,7 @@ class Op:
     device = ""
 
     def __init__(
-        self, equation: JaxprEqn, ins: Sequence[Value], sources: tuple[Any, ...], name: str = ""
+        self, equation: JaxprEqn, ins: Sequence[Value], sources: Sources, name: str = ""
     ) -> None:
         self.equation, self.params, self.sources = equation, equation.params, sources
         self.name: str = name or equation.primitive.name
@@ -123,7 +125,7 @@ class _LstmGradient(Op):
     XLA merges this forward pass with the first one wherever both lie in the same loop.
     """
 
-    def __init__(self, equation: JaxprEqn, ins: Sequence[Value], sources: tuple[Any, ...]) -> None:
+    def __init__(self, equation: JaxprEqn, ins: Sequence[Value], sources: Sources) -> None:
         super().__init__(equation, [*ins[:_WORKSPACE], *ins[_WORKSPACE + 1 :]], sources)
         forward = ins[_WORKSPACE].op
         assert forward
@@ -141,7 +143,7 @@ class Graph:
         with_own_gradient: The calls that were inlined and had a rule of their own for gradients.
     """
 
-    def __init__(self, closed: ClosedJaxpr, sources: tuple[Any, ...] = ()) -> None:
+    def __init__(self, closed: ClosedJaxpr, sources: Sources = ()) -> None:
         self.ops: list[Op] = []
         self.with_own_gradient: list[Op] = []
         self.ins = [Value(variable.aval) for variable in closed.jaxpr.invars]
@@ -167,15 +169,20 @@ class Graph:
                 readers[value].append(op)
         return readers
 
+    def derived_from(self, values: Iterable[Value]) -> set[Value]:
+        """Returns these values, together with all that its ops compute from any of them."""
+        derived = set(values)
+        for op in self.ops:
+            derived.update(op.outs if derived.intersection(op.ins) else ())
+        return derived
+
     def all_ops(self) -> Iterable[Op]:
         for op in self.ops:
             yield op
             for body in op.bodies:
                 yield from body.all_ops()
 
-    def _inline(
-        self, closed: ClosedJaxpr, ins: Sequence[Value], outer: tuple[Any, ...]
-    ) -> list[Value]:
+    def _inline(self, closed: ClosedJaxpr, ins: Sequence[Value], outer: Sources) -> list[Value]:
         jaxpr = getattr(closed, "jaxpr", closed)
         known = dict(zip(jaxpr.invars, ins, strict=True))
         for variable, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
@@ -189,7 +196,7 @@ class Graph:
             known.update(zip(equation.outvars, self._add(equation, args, sources), strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _add(self, equation: JaxprEqn, args: list[Value], sources: tuple[Any, ...]) -> list[Value]:
+    def _add(self, equation: JaxprEqn, args: list[Value], sources: Sources) -> list[Value]:
         name, params = equation.primitive.name, equation.params
         if name == BARRIER or (params.get("differentiated") and params.get("prevent_cse")):
             # One for each input, since only some have rows. Those are joined again later.
@@ -200,23 +207,30 @@ class Graph:
             return args
         if name in ("custom_jvp_call", "custom_vjp_call"):
             self.with_own_gradient.append(Op(equation, args, sources))
-        if _CALLS.get(name) in params:
-            return self._inline(params[_CALLS[name]], args, sources)
-        if name == "call_hi_primitive":  # It stands for other primitives, as `searchsorted` does.
-            call = jax.jit(lambda *arrays: equation.primitive.bind(*arrays, **params))
-            return self._inline(call.trace(*(arg.aval for arg in args)).lojax.jaxpr, args, sources)
-        if name == "custom_linear_solve":
-            lengths = params["const_lengths"]
-            first = lengths.matvec + lengths.vecmat
-            of_solve = args[first : first + lengths.solve] + args[sum(lengths) :]
-            return self._inline(params["jaxprs"].solve, of_solve, sources)
-        if platforms := params.get("branches_platforms"):
-            # The last branch is the default. JAX's names for kinds of GPU are not the backend's.
-            present = {jax.default_backend(), *jax.devices()[0].client.platform_version.split()}
-            present |= {"cuda"} if "gpu" in present and "rocm" not in present else set()
-            fitting = (i for i, names in enumerate(platforms) if present.intersection(names or ()))
-            return self._inline(params["branches"][next(fitting, -1)], args[1:], sources)
+        if call := _as_call(equation, args):
+            return self._inline(*call, sources)
         source = args[_WORKSPACE].op if name == "rnn_bwd" and not params.get("dropout") else None
         kind = _LstmGradient if source and source.name == "rnn_fwd" else Op
         self.ops.append(op := kind(equation, args, sources))
         return op.outs
+
+
+def _as_call(equation: JaxprEqn, args: list[Value]) -> tuple[ClosedJaxpr, list[Value]] | None:
+    """Returns a jaxpr and its arguments, if the equation does no more than to call one."""
+    name, params = equation.primitive.name, equation.params
+    if _CALLS.get(name) in params:
+        return params[_CALLS[name]], args
+    if name == "call_hi_primitive":  # It stands for other primitives, as `searchsorted` does.
+        call = jax.jit(lambda *arrays: equation.primitive.bind(*arrays, **params))
+        return call.trace(*(arg.aval for arg in args)).lojax.jaxpr, args
+    if name == "custom_linear_solve":
+        lengths = params["const_lengths"]
+        first = lengths.matvec + lengths.vecmat
+        return params["jaxprs"].solve, args[first : first + lengths.solve] + args[sum(lengths) :]
+    if platforms := params.get("branches_platforms"):
+        # The last branch is the default. JAX's names for kinds of GPU are not the backend's.
+        present = {jax.default_backend(), *jax.devices()[0].client.platform_version.split()}
+        present |= {"cuda"} if "gpu" in present and "rocm" not in present else set()
+        fitting = (i for i, names in enumerate(platforms) if present.intersection(names or ()))
+        return params["branches"][next(fitting, -1)], args[1:]
+    return None

@@ -85,7 +85,7 @@ class ByBatch:
         layers = norm_layers.batch_norms(self._model)
         with InnerScope(given) as scope, norm_layers.capture(layers, jnp.asarray) as calls:
             outputs = keras_internals.call_model(self._model, x, self._accumulator is not None)
-        if scope.losses or {*map(id, scope.written)} - {*map(id, model_state.seeds(self._model))}:
+        if scope.has_effects_beside(model_state.seeds(self._model)):
             raise Refused(f"{_BY_ITSELF}, but it adds a loss or changes state. {_WAYS_OUT}")
         tensors, self._rebuild = tensors_in(outputs)
         self._normalising = [call.layer for call in calls]

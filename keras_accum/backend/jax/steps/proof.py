@@ -123,20 +123,23 @@ def _mixing_rows(graph: Graph, cutting: Cutting) -> _Obstacles:
 
 def _within(graph: Graph) -> _Obstacles:
     for op in graph.ops:
-        forms = op.cut.forms if op.cut else [None] * len(op.values)
-        given = [value.form if value.op else value.rows for value in op.ins]
-        is_position = (
-            op.name == "iota" and getattr(forms[0], "axis", None) == op.params["dimension"]
-        )
-        has_meet = not all(isinstance(form, Along | None) for form in forms)
         if op.has_effects:
             yield op, Reason.WRITES
         elif op.name == "random_bits" and not (op.cut and _is_fresh(graph, op.ins[0])):
             yield op, Reason.SHARED_NOISE
-        elif is_position or has_meet or given != list(forms[: len(given)]):
+        elif _mixes_rows(op):
             yield op, Reason.MIXES_ROWS
         for body in op.bodies if op.cut else ():
             yield from _within(body)
+
+
+def _mixes_rows(op: Op) -> bool:
+    """Whether it numbers the rows, combines them, or needs an input in another form than it has."""
+    forms = op.cut.forms if op.cut else [None] * len(op.values)
+    given = [value.form if value.op else value.rows for value in op.ins]
+    is_position = op.name == "iota" and getattr(forms[0], "axis", None) == op.params["dimension"]
+    has_meet = not all(isinstance(form, Along | None) for form in forms)
+    return is_position or has_meet or given != list(forms[: len(given)])
 
 
 def _is_fresh(graph: Graph, key: Value) -> bool:

@@ -1,7 +1,6 @@
 """Makes a program's report, by leading its notes back to the user's layers and lines."""
 
-import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import keras
 import tensorflow as tf
@@ -19,6 +18,7 @@ from keras_accum.plan.report import (
     MemoryUse,
     PlanReport,
     Reason,
+    one_for_each_place,
     why_loops,
 )
 
@@ -81,15 +81,13 @@ def whole(model: keras.Model, program: Program, rows: int) -> list[Finding]:
     """Makes one finding for each line and layer. A gradient is listed only if its op is not."""
     notes = [note for note in program.notes if note.kind == Reason.WHOLE and note.op is not None]
     forward = {_scope(note.op) for note in notes if not places.is_gradient(note.op)}
-    by_place: dict[Hashable, Finding] = {}
+    findings = []
     for note in notes:
         size = max((value.bytes(rows) for value in note.values if value.grows), default=0)
         is_told = _scope(note.op) in forward or _follows_whole(note)
         if not (places.is_gradient(note.op) and is_told):
-            new = finding(model, note.op, size=size)
-            old = by_place.setdefault(key := (new.layer, new.file, new.line), new)
-            by_place[key] = dataclasses.replace(old, size=max(old.size, new.size))
-    return list(by_place.values())
+            findings.append(finding(model, note.op, size=size))
+    return one_for_each_place(findings)
 
 
 def _follows_whole(note: Note) -> bool:
