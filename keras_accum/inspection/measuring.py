@@ -16,6 +16,7 @@ from keras_accum._support.graphs import reach
 from keras_accum.backend import backend
 from keras_accum.backend.protocol import Sketch
 from keras_accum.layers import model_state
+from keras_accum.plan.outline import Term
 from keras_accum.statistics import moments, norm_layers
 
 
@@ -48,21 +49,29 @@ def rounds(model: keras.Model, piece: Data) -> list[list[keras.Layer]]:
     sketch = backend.sketch(model, look, piece) if backend.can_trace else None
     if not isinstance(sketch, Sketch):
         backend.compiled(model, "predict", look, is_eager=True)(piece)
-    fitted = [layer for layer in layers if isinstance(layer, keras.layers.Normalization)]
-    results = sketch.outline().results if isinstance(sketch, Sketch) else None
-    levels: dict[keras.Layer, int] = {}
-    for i, layer in enumerate(fitted):
-        # Without a trace, any earlier call may feed this one.
-        feeding = reach([results[2 * i]], lambda term: term.inputs) if results else set()
-        earlier = [k for k in range(i) if not results or results[2 * k + 1].source in feeding]
-        levels[layer] = max([levels.get(layer, 0), *(levels[fitted[k]] + 1 for k in earlier)])
-    levels |= {layer: len(layers) for layer in layers if layer not in levels}
+    levels = _levels(layers, sketch.outline().results if isinstance(sketch, Sketch) else ())
     if not levels:
         raise ValueError(
             "The model has no statistics to recalibrate: it calls no unfrozen BatchNormalization, "
             "and no Normalization without a fixed mean. Unfreeze the layers that you mean."
         )
     return [[k for k in levels if levels[k] == level] for level in sorted(set(levels.values()))]
+
+
+def _levels(layers: Sequence[keras.Layer], results: Sequence[Term]) -> dict[keras.Layer, int]:
+    """Returns a number for each layer that is higher than those of the layers that it waits for.
+
+    If there is a trace, `results` has the moments and the outputs of each `Normalization`'s call.
+    """
+    fitted = [layer for layer in layers if isinstance(layer, keras.layers.Normalization)]
+    levels: dict[keras.Layer, int] = {}
+    for i, layer in enumerate(fitted):
+        earlier = fitted[:i]  # Without a trace, any earlier call may feed this one.
+        if results:
+            feeding = reach([results[2 * i]], lambda term: term.inputs)
+            earlier = [fitted[k] for k in range(i) if results[2 * k + 1].source in feeding]
+        levels[layer] = max([levels.get(layer, 0), *(levels[other] + 1 for other in earlier)])
+    return levels | {layer: len(layers) for layer in layers if layer not in levels}
 
 
 def moments_over(

@@ -83,26 +83,32 @@ def verify(model: keras.Model, x: Data, y: Data = None, sample_weight: Data = No
     """
     checks.require_trace("`verify`")
     checks.keras_3(type(model))
-    settings = settings_of(model) if isinstance(model, AccumulationMixin) else None
-    optimizers = wrappers(model) if isinstance(model, keras.Model) and model.compiled else []
-    if not optimizers and not (settings and settings.size_option):
-        raise ValueError(
-            "`verify` needs a model that is compiled to accumulate. Call `keras_accum.accumulate` "
-            "with `accumulation_steps` or `micro_batch_size`, or use an `AccumulatingOptimizer`."
-        )
-    lengths = {optimizer.steps for optimizer in optimizers} or {
-        settings and settings.accumulation_steps
-    }
-    is_fixed = not (settings and (settings.split or settings.samples_per_update))
-    steps = max(filter(None, lengths)) if is_fixed else _PARTS
+    settings, steps = _window_of(model)
     parts = feeding.first_batches(model, (x, y, sample_weight), most=steps)
     size = model.micro_batch_size if settings and settings.split else None
     if size and not isinstance(x, list) and batches.count_rows(parts[0]) > size:
         parts = parts[:1]  # These are the large batches that `fit` gets.
     feeding.build(model, parts[0])
-    if settings and len(lengths) > 1:
-        settings = Settings(accumulation_steps=steps, hold_batches=False)
     return _Examination(model, settings).report(parts, steps)
+
+
+def _window_of(model: keras.Model) -> tuple[Settings | None, int]:
+    """Returns the mixin's settings, if the model has it, and the micro-batches to try."""
+    settings = settings_of(model) if isinstance(model, AccumulationMixin) else None
+    optimizers = wrappers(model) if isinstance(model, keras.Model) and model.compiled else []
+    lengths = {optimizer.steps for optimizer in optimizers}
+    if not lengths and not (settings and settings.size_option):
+        raise ValueError(
+            "`verify` needs a model that is compiled to accumulate. Call `keras_accum.accumulate` "
+            "with `accumulation_steps` or `micro_batch_size`, or use an `AccumulatingOptimizer`."
+        )
+    if settings is None:
+        return None, max(lengths)
+    is_fixed = not (settings.split or settings.samples_per_update)
+    steps = max(lengths, default=settings.accumulation_steps or 1) if is_fixed else _PARTS
+    if len(lengths) > 1:
+        settings = Settings(accumulation_steps=steps, hold_batches=False)
+    return settings, steps
 
 
 class _Examination:

@@ -8,6 +8,7 @@ until one more loop restores the rest.
 import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from keras_accum._support.graphs import reach
 from keras_accum.plan.nodes import Kind, Loop, Node, Port
@@ -37,7 +38,7 @@ def loops_for(
     kept = planner.dear_ports()
     if keep_every == 1:
         return planner.loops(kept)
-    limit = _SMALL * max((s for n in nodes for s in n.sizes if s < math.inf), default=0)
+    limit = _SMALL * _largest(size for node in nodes for size in node.sizes)
     small = {p for p in kept if planner.must_keep(p) or _size(p) <= limit or p.node in edges}
     if keep_every == "auto" and planner.is_affordable(small):
         return planner.loops(small)
@@ -59,13 +60,30 @@ def _beside_pairs(rows: Collection[Node], meets: Sequence[Sequence[Node]]) -> se
     A pair cannot be kept, but with these at hand one loop does all the work on it. Each is no
     larger than a tensor that the plan joins anyway.
     """
-    joins = [meet for of_loop in meets for meet in of_loop if meet.total.is_join]
-    joined = [_size(port) for meet in joins for port in _row_ports(meet)]
-    limit = max((size for size in joined if size < math.inf), default=0)
+    joins = [meet for meet in itertools.chain(*meets) if meet.total.is_join]
+    limit = _largest(_size(port) for meet in joins for port in _row_ports(meet))
     pairs = {node for node in rows if math.inf in node.sizes}
     beside = {parent for pair in pairs for parent in row_parents(pair)}
     beside.update(node for node in rows if pairs.intersection(row_parents(node)))
     return {node for node in beside if 0 < sum(node.sizes) <= limit}
+
+
+def _largest(sizes: Iterable[float]) -> float:
+    return max(filter(math.isfinite, sizes), default=0)
+
+
+class _Boundary(NamedTuple):
+    """A place in the chain of row ops where a segment may start.
+
+    Attributes:
+        live: The tensors that later ops need of earlier ones, and `size` their bytes.
+        waiting_before: The bytes of all that earlier ops would have to keep without segments.
+    """
+
+    position: int
+    live: frozenset[Port]
+    size: float
+    waiting_before: float
 
 
 class _Planner:
@@ -82,21 +100,23 @@ class _Planner:
         self.order = {node: i for i, node in enumerate(nodes)}
         # The first loop that needs each row op, and the ops by that loop.
         self.home: dict[Node, int] = {}
-        self.new: list[list[Node]] = []
-        for i, of_loop in enumerate(goals):
-            frontier, new = [*of_loop, *(p for meet in self.meets[i] for p in meet.parents())], []
-            while frontier:
-                if (node := frontier.pop()).kind is Kind.ROW and node not in self.home:
-                    self.home[node] = i
-                    new.append(node)
-                    frontier += node.parents()
-            self.new.append(sorted(new, key=self.order.__getitem__))
+        self.new = [self._claim(i, of_loop) for i, of_loop in enumerate(goals)]
         # Row ops that follow from the inputs and sizes at no cost.
         self.free: set[Node] = set()
         for node in nodes:
             is_free = not node.work and node.is_repeatable
             if is_free and all(port.node in self.free for port in _row_ports(node)):
                 self.free.add(node)
+
+    def _claim(self, loop: int, goals: Sequence[Node]) -> list[Node]:
+        """Returns the row ops that this loop is the first to need, and makes it their home."""
+        frontier, new = [*goals, *(p for meet in self.meets[loop] for p in meet.parents())], []
+        while frontier:
+            if (node := frontier.pop()).kind is Kind.ROW and node not in self.home:
+                self.home[node] = loop
+                new.append(node)
+                frontier += node.parents()
+        return sorted(new, key=self.order.__getitem__)
 
     def with_early(self, wanted: Collection[Node]) -> list[list[Node]]:
         """Returns goals that move each of these ops to the loop that has what it is made from."""
@@ -188,15 +208,9 @@ class _Planner:
             # What is computed here anyway need not be read, unless its bits matter.
             reads = {port for port in reads if port.node not in nodes or self.must_keep(port)}
             loop = self._loop({*nodes, *self.new[i], *meets}, reads)
-            loop.keeps = [Port(node, k) for node in self.new[i] for k in range(node.outputs)]
+            loop.keeps = [port for node in self.new[i] for port in node.results()]
             loops.append(loop)
-        awaited: set[Port] = set()
-        for loop in reversed(loops):
-            loop.keeps = [port for port in loop.keeps if port in awaited]
-            awaited -= set(loop.keeps)
-            loop.frees = [port for port in loop.reads if port not in awaited]
-            awaited.update(loop.reads)
-        return [loop for loop in loops if loop.keeps or loop.meets]
+        return _with_frees(loops)
 
     def _loop(self, nodes: Iterable[Node], reads: Iterable[Port]) -> Loop:
         return Loop(sorted(nodes, key=self.order.__getitem__), self._sorted(reads))
@@ -212,79 +226,88 @@ class _Planner:
         return uses
 
     def in_segments(self, kept: set[Port], small: set[Port], keep_every: int | str) -> list[Loop]:
-        uses = self._uses(kept)
-        spans = {
-            p: (self.home[p.node], readers[-1]) for p, readers in uses.items() if p in kept - small
-        }
-        peak = max(
-            range(len(self.meets)),
-            key=lambda i: sum(
-                _size(port) for port, (first, last) in spans.items() if first <= i < last
-            ),
-        )
-        waiting = {port for port, (first, last) in spans.items() if first <= peak < last}
-        chain = sorted(
-            self.cone(waiting, small, peak + 1)[0], key=lambda n: (self.home[n], self.order[n])
-        )
-        cuts = _choose(self._cuts(chain, waiting, small), keep_every)
-        inputs = {port for _, live in cuts[:-1] for port in live}
-        kept = kept | inputs
-        uses, position = self._uses(kept), {node: i for i, node in enumerate(chain)}
+        """Keeps only the input of each segment, and adds a loop that restores the rest of it."""
+        peak, waiting = self._fullest(kept, small)
+        needed, _ = self.cone(waiting, small, peak + 1)
+        chain = sorted(needed, key=lambda node: (self.home[node], self.order[node]))
+        edges = _choose(self._boundaries(chain, waiting, small), keep_every)
+        inputs = {port for edge in edges[:-1] for port in edge.live}
+        uses, position = self._uses(kept | inputs), {node: i for i, node in enumerate(chain)}
         due: dict[int, set[Port]] = {}
-        for (start, _), (stop, _) in itertools.pairwise(cuts):
+        for start, stop in itertools.pairwise(edge.position for edge in edges):
             ports = {p for p in waiting - inputs if start <= position.get(p.node, -1) < stop}
-            late = [loop for port in ports for loop in uses.get(port, ()) if loop > peak]
-            if late:
+            if late := [loop for port in ports for loop in uses.get(port, ()) if loop > peak]:
                 due.setdefault(min(late), set()).update(ports)
         refills = {}
         for loop, ports in due.items():
             refills[loop] = self._loop(*self.cone(ports, inputs | small, loop))
             refills[loop].keeps = self._sorted(ports)
-        return self.loops(kept, refills)
+        return self.loops(kept | inputs, refills)
 
-    def _cuts(
-        self, chain: Sequence[Node], waiting: Collection[Port], small: Collection[Port]
-    ) -> list["_Boundary"]:
+    def _fullest(self, kept: set[Port], small: set[Port]) -> tuple[int, set[Port]]:
+        """Returns the loop after which the most bytes wait, and the large tensors that do."""
+        large = kept - small
+        last_uses = {port: loops[-1] for port, loops in self._uses(kept).items() if port in large}
+
+        def waiting(loop: int) -> list[Port]:
+            return [port for port, last in last_uses.items() if self.home[port.node] <= loop < last]
+
+        peak = max(range(len(self.meets)), key=lambda loop: sum(map(_size, waiting(loop))))
+        return peak, set(waiting(peak))
+
+    def _boundaries(
+        self, chain: Sequence[Node], waiting: set[Port], small: set[Port]
+    ) -> list[_Boundary]:
         """Finds, for each loop, the place among its ops where the fewest bytes are alive."""
         last_use = {port: i for i, node in enumerate(chain) for port in _row_ports(node)}
         best: dict[int, _Boundary] = {}
         live: set[Port] = set()
         before = 0.0
         for i, node in enumerate(chain):
-            cost = sum(map(_size, live))
-            if self.home[node] not in best or cost < best[self.home[node]][2]:
-                best[self.home[node]] = i, frozenset(live), cost, before
-            results = [Port(node, k) for k in range(node.outputs)]
-            before += sum(_size(port) for port in results if port in waiting)
-            live.update(port for port in results if port not in small and node not in self.free)
+            size = sum(map(_size, live))
+            if self.home[node] not in best or size < best[self.home[node]].size:
+                best[self.home[node]] = _Boundary(i, frozenset(live), size, before)
+            results = set(node.results())
+            before += sum(map(_size, results & waiting))
+            live |= set() if node in self.free else results - small
             live = {port for port in live if last_use.get(port, -1) > i}
-        return [
-            *(cut for cut in best.values() if cut[2] < math.inf),
-            (len(chain), frozenset(), 0.0, before),
-        ]
+        end = _Boundary(len(chain), frozenset(), 0.0, before)
+        return [*(boundary for boundary in best.values() if boundary.size < math.inf), end]
 
 
-# A place in the chain of ops, what is live there, its bytes, and the bytes that wait before it.
-_Boundary = tuple[int, frozenset[Port], float, float]
+def _with_frees(loops: Sequence[Loop]) -> list[Loop]:
+    """Has each loop keep only what a later one reads, and free what it is the last to read."""
+    awaited: set[Port] = set()
+    for loop in reversed(loops):
+        loop.keeps = [port for port in loop.keeps if port in awaited]
+        awaited -= set(loop.keeps)
+        loop.frees = [port for port in loop.reads if port not in awaited]
+        awaited.update(loop.reads)
+    return [loop for loop in loops if loop.keeps or loop.meets]
 
 
-def _choose(cuts: Sequence[_Boundary], keep_every: int | str) -> list[tuple[int, frozenset[Port]]]:
+def _choose(boundaries: Sequence[_Boundary], keep_every: int | str) -> Sequence[_Boundary]:
     """Chooses where the segments start. The last one is still at hand when it is needed."""
     if isinstance(keep_every, int):
-        return [cut[:2] for cut in cuts[:-1:keep_every]]
+        return boundaries[:-1:keep_every]
 
     def within(budget: float) -> list[int] | None:
         """Each segment must fit beside the inputs of itself and of those before it."""
+        # For each boundary, the fewest bytes of inputs up to it, and the boundaries that take them.
         routes: dict[int, tuple[float, list[int]]] = {0: (0.0, [0])}
-        for j, cut in enumerate(cuts[1:], 1):
-            fitting = [r for i, r in routes.items() if r[0] + cut[3] - cuts[i][3] <= budget]
+        for j, end in enumerate(boundaries[1:], 1):
+            fitting = [
+                (stored, route)
+                for i, (stored, route) in routes.items()
+                if stored + end.waiting_before - boundaries[i].waiting_before <= budget
+            ]
             if fitting:
-                stored, route = min(fitting, key=lambda route: route[0])
-                routes[j] = stored + cut[2], [*route, j]
-        return routes.get(len(cuts) - 1, (0, None))[1]
+                stored, route = min(fitting, key=lambda option: option[0])
+                routes[j] = stored + end.size, [*route, j]
+        return routes.get(len(boundaries) - 1, (0, None))[1]
 
-    low, high = 0.0, cuts[-1][3]
+    low, high = 0.0, boundaries[-1].waiting_before
     for _ in range(12):
         middle = (low + high) / 2
         low, high = (low, middle) if within(middle) else (middle, high)
-    return [cuts[i][:2] for i in (within(high) or [0, 0])[:-1]]
+    return [boundaries[i] for i in (within(high) or [0, 0])[:-1]]

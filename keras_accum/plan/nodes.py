@@ -92,6 +92,9 @@ class Node:
         """Returns all the tensors that it needs, with the selectors of its branches."""
         return [*self.inputs, *(branch.selector for branch in self.guard)]
 
+    def results(self) -> list[Port]:
+        return [Port(self, i) for i in range(self.outputs)]
+
     def parents(self) -> list["Node"]:
         return [*(port.node for port in self.ports()), *self.after]
 

@@ -194,6 +194,13 @@ def segments_of(dim: Any) -> tuple[Segment, ...] | None:
     return dim.segments if isinstance(dim, Size) else None
 
 
+def first_segment(rows: Dim) -> Segment:
+    """Is for a length that is known to have a layout."""
+    segments = segments_of(rows)
+    assert segments
+    return segments[0]
+
+
 def laid_out(segments: Iterable[Segment]) -> Dim:
     """Returns the length of an axis that has these segments."""
     segments = _merged(segments)
@@ -202,6 +209,10 @@ def laid_out(segments: Iterable[Segment]) -> Dim:
 
 def grows(dim: Any) -> bool:
     return any(symbol.grows for symbol in symbols_of([dim]))
+
+
+def growing_axes(dims: Iterable[Dim | None]) -> list[int]:
+    return [axis for axis, dim in enumerate(dims) if grows(dim)]
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -262,12 +273,12 @@ def estimate(dim: Dim, rows: int = 1) -> float:
 def localized(dim: Dim) -> Dim:
     """Returns the size as it would be if the micro-batch were the batch."""
 
-    def own(symbol: Symbol) -> Dim:
+    def local(symbol: Symbol) -> Dim:
         if isinstance(symbol, RowGroup):
             return Size.of(symbol.local)
         return symbol.formula(localized) if symbol.grows and symbol.formula else Size.of(symbol)
 
-    return substituted(dim, own)
+    return substituted(dim, local)
 
 
 def substituted(dim: Dim, change: Callable[[Symbol], Dim]) -> Dim:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -27,23 +27,17 @@ def copying(data: Data) -> Data:
     return (keras.tree.map_structure(copy, item) for item in data)
 
 
-def first_batches(model: keras.Model, given: tuple[Any, Any, Any], most: int = 1) -> list[Data]:
+def first_batches(model: keras.Model, given: tuple[Data, Data, Data], most: int = 1) -> list[Data]:
     """Returns arrays as one batch, or up to `most` batches of a data set or a list.
 
     `given` are inputs, targets and weights.
     """
     x, y, sample_weight = given
-    # These attributes are those of a `tf.data.Dataset` and of PyTorch's `DataLoader`.
-    is_stream = hasattr(x, "element_spec") or hasattr(x, "batch_sampler")
-    is_stream = is_stream or isinstance(x, keras.utils.PyDataset | Iterator)
-    is_list = isinstance(x, list) and y is None and bool(x) and all(isinstance(b, tuple) for b in x)
-    if (is_stream and y is not None) or (sample_weight is not None and (is_stream or is_list)):
-        raise ValueError("Ready-made batches hold their own targets and weights. Pass `x` alone.")
-    if isinstance(x, keras.utils.PyDataset):
-        x = map(x.__getitem__, range(x.num_batches or most))
-    taken = itertools.islice(x, most) if is_stream else x if is_list else None
+    taken = _ready_made(x, y, most)
     if taken is None:
         taken = [keras.utils.pack_x_y_sample_weight(*map(_arrays, given))]
+    elif y is not None or sample_weight is not None:
+        raise ValueError("Ready-made batches hold their own targets and weights. Pass `x` alone.")
     convert = backend.as_tensors
     result = [convert(batches.preprocess(model, convert(batch))) for batch in taken]
     if not result or not all(map(_has_rows, result)):
@@ -51,6 +45,17 @@ def first_batches(model: keras.Model, given: tuple[Any, Any, Any], most: int = 1
             "The data has no rows. Pass one batch of arrays, or a data set of batches."
         )
     return result
+
+
+def _ready_made(x: Data, y: Data, most: int) -> Iterable[Data] | None:
+    """Returns the first batches if `x` consists of batches, and None if it is the inputs of one."""
+    if isinstance(x, keras.utils.PyDataset):
+        return itertools.islice(map(x.__getitem__, range(x.num_batches or most)), most)
+    # These attributes are those of a `tf.data.Dataset` and of PyTorch's `DataLoader`.
+    if isinstance(x, Iterator) or hasattr(x, "element_spec") or hasattr(x, "batch_sampler"):
+        return itertools.islice(x, most)
+    is_list = isinstance(x, list) and y is None and all(isinstance(item, tuple) for item in x)
+    return x if is_list else None
 
 
 def _has_rows(batch: Data) -> bool:

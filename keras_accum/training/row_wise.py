@@ -7,7 +7,7 @@ weighted mean of the batches' gradients. In any doubt the answer is no, which on
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -131,17 +131,20 @@ class RowWise:
 
             stack.enter_context(losses.watching(self._model, note))
             keras_internals.compute_loss(self._model, x, y, y_pred, weights, self._is_training)
+        self._check_losses(calls, has_one_input=len(batches.tensors_in(x)) == 1)
+        return [tensor for call in calls for tensor in (call.values, *call.masks)]
+
+    def _check_losses(self, calls: Sequence[losses.LossCall], has_one_input: bool) -> None:
         for call in calls:
             is_keras = hooks.own_class(call.loss).__call__ is keras.Loss.__call__
             has_values = call.values is not None and len(call.values.shape)
             if not (is_keras and has_values and call.loss.reduction not in ("none", None)):
                 self._refuse(f"the loss '{call.loss.name}' combines the rows of a batch")
-        # With several inputs, each loss may have the rows of another one.
         are_sums = not any(call.is_mean for call in calls)
-        has_one_count = len(batches.tensors_in(x)) == 1 and all(c.is_mean_over_rows for c in calls)
+        # With several inputs, each loss may have the rows of another one.
+        has_one_count = has_one_input and all(call.is_mean_over_rows for call in calls)
         if len(calls) != 1 and not (calls and (are_sums or has_one_count)):
             self._refuse("its losses may be divided by different counts")
-        return [tensor for call in calls for tensor in (call.values, *call.masks)]
 
     def _of_metrics(self, y: Data, y_pred: Data) -> list[Tensor]:
         """Keras's own metrics add up what each row gives. A function's results must have rows."""

@@ -149,25 +149,11 @@ class Runner:
             return Choice(Path.HELD)
         if self._is_eager and self.choice == Choice(Path.STREAMED) and not self._has_streamed():
             self.paths.forget_proofs()  # The step's Python may do something else by now.
-        choice, last = self.paths.choose(data), self.choice
+        choice = self.paths.choose(data)
         if self._settings.samples_per_update:
             counting.check_countable(self._model, backend.pieces(self._model, data)[0])
-        if choice.path is Path.HELD and self._is_inline and self._phase.name != "train":
-            return Choice(Path.SPLIT)  # Outside `evaluate`, each batch is a window by itself.
-        if choice.path is Path.HELD and self._is_inline:
-            raise Refused(
-                f"`{self._phase.name}_step` is called from your own function, where no batch can "
-                f"wait. But its window must be held, because {choice.reason}. Use `fit` or "
-                "`train_on_batch`, pass the large batch with `micro_batch_size`, or pass "
-                "`hold_batches=False`, which averages the batches' own gradients."
-            )
-        if choice.path is Path.HELD and self._phase.name == "train" and self._has_streamed():
-            if last == Choice(Path.STREAMED):
-                raise Refused(
-                    f"The window's earlier batches were streamed, but this one cannot be, because "
-                    f"{choice.reason}. It was not used. Pass `hold_batches=True`."
-                )
-            return Choice(Path.STREAMED, "a file has left the window open")
+        if choice.path is Path.HELD and (other := self._instead_of_holding(choice.reason)):
+            return other
         is_unproved = choice.path is Path.STREAMED and choice.reason and self._phase.name == "train"
         if is_unproved and (option := self._settings.needing_all_rows):
             raise Refused(
@@ -176,6 +162,27 @@ class Runner:
             )
         self.choice = choice
         return choice
+
+    def _instead_of_holding(self, reason: str | None) -> Choice | None:
+        """Returns None if the batch can wait. If not, it returns another path or refuses."""
+        if self._phase.name != "train":
+            # Outside `evaluate`, each batch is a window by itself.
+            return Choice(Path.SPLIT) if self._is_inline else None
+        if self._is_inline:
+            raise Refused(
+                "`train_step` is called from your own function, where no batch can wait. But its "
+                f"window must be held, because {reason}. Use `fit` or `train_on_batch`, pass the "
+                "large batch with `micro_batch_size`, or pass `hold_batches=False`, which averages "
+                "the batches' own gradients."
+            )
+        if not self._has_streamed():
+            return None
+        if self.choice == Choice(Path.STREAMED):
+            raise Refused(
+                "The window's earlier batches were streamed, but this one cannot be, because "
+                f"{reason}. It was not used. Pass `hold_batches=True`."
+            )
+        return Choice(Path.STREAMED, "a file has left the window open")
 
     def _has_streamed(self) -> bool:
         """Whether the open window has gradients in it."""
@@ -234,16 +241,18 @@ class Runner:
             self._streams[key] = self._new_stream(*key)
         self._stream_in_use = self._streams[key] if key[0] is None else None
         logs = self._streams[key](data)
-        phase = self._phase
-        if phase.name == "test" and phase.log.is_used and not self._is_inline:
-            filling = (phase.filling or self._new_filling()).after(
-                backend.pieces(self._model, data)
-            )
-            phase.filling = None if filling.is_full else filling
-            if filling.is_full:
-                with backend.scope(self._model):
-                    phase.log.close()
+        if self._phase.name == "test" and self._phase.log.is_used and not self._is_inline:
+            self._count_test_batch(data)
         return logs
+
+    def _count_test_batch(self, data: Data) -> None:
+        """A test step has no optimizer to close its window, so that is done here."""
+        phase, pieces = self._phase, backend.pieces(self._model, data)
+        filling = (phase.filling or self._new_filling()).after(pieces)
+        phase.filling = None if filling.is_full else filling
+        if filling.is_full:
+            with backend.scope(self._model):
+                phase.log.close()
 
     def _new_stream(self, weighing: str | None, needs_shapes: bool) -> Step:
         model, name = self._model, self._phase.name

@@ -135,8 +135,8 @@ class _Batch:
 
     def _run_keras_step(self) -> Logs:
         """Its `apply` waits until the metrics have run, so that a failure changes nothing."""
-        log, host, applied = self._stream.log, self._host, []
-        if log:
+        host, applied = self._host, []
+        if self._stream.log:
             self._track(keras_internals.loss_trackers(self._model)[0])
         if host:
             self._share = self._share_of_window(host)
@@ -144,26 +144,30 @@ class _Batch:
             self._hooks.enter_context(intercept(self._model.optimizer, "scale_loss", self._scaled))
         logs = self._stream.step(self._data)
         self._hooks.close()
-        is_corrected = log and (len(self._entries) > 1 or not self._are_means_over_rows)
-        is_corrected = is_corrected and all(self._entries.values())
-
-        def add_the_rest() -> None:
-            if log and is_corrected:
-                log.add([self._entries[t] for t in keras_internals.loss_trackers(self._model)])
-            if host:
-                host.window.moments.add(self._calls)
-
+        log = self._log_to_correct()
         for gradients, variables, _ in applied:
             assert host
             weight = self._weight(host)
             factor = None if self._share is None else _divisor(weight) / self._share
-            on_close = log.close if log and is_corrected else None
-            self._add(host, gradients, variables, weight, factor, add_the_rest, on_close)
+            on_close = log.close if log else None
+            self._add(host, gradients, variables, weight, factor, self._add_the_rest, on_close)
         if not applied:
-            add_the_rest()
-        if log and is_corrected and isinstance(logs, dict):
+            self._add_the_rest()
+        if log and isinstance(logs, dict):
             logs = logs | {name: value for name, value in log.results().items() if name in logs}
         return logs
+
+    def _log_to_correct(self) -> LossLog | None:
+        """Returns the log if the window's loss is known, and is not Keras's mean over rows."""
+        differs = len(self._entries) > 1 or not self._are_means_over_rows
+        return self._stream.log if differs and all(self._entries.values()) else None
+
+    def _add_the_rest(self) -> None:
+        """Adds what Keras's step has for the window beside its gradients."""
+        if log := self._log_to_correct():
+            log.add([self._entries[t] for t in keras_internals.loss_trackers(self._model)])
+        if self._host:
+            self._host.window.moments.add(self._calls)
 
     def _run_own_step(self) -> Logs:
         """It may go on after an update, so the moments take their step when it has ended."""

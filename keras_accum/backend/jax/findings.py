@@ -120,7 +120,7 @@ def _between_loops(step: Scheduled) -> list[memory.Allocation]:
 
     for nodes, loop in [*((loop.before, loop) for loop in program.loops), (program.rest, None)]:
         for node in nodes:
-            add(node.inputs, [Port(node, i) for i in range(node.outputs)])
+            add(node.inputs, node.results())
         if loop:
             add(loop.frees, ())  # What the loop keeps takes their place.
             reads = [p for node in loop.nodes for p in node.inputs if p.node.kind is not Kind.ROW]

@@ -10,16 +10,15 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import re
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify import pairs
-from keras_accum.backend.tensorflow.classify.call import Call, Rule
+from keras_accum.backend.tensorflow.classify.call import Call, Shapes
 from keras_accum.backend.tensorflow.classify.counting import IN_LOOP, WHOLE
 from keras_accum.backend.tensorflow.classify.endings import meet_op, row_op
 from keras_accum.backend.tensorflow.classify.values import Pair, Pointer, Value
@@ -30,6 +29,8 @@ from keras_accum.plan.nodes import Port
 from keras_accum.plan.sizes import Dim
 
 Names = Sequence[Hashable]
+# The inputs of an op that hold pointers, and what each result makes of them.
+Pointers = tuple[Collection[int], Sequence[Pointer | None]]
 
 
 def by_axes(
@@ -41,7 +42,7 @@ def by_axes(
     lengths: Mapping[Any, Dim | None] | None = None,
     way: str | None = None,
     meet: Callable[[list[Port], Any], list[Value]] | None = None,
-    pointers: tuple[Collection[int], Sequence[Pointer | None]] | None = None,
+    pointers: Pointers | None = None,
     is_heavy: bool = False,
     action: Function | None = None,
 ) -> list[Value]:
@@ -68,6 +69,20 @@ def by_axes(
         with contextlib.suppress(Unproven), call.builder.attempt():
             return op.cut(*op.only_rows(), pointers)
     return run_whole(call, op.shapes())
+
+
+class _Rows(NamedTuple):
+    """An input with rows, the name of their axis, and their layout."""
+
+    value: Value
+    name: Hashable
+    rows: Dim
+
+
+def _without_guesses(with_rows: list[_Rows]) -> list[_Rows]:
+    """At fixed rows, a constant may have been taken for rows by mistake, and is at hand whole."""
+    needed = {name for value, name, _ in with_rows if value.has_rows and not value.whole}
+    return [each for each in with_rows if each.name in needed or each.value.ran_whole or not needed]
 
 
 @dataclasses.dataclass
@@ -102,50 +117,44 @@ class _Named:
                 self.known[name] = call.counting.broadcast(self.known.get(name, dim), dim)
         self.known.update({None: None, **self.lengths})
 
-    def shapes(self, lengths: Mapping[Hashable, Any] | None = None) -> list[Any]:
+    def shapes(self, lengths: Mapping[Hashable, Any] | None = None) -> Shapes:
         given = lengths or self.known
         return [None if names is None else list(map(given.get, names)) for names in self.outputs]
 
-    def _with_rows(self) -> Iterator[tuple[Value, Hashable, Dim]]:
-        """Yields each input that has rows or counts them, with their name and their layout."""
+    def _with_rows(self) -> Iterator[_Rows]:
+        """Yields each input that has rows or counts them."""
         for i, (value, names) in enumerate(zip(self.call.inputs, self.names, strict=True)):
             if value.has_rows:
-                is_named = (
-                    names is not None and value.axis is not None and i not in self.shape_inputs
-                )
-                yield (value, names[value.axis], value.rows) if is_named else (value, None, 0)  # type: ignore[index]
+                if names is None or value.axis is None or i in self.shape_inputs:
+                    yield _Rows(value, None, 0)
+                else:
+                    yield _Rows(value, names[value.axis], value.rows)
             elif i in self.shape_inputs:
                 entries = zip(names or (), self.dims[i], strict=True)
-                yield from ((value, name, dim) for name, dim in entries if sizes.segments_of(dim))
+                yield from (
+                    _Rows(value, name, dim) for name, dim in entries if sizes.segments_of(dim)
+                )
 
     def only_rows(self) -> tuple[Hashable, Dim]:
         """Returns the one name that has rows, and how they are laid out."""
         with_rows = list(self._with_rows())
-        if self.call.builder.target.has_fixed_rows and any(not v.whole for v, _, _ in with_rows):
-            # A constant may have been taken for rows by mistake, and is at hand whole.
-            needed = {name for value, name, _ in with_rows if value.has_rows and not value.whole}
-            with_rows = [f for f in with_rows if f[1] in needed or f[0].ran_whole or not needed]
-        if len({name for _, name, _ in with_rows}) != 1:
+        if self.call.builder.target.has_fixed_rows:
+            with_rows = _without_guesses(with_rows)
+        if len({each.name for each in with_rows}) != 1:
             raise Unproven
         # What only a loop has decides the layout. The rest can be cut to fit.
-        _, name, rows = min(with_rows, key=lambda f: (not f[0].has_rows, f[0].whole is not None))
+        first = min(with_rows, key=lambda each: (not each.value.has_rows, bool(each.value.whole)))
         # Either may turn out to have length 1, and outside a loop nothing would check that.
-        if self.call.follows_whole and any(dim != rows for _, _, dim in with_rows):
+        if self.call.follows_whole and any(each.rows != first.rows for each in with_rows):
             raise Unproven
-        return name, rows
+        return first.name, first.rows
 
-    def cut(self, name: Hashable, rows: Dim, pointers: Any = None) -> list[Value]:
+    def cut(self, name: Hashable, rows: Dim, pointers: Pointers | None = None) -> list[Value]:
         """Ends the rule by cutting the axes of this name. All other axes are read whole."""
         call = self.call
         if not (isinstance(name, int) or (isinstance(name, str) and name.isupper())):
             raise Unproven
-        # These hold only if all inputs can be cut alike. If not, the rows may be broadcast.
-        lengths = {**self.known, name: rows}
-        if call.makes_pairs:
-            lengths = {
-                n: d if n == name else d and call.counting.uncut(d) for n, d in lengths.items()
-            }
-        shapes = self.shapes(lengths)
+        shapes = self._shapes_if_cut(name, rows)
         kept, results = pointers or ((), ())
         if not all(_is_aligned(call.inputs[i], rows) for i in kept):
             kept, results = (), ()
@@ -153,15 +162,28 @@ class _Named:
             call.views.part_as_batch(value) if i in kept else self._port(i, name, rows)
             for i, value in enumerate(call.inputs)
         ]
-        if all(names and list(names).count(name) == 1 for names in self.outputs):
-            axes = [list(names or ()).index(name) for names in self.outputs]
-            values = row_op(call, ports, shapes, axes, self.action, is_heavy=self.is_heavy)
-            return [*map(Value.pointing, values, results), *values[len(results) :]]
-        if len(shapes) == 1 and name not in (self.outputs[0] or ()) and not call.follows_whole:
+        outputs = [list(names or ()) for names in self.outputs]
+        if any(names.count(name) != 1 for names in outputs):
+            return self._as_meet(name, ports, shapes)
+        axes = [names.index(name) for names in outputs]
+        values = row_op(call, ports, shapes, axes, self.action, is_heavy=self.is_heavy)
+        return [*map(Value.pointing, values, results), *values[len(results) :]]
+
+    def _shapes_if_cut(self, name: Hashable, rows: Dim) -> Shapes:
+        """These hold only if all inputs can be cut alike. If not, the rows may be broadcast."""
+        lengths = self.known
+        if self.call.makes_pairs:
+            lengths = {
+                n: d and self.call.counting.uncut(d) for n, d in lengths.items() if n != name
+            }
+        return self.shapes({**lengths, name: rows})
+
+    def _as_meet(self, name: Hashable, ports: list[Port], shapes: Shapes) -> list[Value]:
+        if len(shapes) == 1 and name not in (self.outputs[0] or ()) and not self.call.follows_whole:
             if self.meet:
                 return self.meet(ports, shapes[0])
             if self.way:
-                return meet_op(call, ports, shapes[0], self.way, is_heavy=self.is_heavy)
+                return meet_op(self.call, ports, shapes[0], self.way, is_heavy=self.is_heavy)
         raise Unproven
 
     def _port(self, index: int, name: Hashable, rows: Dim) -> Port:
@@ -213,8 +235,8 @@ class _Named:
         cut, since the rest must be joined.
         """
 
-        def rank(entry: tuple[Value, Hashable, Dim]) -> tuple[float, bool, float]:
-            value, pair = entry[0], Pair.of(entry[0])
+        def rank(entry: _Rows) -> tuple[float, bool, float]:
+            value, pair = entry.value, Pair.of(entry.value)
             return pair.work if pair else -1, not value.whole, value.has_rows * value.bytes()
 
         of_inputs = [
@@ -259,7 +281,7 @@ def _is_aligned(value: Value, rows: Dim) -> bool:
     return value.axis is not None and sizes.same_layout(value.rows, rows)
 
 
-def moved(call: Call, indices: Collection[int], before: Names, after: Names) -> Any:
+def moved(call: Call, indices: Collection[int], before: Names, after: Names) -> Pointers | None:
     """Returns `pointers` for `by_axes`, where the op only moves these inputs' entries."""
     pointers = [call.inputs[i].pointer for i in indices]
     first = pointers[0]
@@ -280,56 +302,3 @@ def same_pointer(first: Pointer, second: Pointer | None) -> bool:
 def right_aligned(rank: int) -> list[int]:
     """Returns names for axes that count from the last one, as broadcasting does."""
     return list(range(-rank, 0))
-
-
-def signature(text: str, **options: Any) -> Rule:
-    """Makes a rule from a line such as `"...mk ...kn -> ...mn"`.
-
-    `...` stands for axes that broadcast, `_` for one without a name, and `*` for any number of
-    those. `-` is an input without rows, `#` marks one that gives a shape, and `+` is a result that
-    is summed over the rows. The last entry of a side serves for any further ones.
-    """
-    before, after = (side.split() for side in text.split("->"))
-    way = "Sum" if after == ["+"] else None
-
-    def names(entry: str, rank: Callable[[], int]) -> list[Any] | None:
-        if entry in "-+":
-            return None
-        parts = re.findall(r"\.\.\.|[^#]", entry)
-        rest = rank() - len(parts) + 1 if {"...", "*"} & set(parts) else 0
-        expanded: dict[str, list[Any]] = {
-            "...": right_aligned(rest),
-            "*": [None] * rest,
-            "_": [None],
-        }
-        return [name for part in parts for name in expanded.get(part, [part])]
-
-    def rule(call: Call) -> list[Value]:
-        entries = [before[min(i, len(before) - 1)] for i in range(len(call.inputs))]
-        shaped = [i for i, entry in enumerate(entries) if entry.startswith("#")]
-        inputs = [
-            names(entry, lambda i=i: len(call.sizes(i)) if i in shaped else call.inputs[i].rank)  # type: ignore[misc]
-            for i, entry in enumerate(entries)
-        ]
-        loop = max((sum(isinstance(n, int) for n in axes or ()) for axes in inputs), default=0)
-        outputs = []
-        for i in range(len(call.op.outputs)):
-            entry = after[min(i, len(after) - 1)]
-            rank = loop + len(entry) - 3 if "..." in entry else call.op.outputs[i].shape.rank
-            like = next(len(axes) for axes in inputs if axes is not None)
-            outputs.append(names(entry, lambda r=rank, like=like: like if r is None else r))  # type: ignore[misc]
-        return by_axes(call, inputs, outputs, shape_inputs=shaped, way=way, **options)
-
-    return rule
-
-
-def table(rules: Mapping[Any, str], **options: Any) -> dict[str, Rule]:
-    """Turns a mapping from rules to the names of their ops into one from each name to its rule.
-
-    A rule may be given as the text of a `signature`.
-    """
-    return {
-        kind: signature(rule, **options) if isinstance(rule, str) else rule
-        for rule, kinds in rules.items()
-        for kind in kinds.split()
-    }

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_accum._support.aliases import Function, Tensor
+from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify.builder import Builder
 from keras_accum.backend.tensorflow.classify.values import entries_array
 from keras_accum.backend.tensorflow.graph.totals import Joined, Reduced
@@ -28,6 +28,8 @@ class View(enum.Enum):
 
 
 WHOLE, IN_LOOP, AS_BATCH = View
+# For each segment of an axis: its repeats, the micro-batch's start and length, and its own length.
+Spans = Sequence[Sequence[tf.Tensor]]
 
 
 class Counting:
@@ -127,18 +129,21 @@ class Counting:
             return first
         if self.stretches_to(first, second):
             return second
-        for ours, theirs in ((first, second), (second, first)):
-            if sizes.segments_of(ours) and isinstance(theirs, int):
-                return ours
-        if first == second or isinstance(first, int) or isinstance(second, int):
-            return first if isinstance(first, int) else second
-        members = [self._members.get(dim, frozenset([dim])) for dim in (first, second)]
-        if members[0] <= members[1] or members[1] <= members[0]:
-            return first if members[1] <= members[0] else second
+        if isinstance(first, int):
+            return second if sizes.segments_of(second) else first
+        if isinstance(second, int):
+            return first if sizes.segments_of(first) else second
+        return self._either_but_one(first, second)
+
+    def _either_but_one(self, first: Dim, second: Dim) -> Dim:
+        """Returns a size for whichever of the two a run finds not to be 1."""
+        ours, theirs = (self._members.get(dim, frozenset([dim])) for dim in (first, second))
+        if ours <= theirs or theirs <= ours:
+            return first if theirs <= ours else second
         result = self.derived(
             "broadcast", lambda a, b: tf.where(tf.equal(a, 1), b, a), [first, second], tf.int32
         )
-        self._members[result] = members[0] | members[1]
+        self._members[result] = ours | theirs
         return result
 
     def ragged(
@@ -291,19 +296,7 @@ class Counting:
             for dim, view in zip(array.flat, views, strict=True)
         ]
 
-        def evaluate(*tensors: tf.Tensor) -> tf.Tensor:
-            numbers = [tf.cast(tensor, dtype) for tensor in tensors]
-
-            def term(factor: int, at: list[int]) -> Tensor:
-                factors = [numbers[i] for i in at] + [factor] * (factor != 1 or not at)
-                return functools.reduce(tf.multiply, factors)
-
-            entries = [functools.reduce(tf.add, itertools.starmap(term, f)) for f in formulas]
-            if not array.ndim:
-                return entries[0]
-            vector = tf.stack([tf.cast(e, dtype) if dtype == tf.bool else e for e in entries])
-            return vector if array.ndim == 1 else tf.reshape(vector, array.shape)
-
+        evaluate = functools.partial(_polynomials, formulas, array.shape, dtype)
         counts_all = any(
             symbol.grows and not (view == AS_BATCH and isinstance(symbol, RowGroup))
             for dim, view in zip(array.flat, views, strict=True)
@@ -355,7 +348,7 @@ class Counting:
         return offset, length, self.of(size, IN_LOOP)
 
     def per_segment(self, dim: Dim, combine: Function, *extras: Port) -> Port:
-        """Makes a row op that gets `(outer, start, length, whole length)` for each segment."""
+        """Makes a row op that gets the axis's `Spans`, and then the `extras`."""
         segments = sizes.segments_of(dim) or ()
         ports = [port for p in segments for port in (self.of(p.outer, IN_LOOP), *self.span(p))]
 
@@ -368,7 +361,7 @@ class Counting:
     def positions(self, dim: Dim) -> Port:
         """Returns where the micro-batch's entries lie in the whole axis."""
 
-        def positions(spans: Sequence[Any]) -> tf.Tensor:
+        def positions(spans: Spans) -> tf.Tensor:
             pieces, base = [], 0
             for outer, start, length, whole in spans:
                 starts = base + start + whole * tf.range(outer)
@@ -378,6 +371,26 @@ class Counting:
 
         key = "positions", sizes.segments_of(dim)
         return self.builder.cached(key, lambda: self.per_segment(dim, positions))
+
+
+def _polynomials(
+    formulas: Sequence[Sequence[tuple[int, list[int]]]],
+    shape: tuple[int, ...],
+    dtype: tf.DType,
+    *tensors: tf.Tensor,
+) -> tf.Tensor:
+    """Computes an array of sums. Each term is a factor, and the numbers of the tensors in it."""
+    numbers = [tf.cast(tensor, dtype) for tensor in tensors]
+
+    def term(factor: int, at: list[int]) -> tf.Tensor:
+        factors = [numbers[i] for i in at] + [factor] * (factor != 1 or not at)
+        return functools.reduce(tf.multiply, factors)
+
+    entries = [functools.reduce(tf.add, itertools.starmap(term, terms)) for terms in formulas]
+    if not shape:
+        return entries[0]
+    vector = tf.stack([tf.cast(entry, dtype) if dtype == tf.bool else entry for entry in entries])
+    return vector if len(shape) == 1 else tf.reshape(vector, shape)
 
 
 def is_contiguous(dim: Dim) -> bool:

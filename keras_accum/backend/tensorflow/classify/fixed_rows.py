@@ -103,7 +103,7 @@ def _reshape(call: Call) -> None:
     value, target = call.inputs[0], call.inputs[1].entries
     if value.axis is None or target is None or any(map(sizes.grows, target)):
         return
-    ahead = sizes.product(value.dims[: value.axis]) * (sizes.segments_of(value.rows) or ())[0].outer
+    ahead = sizes.product(value.dims[: value.axis]) * sizes.first_segment(value.rows).outer
     # A -1 may stand ahead of the rows, as it does for the single row in the body of a loop.
     size = call.counting.at_fixed_rows(sizes.product(value.dims))
     rest = sizes.quotient(size, sizes.product(dim for dim in target if dim != -1))

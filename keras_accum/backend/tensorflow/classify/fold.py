@@ -1,7 +1,7 @@
 """Works out ops on sizes while planning, so that rules can see what a shape argument holds."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,21 +43,24 @@ def fold(call: Call) -> list[Value] | None:
     if call.type == "Select" and 0 < call.inputs[0].rank < call.inputs[1].rank:
         return None  # Its condition is for the first axis, and not broadcast.
     try:
-        # A random crop takes its offsets modulo what is left over, which for the rows is 1.
-        is_offset = call.type == "FloorMod" and call.inputs[1].entries is not None
-        if (call.type in ("Pack", "ConcatV2") or is_offset) and outputs[0].dtype in _INTEGERS:
-            arrays = [call.views.entries(value) for value in call.inputs]
-        elif all(value.entries is not None for value in call.inputs):
-            arrays = [value.entries for value in call.inputs]  # type: ignore[misc]
-        else:
-            return None
-        results = _results(call, arrays)
+        results = _results(call, _as_sizes(call))
     except (Unproven, tf.errors.OpError):  # The latter in a branch that is never taken.
         return None
     if any(array.size > MOST_ENTRIES for array in results):
         return None
     pairs = zip(results, outputs, strict=True)
     return [call.views.of_entries(array, tensor.dtype, call) for array, tensor in pairs]
+
+
+def _as_sizes(call: Call) -> list[np.ndarray]:
+    """Returns the entries of each input. Only what may become a shape is given new symbols."""
+    # A random crop takes its offsets modulo what is left over, which for the rows is 1.
+    is_offset = call.type == "FloorMod" and call.inputs[1].entries is not None
+    may_be_shape = call.type in ("Pack", "ConcatV2") or is_offset
+    is_known = all(value.entries is not None for value in call.inputs)
+    if not (is_known or (may_be_shape and call.op.outputs[0].dtype in _INTEGERS)):
+        raise Unproven
+    return list(map(call.views.entries, call.inputs))
 
 
 def _results(call: Call, arrays: list[np.ndarray]) -> list[np.ndarray]:
@@ -126,29 +129,36 @@ def _evaluated(call: Call, arrays: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _entry(call: Call, kind: str, *dims: Dim) -> Dim:
-    dtype = call.op.inputs[-1 if kind == call.type else 0].dtype
-    are_sizes = all(symbol.is_size for symbol in sizes.symbols_of(dims))
+    """Returns one entry of the result: a polynomial if that is sure to be right, or a symbol."""
     if not sizes.symbols_of(dims) and kind in _CONSTANTS:
         return int(_CONSTANTS[kind](*dims))
-    is_safe = are_sizes or kind.startswith(("Select", "Logical"))
-    is_safe |= kind == "FloorMod" and dims[1] == 1
-    is_safe &= kind != "Cast" or call.op.outputs[0].dtype != tf.bool
-    # Nothing is so long that it would take such a factor to count it. A hash does, and overflows.
-    is_hash = call.type == "Mul" and _may_overflow(*dims)
-    if is_safe and not is_hash and (result := _SIMPLER[kind](*dims)) is not None:
+    are_sizes = all(symbol.is_size for symbol in sizes.symbols_of(dims))
+    if _may_simplify(call, kind, dims, are_sizes) and (result := _SIMPLER[kind](*dims)) is not None:
         return result
-    target = call.op.outputs[0].dtype
-
-    def function(*tensors: tf.Tensor) -> tf.Tensor:
-        if kind == "Cast":
-            return tf.cast(tensors[0], target)
-        if kind.startswith("Select"):
-            return tf.where(tf.cast(tensors[0], "bool"), *tensors[1:])
-        return getattr(tf.raw_ops, kind)(**dict(zip("xy", tensors, strict=False)))
-
+    dtype, target = call.op.inputs[-1 if kind == call.type else 0].dtype, call.op.outputs[0].dtype
     is_size = are_sizes and kind not in ("Mul", "Neg", "Sub")
     is_size = is_size and all(sizes.is_at_least(dim, 0) for dim in dims)
+    function = functools.partial(_at_run_time, kind, target)
     return call.counting.derived((kind, target), function, dims, dtype, is_size=is_size)
+
+
+def _may_simplify(call: Call, kind: str, dims: Sequence[Dim], are_sizes: bool) -> bool:
+    """Other numbers than sizes may overflow, and then do not behave as polynomials do."""
+    if kind == "Cast" and call.op.outputs[0].dtype == tf.bool:
+        return False
+    # Nothing is so long that it would take such a factor to count it. A hash does, and overflows.
+    if call.type == "Mul" and _may_overflow(*dims):
+        return False
+    is_zero = kind == "FloorMod" and dims[1] == 1
+    return are_sizes or is_zero or kind.startswith(("Select", "Logical"))
+
+
+def _at_run_time(kind: str, target: tf.DType, *tensors: tf.Tensor) -> tf.Tensor:
+    if kind == "Cast":
+        return tf.cast(tensors[0], target)
+    if kind.startswith("Select"):
+        return tf.where(tf.cast(tensors[0], "bool"), *tensors[1:])
+    return getattr(tf.raw_ops, kind)(**dict(zip("xy", tensors, strict=False)))
 
 
 def _may_overflow(first: Dim, second: Dim) -> bool:

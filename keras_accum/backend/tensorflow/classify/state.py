@@ -31,7 +31,7 @@ def traits(op: tf.Operation) -> Traits:
     if not (op.op_def.is_stateful or op.type in op_table.CALLING | op_table.PYTHON):
         return Traits()
     draws = calls_python = has_effects = False
-    for inner in nested_ops(op):
+    for inner in nested_ops([op]):
         if inner.type in op_table.PYTHON:
             calls_python = has_effects = True
         elif inner.op_def.is_stateful and inner.type not in op_table.WITHOUT_EFFECT:

@@ -120,6 +120,11 @@ class TracedOp:
         return any(value.is_local for value in self.inputs)
 
     @property
+    def depends_on_rows(self) -> bool:
+        """Whether it takes a tensor that has rows, or a count of them."""
+        return any(value.has_rows or value.counts_rows for value in self.inputs)
+
+    @property
     def has_constant_rows(self) -> bool:
         """Whether the trace knows the number of an input's rows, so that the op may hold it."""
         shapes = [tensor.shape for tensor in self.op.inputs]

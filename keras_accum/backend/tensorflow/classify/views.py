@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +17,7 @@ from keras_accum.backend.tensorflow.classify.counting import (
 )
 from keras_accum.backend.tensorflow.classify.values import (
     Pair,
+    Pointer,
     Shape,
     TracedOp,
     Value,
@@ -30,7 +31,7 @@ from keras_accum.plan.actions import Given
 from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Kind, Port, ancestry
 from keras_accum.plan.report import Reason
-from keras_accum.plan.sizes import Dim, Size
+from keras_accum.plan.sizes import Dim, RowGroup, Size
 
 MOST_ENTRIES = 64
 _SAME_ROWS = "two tensors have the same number of rows"
@@ -74,6 +75,10 @@ class Views:
         if value.pointer and value.inside:
             return self.builder.cached(("part", value), lambda: self.from_batch_start(value))
         return self.part_as_batch(value)
+
+    def part_for(self, value: Value, pointer: Pointer | None) -> Port:
+        """Returns the part for an op whose result is this pointer, or plain numbers for None."""
+        return self.part_as_batch(value) if pointer else self.part(value)
 
     def entries(self, value: Value) -> np.ndarray:
         """Returns a few integers without rows as sizes."""
@@ -177,12 +182,14 @@ class Views:
             return self.part(self.builder.cached(key, lambda: make(axis, rows)))
         if value.whole or not value.has_rows:
             return self.cut(value, axis, rows, may_broadcast)
-        # A selection may be meant to be a single row, so it is not assumed to be all of them.
-        is_selection = any(getattr(s, "selected_from", None) for s in sizes.symbols_of([dim, rows]))
-        may_be_single = may_broadcast and is_selection and not self.counting.are_equal(dim, rows)
-        if value.axis != axis or may_be_single:
+        if value.axis != axis or (may_broadcast and self._may_be_single(dim, rows)):
             raise Unproven
         return self.realigned(value, rows)
+
+    def _may_be_single(self, *dims: Dim) -> bool:
+        """A selection may be meant to be a single row, so it is not assumed to be all of them."""
+        groups = [symbol for symbol in sizes.symbols_of(dims) if isinstance(symbol, RowGroup)]
+        return any(group.selected_from for group in groups) and not self.counting.are_equal(*dims)
 
     def aligned(self, value: Value, like: Value) -> Port:
         """Returns the part that belongs to that of `like`, by way of the whole if need be."""
@@ -204,33 +211,22 @@ class Views:
         The two axes must hold the same number of elements, given that their entries have these
         `widths`. Each run checks that.
         """
-        dims, counting = (value.rows, rows), self.counting
-        groups = [(sizes.segments_of(dim) or ())[0].group for dim in dims]
-        elements = [dim * width for dim, width in zip(dims, widths, strict=True)]
-        # The elements of one entry of each group.
-        units = [sizes.quotient(n, Size.of(s)) for n, s in zip(elements, groups, strict=True)]
-        if not all(map(is_contiguous, dims)) or units[0] is None or units[1] is None:
-            raise Unproven
-        sides = list(zip(groups, units, units[::-1], elements[::-1], strict=True))
-        if all(group.is_even for group in groups):
+        ours, theirs = _Elements.of(value.rows, widths[0]), _Elements.of(rows, widths[1])
+        sides, batch = ((ours, theirs), (theirs, ours)), self.counting.batch
+        if is_even := ours.group.is_even and theirs.group.is_even:
             # Shares agree if the numbers of entries are equal, or one is a multiple of the batch's.
-            view = WHOLE
-            agree = units[0] == units[1] or any(
-                group is counting.batch and sizes.quotient(unit, other) is not None  # type: ignore[arg-type]
-                for group, unit, other, _ in sides
+            agree = ours.unit == theirs.unit or any(
+                a.group is batch and sizes.quotient(a.unit, b.unit) is not None for a, b in sides
             )
         else:
             # A mask that leaves as many elements as it found has dropped none in any micro-batch.
-            view = AS_BATCH
-            agree = any(
-                group.selected_from is not None and group.selected_from * unit == others  # type: ignore[operator]
-                for group, unit, _, others in sides
-            )
+            agree = any(a.before_selection == b.count for a, b in sides)
         if not agree:
             raise Unproven
-        port = counting.assume(_SAME_ROWS, tf.equal, elements, view, self.part(value))
+        counts, view = [ours.count, theirs.count], WHOLE if is_even else AS_BATCH
+        port = self.counting.assume(_SAME_ROWS, tf.equal, counts, view, self.part(value))
         if widths[0] == widths[1]:
-            counting.note_equal(*dims)
+            self.counting.note_equal(value.rows, rows)
         return port
 
     def cut(self, value: Value, axis: int, rows: Dim, may_broadcast: bool = False) -> Port:
@@ -260,7 +256,7 @@ class Views:
                 (counting.note_stretch if may_broadcast else counting.note_equal)(dim, rows)
             fields: Any = {"is_verbatim": False, "sizes": (value.bytes(),)}
             if is_contiguous(rows) and not may_broadcast:
-                span = counting.span((sizes.segments_of(rows) or ())[0])
+                span = counting.span(sizes.first_segment(rows))
                 return builder.row(window, whole, *span[:2], **fields)
             return builder.row(pick, whole, counting.positions(rows), **fields)
 
@@ -270,12 +266,11 @@ class Views:
         """Lets later ops run on micro-batches again, if just one axis grows with the batch."""
         shape = tuple(map(self.counting.growing, value.shape or ()))
         value = replace(value, shape=value.shape and shape)
-        growing = [axis for axis, dim in enumerate(shape) if sizes.grows(dim)]
-        known = [axis for axis in growing if sizes.segments_of(shape[axis])]
-        if not growing or len(known) > 1 or (not known and growing[0] and len(growing) > 1):
+        if (axis := _axis_to_share(shape)) is None:
             return value
-        axis = (known or growing)[0]
-        rows = shape[axis] if known else Size.of(self.counting.even(shape[axis]))
+        rows = shape[axis]
+        if not sizes.segments_of(rows):
+            rows = Size.of(self.counting.even(rows))
         # What else grows is a size like any other to the ops that follow.
         dims: Any = [None if sizes.grows(dim) else dim for dim in shape]
         dims[axis] = rows
@@ -336,7 +331,7 @@ class Views:
             return tf.where(chosen, tf.cast(in_batch, numbers.dtype), numbers)
 
         if is_contiguous(target):
-            start = self.counting.span((sizes.segments_of(target) or ())[0])[0]
+            start = self.counting.span(sizes.first_segment(target))[0]
             return self.builder.row(shift, value.inside, start, is_verbatim=False)
         return self.builder.row(look_up, value.inside, self.counting.positions(target))
 
@@ -364,6 +359,38 @@ class Views:
             return tf.repeat(tf.range(tf.size(lengths)), lengths)
 
         return self.builder.row(number, self.counting.of(table, AS_BATCH))
+
+
+class _Elements(NamedTuple):
+    """The elements on an axis with rows: their `count`, and the `unit` for one of the `group`."""
+
+    group: RowGroup
+    count: Dim
+    unit: Dim
+
+    @classmethod
+    def of(cls, rows: Dim, width: Dim) -> "_Elements":
+        group = sizes.first_segment(rows).group
+        if (
+            not is_contiguous(rows)
+            or (unit := sizes.quotient(rows * width, Size.of(group))) is None
+        ):
+            raise Unproven
+        return cls(group, rows * width, unit)
+
+    @property
+    def before_selection(self) -> Dim | None:
+        """If a mask has let the entries by, the elements of all that it looked at."""
+        return None if self.group.selected_from is None else self.group.selected_from * self.unit
+
+
+def _axis_to_share(shape: Shape) -> int | None:
+    """Returns the one axis that has a layout, or else the only or the very first that grows."""
+    growing = sizes.growing_axes(shape)
+    known = [axis for axis in growing if sizes.segments_of(shape[axis])]
+    if known:
+        return known[0] if len(known) == 1 else None
+    return growing[0] if len(growing) == 1 or 0 in growing else None
 
 
 def _in_order(joined: tf.Tensor, stretches: tf.Tensor) -> tf.Tensor:

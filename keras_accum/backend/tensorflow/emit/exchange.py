@@ -1,6 +1,7 @@
 """Where replicas meet: once as a step begins, and once at the end of each loop."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,6 +14,8 @@ from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.plan.actions import Given, Total
 from keras_accum.plan.nodes import Loop, Port
 
+# One replica's part of each total of a loop.
+_Parts = dict[Total, tf.Tensor]
 _NOT_SHARED = (
     "An input has a single row on each replica, so it is taken for one that all rows share. But "
     "the replicas have different values of it. Give each replica at least two of its rows."
@@ -56,20 +59,27 @@ def _hand_out_captures(
     loose: dict[int, list[tf.Variable]] = {}
     used = {given.key for given in program.givens.values() if given.name == "capture"}
     for key, outer in enumerate(program.captures):
-        is_variable = isinstance(outer, tf.Variable)
-        copies = distribute.copies(outer) if is_variable else [outer] * len(replicas)
+        if not isinstance(outer, tf.Variable):
+            _hand_out_tensor(replicas, key, outer, key in used)
+            continue
+        copies = distribute.copies(outer)
         for replica, copy in zip(replicas, copies, strict=True):
-            replica.variables[key] = copy
-            replica.givens[Given("capture", key)] = copy.handle if is_variable else copy
-            if key in used and not is_variable and copy.dtype not in (tf.resource, tf.variant):
-                with replica.placed():  # Or a loop would have it sent over in each round.
-                    replica.givens[Given("capture", key)] = distribute.moved_here(copy)
-        if is_variable and key in used and distribute.replicas() > 1:
+            replica.variables[key], replica.givens[Given("capture", key)] = copy, copy.handle
+        if key in used and distribute.replicas() > 1:
             sharing = distribute.sharing(outer)
             if sharing != "mirrored" and (key in program.written or sharing):
                 loose[key] = copies
-
     return loose
+
+
+def _hand_out_tensor(
+    replicas: Sequence[Replica], key: int, tensor: tf.Tensor, is_used: bool
+) -> None:
+    """Moves it to each device, or a loop would have it sent over in each round."""
+    must_move = is_used and tensor.dtype not in (tf.resource, tf.variant)
+    for replica in replicas:
+        with replica.placed():
+            replica.givens[Given("capture", key)] = tf.identity(tensor) if must_move else tensor
 
 
 def _digest_of_shared(program: Program, replica: Replica) -> tf.Tensor:
@@ -105,27 +115,13 @@ def _stand_in(program: Program, replica: Replica, key: int, values: tf.Tensor) -
         replica.clean_up.append(write_back)
 
 
-def combine(loop: Loop, replicas: Sequence[Replica], parts: Sequence[Mapping[Total, Any]]) -> None:
+def combine(loop: Loop, replicas: Sequence[Replica], parts: Sequence[_Parts]) -> None:
     """Gives each replica the results of the loop's meets, from all replicas' `parts`."""
-    totals = [total for total, part in parts[0].items() if part is not None]
     results = [dict(by_total) for by_total in parts]
     if distribute.replicas() > 1:
-        uneven = [total for total in totals if None in total.shape]
-        sums = [total for total in totals if _is_plain_sum(total)]
-        others = [total for total in totals if total not in {*uneven, *sums}]
-        summed, tables = collectives.packed(
-            *(
-                [[by_total[total] for total in group] for by_total in parts]
-                for group in (sums, others)
-            )
-        )
-        for replica, by_total, *values in zip(replicas, results, summed, tables, strict=True):
-            by_total.update(zip(sums, values[0], strict=True))
-            with replica.placed():
-                by_total.update(
-                    {t: t.merge(table) for t, table in zip(others, values[1], strict=True)}
-                )
-        for total in uneven:
+        totals = [total for total, part in parts[0].items() if part is not None]
+        _exchange_at_once([total for total in totals if None not in total.shape], replicas, results)
+        for total in (total for total in totals if None in total.shape):
             gathered = _gathered(total, replicas, [by_total[total] for by_total in parts])
             for by_total, value in zip(results, gathered, strict=True):
                 by_total[total] = value
@@ -133,9 +129,22 @@ def combine(loop: Loop, replicas: Sequence[Replica], parts: Sequence[Mapping[Tot
         replica.known.update({Port(meet): by_total[meet.total] for meet in loop.meets})
 
 
+def _exchange_at_once(
+    totals: Sequence[Total], replicas: Sequence[Replica], results: Sequence[_Parts]
+) -> None:
+    """Replaces each replica's parts of these totals, whose shapes are known, by those of all."""
+    sums = list(filter(_is_plain_sum, totals))
+    others = list(itertools.filterfalse(_is_plain_sum, totals))
+    sent = ([[parts[total] for total in group] for parts in results] for group in (sums, others))
+    received = collectives.packed(*sent)
+    for replica, parts, summed, tables in zip(replicas, results, *received, strict=True):
+        parts.update(zip(sums, summed, strict=True))
+        with replica.placed():
+            parts.update({t: t.merge(table) for t, table in zip(others, tables, strict=True)})
+
+
 def _is_plain_sum(total: Total) -> bool:
-    is_sum = isinstance(total, Reduced) and total.way == "Sum" and total.dtype.is_floating
-    return is_sum and None not in total.shape
+    return isinstance(total, Reduced) and total.way == "Sum" and total.dtype.is_floating
 
 
 def _gathered(

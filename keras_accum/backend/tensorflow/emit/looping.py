@@ -71,7 +71,7 @@ class _Writer:
             if self._run_body:
                 self._write_cut_row(self._run_body, known)
             else:
-                regions.write(list(self._instructions()), known, {*keys, *loop.keeps})
+                regions.write(self._instructions(), known, {*keys, *loop.keeps})
             with replica.on_host():
                 for port in loop.keeps:
                     latest["kept", port] = lists["kept", port].write(
@@ -96,62 +96,49 @@ class _Writer:
 
     # The body
 
-    def _instructions(self) -> Iterator[Instruction]:
-        """Yields the loop's body. Under XLA, cutting comes first and combining last, outside it."""
-        loop, in_xla = self.loop, self.replica.program.is_compiled
-        outside = xla.cutting(loop)
-        inside = {node for node in loop.nodes if node.kind is Kind.ROW} - set(outside)
-        yield from self._cutting(outside)
-        late = []
-        for node in loop.nodes:
-            check = node.action if isinstance(node.action, Check) else None
-            if node in inside and in_xla and check and not check.guards_shapes:
-                yield Instruction(tf.identity, node.inputs, [Port(node)], node.guard, in_xla)
-                late.append(Instruction(check, node.inputs, (), node.guard))
-            elif node in inside:
-                for instruction in self.replica.instructions([node], lambda _: in_xla):
-                    yield self._preferring_kept(instruction)
-            elif node.kind is Kind.MEET and node.inputs:
+    def _instructions(self) -> list[Instruction]:
+        """Returns the body. Under XLA, cutting comes first and combining last, outside it."""
+        in_xla, outside = self.replica.program.is_compiled, xla.cutting(self.loop)
+        early, late, ahead = list(self._cutting(outside)), [], set(outside)
+        for node in self.loop.nodes:
+            if node.kind is Kind.MEET:
                 for instruction in self._adding(node):
-                    if in_xla and not instruction.in_xla:
-                        late.append(instruction)
-                    else:
-                        yield instruction
-        yield from late
+                    (late if in_xla and not instruction.in_xla else early).append(instruction)
+            elif node in ahead:
+                continue
+            elif in_xla and isinstance(node.action, Check) and not node.action.guards_shapes:
+                early.append(Instruction(tf.identity, node.inputs, [Port(node)], node.guard, True))
+                late.append(Instruction(node.action, node.inputs, (), node.guard))
+            else:
+                early += map(self._preferring_kept, self.replica.instructions([node], in_xla))
+        return early + late
 
     def _cutting(self, nodes: Sequence[Node]) -> Iterator[Instruction]:
         for node in self.loop.nodes:
             if isinstance(node.action, Given):
                 given = functools.partial(self._given, node.action)
                 yield Instruction(given, [_ROUND], [Port(node)])
-        yield from self.replica.instructions(nodes, lambda _: False)
+        yield from self.replica.instructions(nodes)
 
     def _write_cut_row(self, run_body: RunBody, known: regions.Tensors) -> None:
         """Writes the body for a micro-batch of one row, whose ops `run_body` plans once more."""
         loop, outside = self.loop, xla.cutting(self.loop)
         regions.write(list(self._cutting(outside)), known, ())
         constants = _known_at_one_row(outside)
-        ahead = set(outside) - set(constants)
-        inside = [node for node in loop.nodes if node.kind is Kind.ROW and node not in ahead]
-        adding = [
-            instruction for meet in loop.meets if meet.inputs for instruction in self._adding(meet)
-        ]
-        wanted = [*loop.keeps, *(port for meet in loop.meets for port in meet.ports())]
-        results = [port for port in dict.fromkeys(wanted) if port.node in set(inside)]
-        taken = [port for node in inside for port in node.ports()]
-        slices = {port: known[port] for port in taken if port.node in ahead or port in loop.reads}
+        inside, taken, results = _body_after(loop, set(outside) - set(constants))
 
         def body(given: Mapping[Port, tf.Tensor], edit: Edit) -> list[tf.Tensor]:
             counts = {Port(n): tf.constant(1) for n in constants if isinstance(n.action, Given)}
             inner = known.new_child()
             inner.update([*given.items(), *counts.items()])
-            instructions = map(edit, self.replica.instructions(inside, lambda _: False))
+            instructions = map(edit, self.replica.instructions(inside))
             regions.write(list(map(self._preferring_kept, instructions)), inner, results)
             return [inner[port] for port in results]
 
+        slices = {port: known[port] for port in taken}
         known.update(zip(results, run_body(loop, body, slices), strict=True))
-        carried = [key for keys in self.keys.values() for key in keys]
-        regions.write([each._replace(in_xla=False) for each in adding], known, carried)
+        adding = [each._replace(in_xla=False) for meet in loop.meets for each in self._adding(meet)]
+        regions.write(adding, known, self.carried)
 
     def _preferring_kept(self, instruction: Instruction) -> Instruction:
         """Stops an op that runs again for one result from replacing another that was kept."""
@@ -170,7 +157,7 @@ class _Writer:
 
     # Totals
 
-    def _buffer(self, total: Total) -> Any:
+    def _buffer(self, total: Total) -> tf.Variable:
         return None if total.buffer is None else self.replica.variables[total.buffer]
 
     def _scatters(self, total: Total) -> list[bool]:
@@ -192,6 +179,8 @@ class _Writer:
 
     def _adding(self, meet: Node) -> Iterator[Instruction]:
         """Yields what adds a part to its total. Adding to a variable can happen within XLA."""
+        if not meet.inputs:
+            return
         total, keys = meet.total, self.keys[meet.total]
         variable, in_xla = self._buffer(total), self.replica.program.is_compiled
 
@@ -232,6 +221,16 @@ def _known_at_one_row(nodes: Sequence[Node]) -> list[Node]:
         if node.action == Given("count") or (node.inputs and all(are_known)):
             known.append(node)
     return known
+
+
+def _body_after(loop: Loop, ahead: set[Node]) -> tuple[list[Node], list[Port], list[Port]]:
+    """Returns the loop's other row ops, the slices that they take, and the results that it uses."""
+    inside = [node for node in loop.nodes if node.kind is Kind.ROW and node not in ahead]
+    ports = (port for node in inside for port in node.ports())
+    taken = [port for port in ports if port.node in ahead or port in loop.reads]
+    wanted = dict.fromkeys([*loop.keeps, *(port for meet in loop.meets for port in meet.ports())])
+    computed = set(inside)
+    return inside, taken, [port for port in wanted if port.node in computed]
 
 
 _ROW_NUMBERS = Joined(tf.int64, [None])

@@ -66,7 +66,7 @@ class _Slices:
         self._size = tf.maximum(rows, 1) if size is None else size
         self.rounds = -(-rows // self._size)
         # Or a loop on this device would have the whole batch sent over in each round.
-        self.tensors: Sequence[tf.Tensor] = list(map(distribute.moved_here, plain_tensors(share)))
+        self.tensors: Sequence[tf.Tensor] = list(map(tf.identity, plain_tensors(share)))
 
     def before(self, i: tf.Tensor, group: int) -> tf.Tensor:
         if not group:
@@ -105,7 +105,7 @@ class _Held:
                 input_handle=self._lists[key], index=i, element_shape=-1, element_dtype=spec.dtype
             )
         item.set_shape(spec.shape)
-        return distribute.moved_here(item)
+        return tf.identity(item)
 
     def before(self, i: tf.Tensor, group: int) -> tf.Tensor:
         return self._starts[i, group]

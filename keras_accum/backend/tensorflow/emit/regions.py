@@ -2,13 +2,15 @@
 
 import collections
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_accum._support.aliases import Function, Tensor
+from keras_accum.backend.tensorflow.graph.traced_ops import ConcreteFunction
 from keras_accum.backend.tensorflow.runtime import tf_internals
 from keras_accum.plan.actions import Constant
 from keras_accum.plan.nodes import Branch, Port
@@ -42,7 +44,7 @@ def write(
     instructions: Sequence[Instruction],
     known: Tensors,
     wanted: Collection[Hashable],
-    waits_for: list[Any] | None = None,
+    waits_for: list[tf.Tensor] | None = None,
     depth: int = 0,
 ) -> None:
     """Writes the instructions in order.
@@ -56,33 +58,43 @@ def write(
     """
     last_read = {key: i for i, instruction in enumerate(instructions) for key in _keys(instruction)}
     done = 0
+    for group in _regions(instructions, depth):
+        done += len(group)
+        written = dict.fromkeys(key for instruction in group for key in instruction.writes)
+        results = [key for key in written if key in wanted or last_read.get(key, -1) >= done]
+        must_wait = waits_for and any(instruction.waits for instruction in group)
+        with tf.control_dependencies(waits_for) if must_wait else contextlib.nullcontext():
+            token = _write_region(group, known, results, depth)
+        if waits_for is not None and any(instruction.is_check for instruction in group):
+            waits_for.append(token)
+
+
+def _regions(instructions: Sequence[Instruction], depth: int) -> Iterator[list[Instruction]]:
+    """Groups the instructions that share an XLA function or a `cond`. Any other stands alone."""
 
     def region(instruction: Instruction) -> Hashable:
-        return instruction.in_xla or (
-            instruction.guard[depth].selector if len(instruction.guard) > depth else None
-        )
+        is_guarded = len(instruction.guard) > depth
+        return instruction.in_xla or (instruction.guard[depth].selector if is_guarded else object())
 
-    for key, members in itertools.groupby(instructions, region):
-        group = list(members)
-        done += len(group)
-        written = dict.fromkeys(name for instruction in group for name in instruction.writes)
-        results = [name for name in written if name in wanted or last_read.get(name, -1) >= done]
-        for part in [group] if key else ([instruction] for instruction in group):
-            must_wait = waits_for and any(instruction.waits for instruction in part)
-            with tf.control_dependencies(waits_for) if must_wait else contextlib.nullcontext():
-                if key is None:
-                    token = _plain(part[0], known)
-                else:
-                    token = (_compiled if key is True else _branches)(part, known, results, depth)
-            if waits_for is not None and any(instruction.is_check for instruction in part):
-                waits_for.append(token)
+    return (list(members) for _, members in itertools.groupby(instructions, region))
+
+
+def _write_region(
+    group: Sequence[Instruction], known: Tensors, results: Sequence[Hashable], depth: int
+) -> tf.Tensor:
+    """Returns something that later ops can wait for."""
+    if group[0].in_xla:
+        return _compiled(group, known, results, depth)
+    if len(group[0].guard) > depth:
+        return _branches(group, known, results, depth)
+    return _plain(group[0], known)
 
 
 def _keys(instruction: Instruction) -> list[Hashable]:
     return [*instruction.reads, *(branch.selector for branch in instruction.guard)]
 
 
-def _plain(instruction: Instruction, known: Tensors) -> Any:
+def _plain(instruction: Instruction, known: Tensors) -> tf.Tensor:
     results = instruction.run(*map(known.fetch, instruction.reads))
     tensors = results if isinstance(results, list | tuple) else [results]
     known.update(zip(instruction.writes, tensors, strict=False))
@@ -94,8 +106,8 @@ def _traced(
     known: Tensors,
     keys: Sequence[Hashable],
     depth: int,
-    **options: Any,
-) -> Any:
+    **options: bool,
+) -> ConcreteFunction:
     """Traces a function of the instructions, which returns those of `keys` that they write.
 
     It also returns a token, which later ops can wait for.
@@ -111,7 +123,7 @@ def _traced(
 
 def _compiled(
     instructions: Sequence[Instruction], known: Tensors, keys: Sequence[Hashable], depth: int
-) -> Any:
+) -> tf.Tensor:
     plain = [instruction._replace(in_xla=False) for instruction in instructions]
     results, token = _traced(plain, known, keys, depth, jit_compile=True)()
     known.update({keys[i]: tensor for i, tensor in results.items()})
@@ -120,35 +132,44 @@ def _compiled(
 
 def _branches(
     instructions: Sequence[Instruction], known: Tensors, keys: Sequence[Hashable], depth: int
-) -> Any:
+) -> tf.Tensor:
     """Writes a `cond`. What a branch does not give stays as it was, or is an unused stand-in."""
     selector, _, ways, _ = instructions[0].guard[depth]
     groups = [[i for i in instructions if i.guard[depth].number == way] for way in range(ways or 2)]
     functions = [_traced(group, known, keys, depth + 1) for group in groups]
     given = [function.structured_outputs[0] for function in functions]
     like = {i: tensor for outputs in given for i, tensor in outputs.items()}
-    # XLA takes a length that differs between branches for dynamic, and then often fails.
     shapes: dict[Hashable, tf.Tensor] = {}
+    # XLA takes a length that differs between branches for dynamic, and then often fails.
     for group, outputs in zip(groups, given, strict=True) if tf_internals.in_xla() else ():
-        lacking = [i for i in outputs if keys[i] not in known and any(i not in o for o in given)]
-        unknown = [keys[i] for i in lacking if not like[i].shape.is_fully_defined()]
-        shapes |= _shapes(group, known, unknown, depth + 1)
+        shapes |= _shapes(group, known, _of_open_shape(outputs, given, keys, known), depth + 1)
 
-    def branch(function: Any) -> Callable[[], Any]:
-        def run() -> Any:
-            outputs, token = function()
-            for i, key in enumerate(keys):
-                if i not in outputs:
-                    outputs[i] = known[key] if key in known else _stand_in(like[i], shapes.get(key))
-            return [outputs[i] for i in range(len(keys))], token
+    def filler(i: int) -> tf.Tensor:
+        return known[keys[i]] if keys[i] in known else _stand_in(like[i], shapes.get(keys[i]))
 
-        return run
-
-    branches = [branch(function) for function in functions]
+    branches = [functools.partial(_filled, function, len(keys), filler) for function in functions]
     choice = known.fetch(selector)
     results, token = tf.switch_case(choice, branches) if ways else tf.cond(choice, *branches)
     known.update(zip(keys, results, strict=True))
     return token
+
+
+def _filled(
+    branch: ConcreteFunction, count: int, filler: Callable[[int], tf.Tensor]
+) -> tuple[list[tf.Tensor], tf.Tensor]:
+    outputs, token = branch()
+    return [outputs[i] if i in outputs else filler(i) for i in range(count)], token
+
+
+def _of_open_shape(
+    outputs: Mapping[int, tf.Tensor],
+    of_all: Sequence[Mapping[int, tf.Tensor]],
+    keys: Sequence[Hashable],
+    known: Tensors,
+) -> list[Hashable]:
+    """Returns those of a branch's keys for which another one needs a stand-in of unknown shape."""
+    lacking = [i for i in outputs if keys[i] not in known and any(i not in o for o in of_all)]
+    return [keys[i] for i in lacking if not outputs[i].shape.is_fully_defined()]
 
 
 def _shapes(

@@ -47,22 +47,22 @@ class Replica:
         self.program, self.device, self._seed = program, device, seed
         self.index, self._first = len(earlier), earlier[0] if earlier else self
         self.known = Tensors()
-        self.waits_for: list[Any] = []
+        self.waits_for: list[tf.Tensor] = []
         # What puts things back in order when the step is done.
-        self.clean_up: list[Callable[[], Any]] = []
+        self.clean_up: list[Callable[[], None]] = []
         # For each variable that has held a sum, by its number, what sets it to zero again.
-        self.clearing: dict[int, Callable[[], Any]] = {}
+        self.clearing: dict[int, Callable[[], None]] = {}
         with self.placed():
             self.pieces = pieces.of(program.signature, share, size, device)
-        self.givens: dict[Given, Any] = {
+        self.givens: dict[Given, tf.Tensor] = {
             Given("input", i): tensor for i, tensor in enumerate(self.pieces.tensors)
         }
         # The variables that hold totals, by their number among the captures.
         self.variables: dict[int, tf.Variable] = {}
         self._draws = itertools.count()
         # The rows in each group, and the micro-batches, of all earlier replicas.
-        self.first_rows: Any = None
-        self.first_loop: Any = 0
+        self.first_rows: tf.Tensor | None = None
+        self.first_loop: int | tf.Tensor = 0
 
     def placed(self) -> Context:
         return tf.device(self.device) if self.device else contextlib.nullcontext()
@@ -72,17 +72,15 @@ class Replica:
 
     # From nodes to instructions
 
-    def instructions(
-        self, nodes: Sequence[Node], in_xla: Callable[[Node], bool]
-    ) -> Iterator[Instruction]:
+    def instructions(self, nodes: Sequence[Node], in_xla: bool = False) -> Iterator[Instruction]:
         for node in nodes:
-            action, ports = node.action, [Port(node, i) for i in range(node.outputs)]
+            action, ports = node.action, node.results()
             if isinstance(action, Merge):
                 for number, source in enumerate(node.inputs[1:]):
                     guard = (*node.guard, Branch(node.inputs[0], number, action.ways))
-                    yield Instruction(tf.identity, [source], ports, guard, in_xla(node))
+                    yield Instruction(tf.identity, [source], ports, guard, in_xla)
             elif callable(action):
-                is_compiled = in_xla(node) or getattr(action, "in_xla", False)
+                is_compiled = in_xla or getattr(action, "in_xla", False)
                 is_compiled = is_compiled and not isinstance(action, Check)
                 flags = is_compiled, node.is_effect or _is_large(node), node.is_check
                 run = (
@@ -102,8 +100,8 @@ class Replica:
     def _copy(self, node: Node, copy: Copy, *tensors: tf.Tensor) -> Sequence[tf.Tensor]:
         replicas = distribute.replicas()
         if copy.is_single and self is not self._first:
-            return [self._first.known[Port(node, i)] for i in range(node.outputs)]
-        edit: Any = None
+            return [self._first.known[port] for port in node.results()]
+        edit: Callable[[tf.compat.v1.NodeDef], None] | None = None
         if kernels.takes_eigens(copy.op, self.program) and not (
             copy.in_xla or tf_internals.in_xla()
         ):
@@ -129,8 +127,8 @@ class Replica:
         )
         is_compiled = self.program.is_compiled and _can_compile(nodes[checked:])
         with self.placed():
-            instructions = list(self.instructions(nodes[:checked], lambda _: False))
-            instructions += self.instructions(nodes[checked:], lambda _: is_compiled)
+            instructions = list(self.instructions(nodes[:checked]))
+            instructions += self.instructions(nodes[checked:], is_compiled)
             regions.write(
                 instructions, self.known, self.program.wanted_after(nodes), self.waits_for
             )

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -74,12 +74,12 @@ def bodies(op: tf.Operation) -> Iterator[tf.Graph]:
             yield tf_internals.function_graph(op, function.name, inputs)
 
 
-def nested_ops(op: tf.Operation) -> Iterator[tf.Operation]:
-    """Yields the op, and all the ops that its functions hold."""
-    yield op
-    for body in bodies(op):
-        for inner in body.get_operations():
-            yield from nested_ops(inner)
+def nested_ops(ops: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
+    """Yields the ops, and all those that their functions hold."""
+    for op in ops:
+        yield op
+        for body in bodies(op):
+            yield from nested_ops(body.get_operations())
 
 
 @dataclasses.dataclass(eq=False)

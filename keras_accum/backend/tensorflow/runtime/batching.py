@@ -41,19 +41,21 @@ def rows_of(tensor: Tensor) -> int | tf.Tensor:
 
 def lengths(data: Data) -> list[int | None]:
     """Returns the first dimension of each tensor that has one."""
-    return [value.shape[0] for value in tf.nest.flatten(data) if _has_rows(value)]
+    return [tensor.shape[0] for tensor in _with_rows(data)]
+
+
+def _with_rows(data: Data) -> list[Tensor]:
+    return list(filter(_has_rows, tf.nest.flatten(data)))
 
 
 def count_rows(data: Data) -> int | tf.Tensor:
     """Returns the rows of a batch, going by its first input that is not shared by all rows."""
     x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
-    first, *others = [value for value in tf.nest.flatten(x) if _has_rows(value)] or [
-        next(value for value in tf.nest.flatten(data) if _has_rows(value))
-    ]
+    first, *others = _with_rows(x) or _with_rows(data)[:1]
     rows = rows_of(first)
     if isinstance(rows, int) and (rows != 1 or lengths(y)[:1] == [1]):
         return rows
-    target = next((rows_of(value) for value in tf.nest.flatten(y) if _has_rows(value)), None)
+    target = next(map(rows_of, _with_rows(y)), None)
     for other in map(rows_of, others):
         if isinstance(rows, int) and isinstance(other, int):
             rows = other if rows == 1 else rows

@@ -60,33 +60,36 @@ def packed(
 
     The `sums` come back summed. The `tables` come back with each replica's along a new first axis.
     """
-    count, sent = distribute.replicas(), []
-    for index, (device, tensors, entries) in enumerate(
-        zip(distribute.devices(), sums, tables, strict=True)
-    ):
-        with tf.device(device):
-            number = distribute.replica_number(index)
-            rows = [
-                tf.pad(_as_floats(t)[None], [[number, count - number - 1], [0, 0]]) for t in entries
-            ]
-            sent.append([*tensors, *([tf.concat(rows, 1)] if rows else [])])
-    received = [list(tensors) for tensors in sent]
-    for dtype in dict.fromkeys(tensor.dtype for tensor in sent[0]):
-        at = [i for i, tensor in enumerate(sent[0]) if tensor.dtype == dtype]
-        values = [_per_replica([tensors[i] for tensors in sent]) for i in at]
-        totals = distribute.current().extended.batch_reduce_to(
-            "SUM", [(value, value) for value in values]
-        )
-        for i, total in zip(at, totals, strict=True):
-            for tensors, part in zip(received, distribute.local(total), strict=True):
-                tensors[i] = part
-    unpacked = []
+    sent = [[*tensors, *_table(i, tables[i])] for i, tensors in enumerate(sums)]
+    received, unpacked = _summed(sent), []
     for device, tensors, entries in zip(distribute.devices(), received, tables, strict=True):
         with tf.device(device):
             widths = [t.shape.num_elements() * _pieces(t.dtype) for t in entries]
             columns = tf.split(tensors.pop(), widths, axis=1) if entries else []
             unpacked.append(list(map(_from_floats, columns, entries)))
     return received, unpacked
+
+
+def _table(index: int, entries: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Returns one table of zeros with the replica's entries in its row, or none without entries."""
+    with tf.device(distribute.devices()[index]):
+        number = distribute.replica_number(index)
+        margins = [[number, distribute.replicas() - number - 1], [0, 0]]
+        rows = [tf.pad(_as_floats(tensor)[None], margins) for tensor in entries]
+        return [tf.concat(rows, 1)] if rows else []
+
+
+def _summed(sent: Sequence[Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
+    """Sums each replica's tensors over all replicas, in one exchange for each type."""
+    received = [list(tensors) for tensors in sent]
+    for dtype in dict.fromkeys(tensor.dtype for tensor in sent[0]):
+        at = [i for i, tensor in enumerate(sent[0]) if tensor.dtype == dtype]
+        values = [_per_replica([tensors[i] for tensors in sent]) for i in at]
+        totals = distribute.current().extended.batch_reduce_to("SUM", [(v, v) for v in values])
+        for i, total in zip(at, totals, strict=True):
+            for tensors, part in zip(received, distribute.local(total), strict=True):
+                tensors[i] = part
+    return received
 
 
 def _pieces(dtype: tf.DType) -> int:

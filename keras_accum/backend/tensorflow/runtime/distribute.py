@@ -164,10 +164,6 @@ def leaving_lists() -> Context:
     return tf.compat.v1.get_default_graph().device(device)
 
 
-def moved_here(tensor: tf.Tensor) -> tf.Tensor:
-    return tf.identity(tensor)
-
-
 def replica_number(index: int) -> int:
     """Returns the number that one of this process's replicas has among those of all processes."""
     numbers: list[int] = []

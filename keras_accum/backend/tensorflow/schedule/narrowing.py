@@ -13,7 +13,12 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.graph import op_table
 from keras_accum.backend.tensorflow.graph.totals import Reduced, Rounding, wide
-from keras_accum.backend.tensorflow.graph.traced_ops import Copy, Substitute, bytes_of, type_of
+from keras_accum.backend.tensorflow.graph.traced_ops import (
+    Substitute,
+    bytes_of,
+    op_of,
+    type_of,
+)
 from keras_accum.backend.tensorflow.schedule import sinking
 from keras_accum.backend.tensorflow.schedule.sums import is_sum
 from keras_accum.plan import schedule
@@ -92,10 +97,8 @@ class _Paths:
 
     def _as_sum(self, node: Node) -> tuple[Shape, tf.DType] | None:
         if node.kind is Kind.MEET:
-            total, self._source[node] = node.total, node
-            is_float = is_sum(node) and total.dtype.is_floating
-            is_large = is_float and math.prod(total.shape) * total.dtype.size >= sinking.SMALL
-            return (tuple(total.shape), total.dtype) if is_large else None
+            self._source[node] = node
+            return _large_sum(node)
         summed = [port.node for port in node.inputs if port.node in self.sums]
         if node.kind is not Kind.ONCE or len(summed) != 1 or node.after or node.outputs != 1:
             return None
@@ -104,16 +107,7 @@ class _Paths:
             return self.sums[meet][0], node.action.dtype
         others = [port.node for port in node.inputs if port.node is not summed[0]]
         is_ready = all(self._first[n] + (n.kind is Kind.MEET) <= self._first[meet] for n in others)
-        if not (is_ready and isinstance(node.action, Copy)):
-            return None
-        op = node.action.op
-        pairs = zip(node.inputs, op.inputs, strict=True)
-        varying = [port.node is summed[0] for port, t in pairs if not _is_index(t.dtype)]
-        result = op.outputs[0]
-        is_plain = result.dtype.is_floating and bytes_of(result) < math.inf
-        if is_plain and op_table.is_linear(op.type, varying, [False] * len(varying)):
-            return tuple(result.shape), result.dtype
-        return None
+        return _linear_result(node, summed[0]) if is_ready else None
 
     def _cost(self, node: Node) -> float:
         """Returns the bytes of a total here. A shared one, or one with a buffer, costs less."""
@@ -124,5 +118,20 @@ class _Paths:
         return math.prod(shape) * wide(dtype).size * (0.5 if shape in self._buffered else 1)
 
 
-def _is_index(dtype: tf.DType) -> bool:
-    return dtype.is_integer or dtype.is_bool
+def _large_sum(meet: Node) -> tuple[Shape, tf.DType] | None:
+    total = meet.total
+    is_float = is_sum(meet) and total.dtype.is_floating
+    is_large = is_float and math.prod(total.shape) * total.dtype.size >= sinking.SMALL
+    return (tuple(total.shape), total.dtype) if is_large else None
+
+
+def _linear_result(node: Node, source: Node) -> tuple[Shape, tf.DType] | None:
+    """Returns the shape and type of the node's result, if that is linear in this source."""
+    if (op := op_of(node)) is None:
+        return None
+    pairs = zip(node.inputs, op.inputs, strict=True)
+    varying = [p.node is source for p, t in pairs if not (t.dtype.is_integer or t.dtype.is_bool)]
+    result = op.outputs[0]
+    is_plain = result.dtype.is_floating and bytes_of(result) < math.inf
+    is_linear = is_plain and op_table.is_linear(op.type, varying, [False] * len(varying))
+    return (tuple(result.shape), result.dtype) if is_linear else None

@@ -90,7 +90,7 @@ class _Timeline:
 
         for node in nodes:
             is_view = isinstance(node.action, Rounding) or type_of(node) in op_table.VIEWS
-            ports = [Port(node, i) for i in range(node.outputs)]
+            ports = node.results()
             makes = {key(p): key(node.inputs[0]) if is_view else self._allocation(p) for p in ports}
             self.moments.append(Moment(list(map(key, node.ports())), makes))
 

@@ -100,7 +100,7 @@ class Program:
         return {
             port
             for node in nodes
-            for port in (Port(node, i) for i in range(node.outputs))
+            for port in node.results()
             if self._readers[port] > among_them[port] or getattr(node.action, "is_single", False)
         }
 

@@ -36,24 +36,22 @@ def make_program(
 
     # Save memory and ops where totals and variables allow it.
     sums.share_totals(nodes, loops, results)
-    used = {id(handle) for handle in step.function.captured_inputs}
+    used = set(map(id, step.function.captured_inputs))
     unused = [variable for variable in idle if id(variable.handle) not in used]
     sums.reuse_buffers(loops, dict(enumerate(unused, len(step.captures))))
-    for loop, following in zip(loops, [*(loop.before for loop in loops[1:]), rest], strict=False):
-        following[:0] = sums.side_by_side(loop)
+    sums.merge_moments(loops, rest)
     nodes += rereading.reread(traced, loops, rest)
 
     check.check(traced, loops, rest, results, pinned)
     live = set(nodes)
     notes = [note for note in step.notes if note.node in live]
     obstacle = next(xla.obstacles(loops, step.calls, notes), None) if step.target.in_xla else None
-    written = {id(step.variables[handle]) for handle in step.written}
     return Program(
         step.function,
         step.signature,
         step.target,
         [*step.captures, *unused],
-        {key for key, capture in enumerate(step.captures) if id(capture) in written},
+        _numbers_of_written(step),
         nodes,
         loops,
         rest,
@@ -65,3 +63,8 @@ def make_program(
         step.most_rows,
         step.batch,
     )
+
+
+def _numbers_of_written(step: Classified) -> set[int]:
+    written = {id(step.variables[handle]) for handle in step.written}
+    return {key for key, capture in enumerate(step.captures) if id(capture) in written}

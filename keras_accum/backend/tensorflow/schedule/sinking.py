@@ -27,17 +27,7 @@ _LIGHT = frozenset({*entrywise.RULES, *op_table.LINEAR, "Bitcast"})
 
 def sink(nodes: Sequence[Node], weights: float) -> list[Node]:
     """Returns the nodes with those that it adds. `weights` is the bytes of the step's variables."""
-    assigned = {port for node in nodes if node.is_effect for port in node.inputs}
-    entering = {port for node in nodes if node.kind is Kind.ROW for port in node.inputs}
-    cones, spent = {}, 0.0
-    order = {node: i for i, node in enumerate(nodes)}
-    candidates = [port for port in entering - assigned if _is_light(port.node)]
-    for port in sorted(candidates, key=lambda port: (_size(port), order[port.node], port.output)):
-        if cone := _cone(port, assigned):
-            spent += _size(port)
-            if spent > _ALLOWANCE * weights:
-                cones[port] = cone
-
+    cones = _worth_moving(nodes, weights)
     moving, twins, result = set().union(*cones.values()), dict[Node, Node](), []
 
     def inside(port: Port) -> Port:
@@ -52,6 +42,21 @@ def sink(nodes: Sequence[Node], weights: float) -> list[Node]:
         elif node.kind is Kind.ROW:
             node.inputs = [inside(port) if port in cones else port for port in node.inputs]
     return result
+
+
+def _worth_moving(nodes: Sequence[Node], weights: float) -> dict[Port, set[Node]]:
+    """Returns the results to make within the loops, each with the ops that this takes."""
+    assigned = {port for node in nodes if node.is_effect for port in node.inputs}
+    entering = {port for node in nodes if node.kind is Kind.ROW for port in node.inputs}
+    order = {node: i for i, node in enumerate(nodes)}
+    candidates = [port for port in entering - assigned if _is_light(port.node)]
+    cones, spent = {}, 0.0
+    for port in sorted(candidates, key=lambda port: (_size(port), order[port.node], port.output)):
+        if cone := _cone(port, assigned):
+            spent += _size(port)
+            if spent > _ALLOWANCE * weights:
+                cones[port] = cone
+    return cones
 
 
 def _size(port: Port) -> float:

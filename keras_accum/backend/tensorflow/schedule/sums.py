@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.graph.totals import Pooled, Reduced
 from keras_accum.backend.tensorflow.graph.traced_ops import type_of
+from keras_accum.plan.actions import Total
 from keras_accum.plan.nodes import Kind, Loop, Node, Port
 
 
@@ -53,24 +54,31 @@ def reuse_buffers(loops: Sequence[Loop], idle: Mapping[int, tf.Variable]) -> Non
     `idle` has those variables by their numbers among the captures. Each serves one sum in a loop.
     """
 
-    def kind(shape: Any, dtype: tf.DType) -> Hashable:
-        return dtype, *(dim for dim in shape if dim != 1)
-
     for loop in loops:
         free = collections.defaultdict(list)
         for key, variable in idle.items():
-            free[kind(variable.shape, variable.dtype)].append(key)
-        # A backward pass reaches the weights from last to first.
+            free[_size_and_type(variable)].append(key)
+        scattered = {meet.total for meet in loop.meets if len(meet.inputs) == 2}
         for meet in filter(is_sum, loop.meets):
-            total = meet.total
-            fitting = free[kind(total.shape, total.dtype)] if total.buffer is None else []
-            if any(len(m.inputs) == 2 for m in loop.meets if m.total is total and fitting):
-                fitting = [key for key in fitting if idle[key].shape == total.shape]
-            if fitting:
-                device = meet.origin.device if meet.origin is not None else ""
-                nearby = [key for key in fitting if _is_on(idle[key], device)]
-                total.buffer = (nearby or fitting)[-1]
-                free[kind(total.shape, total.dtype)].remove(total.buffer)
+            if (total := meet.total).buffer is not None:
+                continue
+            fitting = free[_size_and_type(total)]
+            total.buffer = _best(meet, {key: idle[key] for key in fitting}, total in scattered)
+            if total.buffer is not None:
+                fitting.remove(total.buffer)
+
+
+def _size_and_type(holder: tf.Variable | Total) -> Hashable:
+    return holder.dtype, *(dim for dim in holder.shape if dim != 1)
+
+
+def _best(meet: Node, fitting: Mapping[int, tf.Variable], is_scattered: bool) -> int | None:
+    """Chooses among buffers of the right size. Rows can be scattered only into the same shape."""
+    keys = [key for key, v in fitting.items() if not is_scattered or v.shape == meet.total.shape]
+    device = meet.origin.device if meet.origin is not None else ""
+    # A backward pass reaches the weights from last to first.
+    nearby = (key for key in reversed(keys) if _is_on(fitting[key], device))
+    return next(nearby, keys[-1] if keys else None)
 
 
 def _is_on(variable: tf.Variable, device: str) -> bool:
@@ -78,8 +86,14 @@ def _is_on(variable: tf.Variable, device: str) -> bool:
     return place.make_merged_spec(tf.DeviceSpec.from_string(device)) == place
 
 
-def side_by_side(loop: Loop) -> list[Node]:
-    """Merges all of a loop's moments at once, in far fewer ops. Returns what parts them again."""
+def merge_moments(loops: Sequence[Loop], rest: list[Node]) -> None:
+    """Merges all of each loop's moments at once, which takes far fewer ops."""
+    for loop, following in zip(loops, [*(loop.before for loop in loops[1:]), rest], strict=False):
+        following[:0] = _side_by_side(loop)
+
+
+def _side_by_side(loop: Loop) -> list[Node]:
+    """Gives the loop one meet for all its moments. Returns the nodes that part them again."""
     pooled = [meet for meet in loop.meets if isinstance(meet.action, Pooled) and not meet.guard]
     if len(pooled) < 2:
         return []

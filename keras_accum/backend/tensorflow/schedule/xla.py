@@ -37,18 +37,26 @@ def obstacles(
 ) -> Iterator[Note]:
     inside = [node for loop in loops for node in loop.nodes if node.kind is Kind.ROW]
     feeding = reach(inside, lambda node: (port.node for port in node.ports()))
-    for call in calls:
-        for value in call.results:
-            port = value.whole if value.ran_whole else value.inside
-            if port and port.node in feeding and _depends_on_data(call, value):
-                yield Note(Reason.SIZED_BY_DATA, port.node, call.op)
+    yield from (note for note in _sized_by_data(calls) if note.node in feeding)
     for note in notes:
         if note.kind == Reason.WHOLE and note.node.guard and note.node in feeding:
             yield Note(Reason.WHOLE_IN_BRANCH, note.node, note.op)
-    entering = [port for node in inside for port in node.inputs if port.node.kind is not Kind.ROW]
-    leaving = [port for loop in loops for port in (*loop.keeps, *_across_checks(loop))]
-    for port in filter(_is_list, [*entering, *leaving]):
+    for port in filter(_is_list, _crossing(loops, inside)):
         yield Note(Reason.LIST, port.node, port.node.origin)
+
+
+def _sized_by_data(calls: Iterable[TracedOp]) -> Iterator[Note]:
+    for call in calls:
+        for value in call.results:
+            port = value.whole if value.ran_whole else value.inside
+            if port and _depends_on_data(call, value):
+                yield Note(Reason.SIZED_BY_DATA, port.node, call.op)
+
+
+def _crossing(loops: Sequence[Loop], inside: Sequence[Node]) -> list[Port]:
+    """Returns the tensors that would enter a compiled function, or leave one."""
+    entering = [port for node in inside for port in node.inputs if port.node.kind is not Kind.ROW]
+    return [*entering, *(port for loop in loops for port in (*loop.keeps, *_across_checks(loop)))]
 
 
 def _across_checks(loop: Loop) -> Iterator[Port]:

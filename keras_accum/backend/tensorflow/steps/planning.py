@@ -138,7 +138,7 @@ class Traced:
         if isinstance(self._at_fixed_rows, Untraceable | None):
             return False
         general, fixed = (
-            sum(_picks_a_row(op) for top in f.graph.get_operations() for op in nested_ops(top))
+            sum(map(_picks_a_row, nested_ops(f.graph.get_operations())))
             for f in (self.function, self._at_fixed_rows)
         )
         return self._totals[0] == 1 or fixed > general

@@ -102,7 +102,7 @@ def _obstacles(step: Classified, seeds: set[int]) -> _Obstacles:
 
 
 def _own_gradients(graph: tf.Graph) -> _Obstacles:
-    for op in (op for top in graph.get_operations() for op in nested_ops(top)):
+    for op in nested_ops(graph.get_operations()):
         gradient = op.type not in op_table.CALLING and tf_internals.custom_gradient_of(op)
         if gradient and not getattr(gradient, "__module__", "").startswith(_FRAMEWORKS):
             yield op, Reason.OWN_GRADIENT

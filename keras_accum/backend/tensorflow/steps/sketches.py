@@ -55,4 +55,4 @@ def has_sparse_gradient(model: keras.Model, function: Step, piece: Data) -> bool
 
 def _gathers(ops: Sequence[tf.Operation]) -> bool:
     """Only the gradient of a lookup comes as slices."""
-    return any("Gather" in op.type or "Segment" in op.type for top in ops for op in nested_ops(top))
+    return any("Gather" in op.type or "Segment" in op.type for op in nested_ops(ops))

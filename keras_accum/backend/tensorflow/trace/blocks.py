@@ -15,7 +15,7 @@ import tensorflow as tf
 from keras import layers
 
 from keras_accum._support import hooks, keras_internals
-from keras_accum._support.aliases import Data, Function, Hook, Tensor
+from keras_accum._support.aliases import Data, Function, Tensor
 from keras_accum.backend.tensorflow.graph import markers
 from keras_accum.backend.tensorflow.runtime import keras_on_tf
 from keras_accum.layers import marks, stock_layers
@@ -23,6 +23,7 @@ from keras_accum.plan.errors import Refused
 from keras_accum.plan.report import Reason
 from keras_accum.statistics import norm_layers
 
+_Edge = Callable[[tf.Tensor], tf.Tensor]
 _OF_MARK = {marks.ROW_WISE: Reason.VOUCHED, marks.WHOLE_BATCH: Reason.WHOLE}
 
 
@@ -115,35 +116,33 @@ class _Marker:
         tensors = [t for t in _parts((args, kwargs)) if t.shape.rank and None in t.shape]
         if not tensors:
             return function(*args, **kwargs)
-        number, edges = len(self.blocks), itertools.count()
+        number, losses = len(self.blocks), _count_losses(owner)
         self.blocks.append(trust)
+        markers.mark(trust, self._inputs if trust == Reason.BY_BATCH else tensors, number)
+        edges = itertools.count()
 
-        def edge(side: str) -> Callable[[tf.Tensor], tf.Tensor]:
+        def edge(side: str) -> _Edge:
             return lambda tensor: markers.edge(side, tensor, number, next(edges))
 
-        def count_losses() -> list[int]:
-            return [len(keras_internals.own_losses(k)) for k in keras_internals.all_layers(owner)]
-
-        markers.mark(trust, self._inputs if trust == Reason.BY_BATCH else tensors, number)
         args, kwargs = _through(edge("in"), (args, kwargs), edge("indices"))
-        losses = count_losses()
-        with contextlib.ExitStack() as stack:
-            for variable in owner.weights:
-                if variable.trainable:
-                    _enter_weight(stack, variable, edge("weight"))
-            stack.callback(setattr, self, "_is_in_block", False)
-            self._is_in_block = True
+        with self._inside(owner, edge("weight")):
             results = function(*args, **kwargs)
-        if trust == Reason.STOCK and any(t.shape[:1].is_fully_defined() for t in _parts(results)):
-            if any(t.shape[0] is None for t in tensors):
-                raise ValueError(f"An argument of '{name}' holds the rows as a constant.")
-        elif trust != Reason.POOLED and any(t.shape[0] is None for t in tensors):
-            does = "is marked `row_wise`" if trust == Reason.VOUCHED else "runs on each batch apart"
-            adds_loss = any(map(int.__gt__, count_losses(), losses))
-            _check_results(f"'{name}' {does}", results, adds_loss)
+        if any(tensor.shape[0] is None for tensor in tensors):
+            _check_results(trust, name, results, any(map(int.__gt__, _count_losses(owner), losses)))
         results = _through(edge("out"), results)
         markers.mark("end", tensors[:1], number)
         return _through(functools.partial(_with_rows, rows), results) if rows else results
+
+    @contextlib.contextmanager
+    def _inside(self, owner: keras.Layer, edge: _Edge) -> Iterator[None]:
+        """Within the block, the owner's trainable weights come in by this edge."""
+        with contextlib.ExitStack() as stack:
+            for variable in owner.weights:
+                if variable.trainable:
+                    _enter_weight(stack, variable, edge)
+            stack.callback(setattr, self, "_is_in_block", False)
+            self._is_in_block = True
+            yield
 
     def _known_rows(self, tensor: tf.Tensor) -> int | None:
         length = tensor.shape[0] if self._rows and tensor.shape.rank else None
@@ -223,7 +222,7 @@ def _parts(structure: Data) -> list[tf.Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, tf.Tensor)]
 
 
-def _through(edge: Hook, structure: Data, for_indices: Hook | None = None) -> Data:
+def _through(edge: _Edge, structure: Data, for_indices: _Edge | None = None) -> Data:
     """Passes all tensors of a structure through an edge, together with their Keras masks.
 
     The indices of a sparse tensor may have an edge of their own.
@@ -248,7 +247,7 @@ def _through(edge: Hook, structure: Data, for_indices: Hook | None = None) -> Da
     return tf.nest.map_structure(one, structure)
 
 
-def _enter_weight(stack: contextlib.ExitStack, variable: keras.Variable, enter: Any) -> None:
+def _enter_weight(stack: contextlib.ExitStack, variable: keras.Variable, enter: _Edge) -> None:
     """Lets a weight in by an edge, so that its gradient is summed where it leaves by that edge."""
     entered = enter(tf.convert_to_tensor(keras_on_tf.tf_variable(variable)))
 
@@ -263,19 +262,26 @@ def _enter_weight(stack: contextlib.ExitStack, variable: keras.Variable, enter: 
     stack.enter_context(hooks.intercept(variable, "assign", assign))
 
 
-def _check_results(block: str, results: Any, adds_loss: bool) -> None:
+def _count_losses(owner: keras.Layer) -> list[int]:
+    return [len(keras_internals.own_losses(layer)) for layer in keras_internals.all_layers(owner)]
+
+
+def _check_results(trust: Reason, name: str, results: Data, adds_loss: bool) -> None:
+    """Refuses a block whose results do not show one entry for each of its rows."""
+    if trust == Reason.POOLED:
+        return
+    if trust == Reason.STOCK and any(t.shape[:1].is_fully_defined() for t in _parts(results)):
+        raise ValueError(f"An argument of '{name}' holds the rows as a constant.")
+    does = "is marked `row_wise`" if trust == Reason.VOUCHED else "runs on each batch apart"
     if adds_loss:
         raise Refused(
-            f"{block}, but it calls `add_loss`, which would see one "
-            "micro-batch. Return the term for each row, and add its mean outside that call."
+            f"'{name}' {does}, but it calls `add_loss`, which would see one micro-batch. Return "
+            "the term for each row, and add its mean outside that call."
         )
-    for result in tf.nest.flatten(results):
-        is_dense = isinstance(result, tf.Tensor)
-        if tf.is_tensor(result) and not (
-            is_dense and result.shape.rank and result.shape[0] is None
-        ):
+    for result in filter(tf.is_tensor, tf.nest.flatten(results)):
+        if not (isinstance(result, tf.Tensor) and result.shape.rank and result.shape[0] is None):
             raise Refused(
-                f"{block}, so all its results must be dense tensors with one "
-                f"entry for each row. Received a {type(result).__name__} of shape {result.shape}. "
-                "Return one value per row, and reduce outside that call."
+                f"'{name}' {does}, so all its results must be dense tensors with one entry for "
+                f"each row. Received a {type(result).__name__} of shape {result.shape}. Return one "
+                "value per row, and reduce outside that call."
             )

@@ -59,15 +59,18 @@ def _term(op: tf.Operation, tensor: tf.Tensor, inputs: list[Term]) -> Term:
         return make(role, inputs[used])
     if op.type == "Const" and not shape and (tensor.dtype.is_floating or tensor.dtype.is_integer):
         return make(Role.OTHER, (), number=float(tf.get_static_value(tensor)))
-    if op.type in ("Sum", "Mean") and inputs[0].shape:
-        axes = tf.get_static_value(op.inputs[1])
-        if not shape or (axes is not None and 0 in axes.reshape(-1) % len(inputs[0].shape)):
-            return make(Role.SUM if op.type == "Sum" else Role.MEAN, inputs[:1])
+    if op.type in ("Sum", "Mean") and inputs[0].shape and _takes_first_axis(op, inputs[0], shape):
+        return make(Role.SUM if op.type == "Sum" else Role.MEAN, inputs[:1])
     if "Random" in op.type or "TruncatedNormal" in op.type:
         return make(Role.OTHER if "Key" in op.type else Role.NOISE, ())
     if picked := _picked(op, shape, inputs):
         return make(Role.PICK, [inputs[picked[0]], *inputs], length=picked[1])
     return make(Role.OTHER, () if op.type in op_table.READING_SHAPES else inputs)
+
+
+def _takes_first_axis(reduction: tf.Operation, given: Term, shape: Sequence[int | None]) -> bool:
+    axes = tf.get_static_value(reduction.inputs[1])
+    return not shape or (axes is not None and 0 in axes.reshape(-1) % len(given.shape))
 
 
 def _picked(

@@ -58,15 +58,7 @@ class Signature:
         is_one_row = not any(has_rows)  # A single row, for which it makes no difference.
         for i in range(len(columns)) if is_one_row else known_rows:
             has_rows[i] = bool(columns[i][0].shape.rank)
-        # A length that only a run can tell is taken for group 0's, and the run checks that.
-        counted = {
-            rows for rows, cut in zip(lengths, has_rows, strict=True) if cut and None not in rows
-        }
-        order = sorted(counted, key=lambda rows: (sum(rows), rows), reverse=True)
-        groups = [
-            None if not cut else order.index(rows) if rows in order else 0
-            for rows, cut in zip(lengths, has_rows, strict=True)
-        ]
+        groups = _groups(lengths, has_rows)
         specs = [_common(column, cut) for column, cut in zip(columns, has_rows, strict=True)]
         structure = tf.nest.map_structure(lambda leaf: ... if _is_tensor(leaf) else leaf, pieces[0])
         return cls(tuple(specs), tuple(groups), structure, is_one_row=is_one_row)
@@ -160,6 +152,16 @@ class Signature:
         """Returns the batch as the step gets it."""
         remaining = (swap(leaf) if i in self.swapped else leaf for i, leaf in enumerate(leaves))
         return tf.nest.map_structure(lambda v: next(remaining) if v is ... else v, self.structure)
+
+
+def _groups(lengths: Sequence[tuple[int, ...]], has_rows: Sequence[bool]) -> list[int | None]:
+    """Returns each tensor's group, given its first length in each piece, which may be None."""
+    pairs = list(zip(lengths, has_rows, strict=True))
+    counted = {rows for rows, cut in pairs if cut and None not in rows}
+    order = sorted(counted, key=lambda rows: (sum(rows), rows), reverse=True)
+    # A length that only a run can tell is taken for group 0's, and the run checks that.
+    numbers = {rows: i for i, rows in enumerate(order)}
+    return [numbers.get(rows, 0) if cut else None for rows, cut in pairs]
 
 
 def _is_tensor(leaf: Any) -> bool:

@@ -9,12 +9,12 @@ import collections
 import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Context, Tensor
+from keras_accum._support.aliases import Context, Logs, Tensor
 from keras_accum._support.graphs import reach
 from keras_accum.backend.tensorflow.graph import op_table
 from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
@@ -65,7 +65,7 @@ def _growing_product(gradient: tf.Tensor, uses: int = 0) -> tf.Operation | None:
     return op if sum(inputs) < size else None
 
 
-def delay_writes(results: Any) -> None:
+def delay_writes(results: Logs) -> None:
     """Makes the writes in the current graph wait, apart from those that a gradient needs."""
     if tf.executing_eagerly() or tf_internals.in_xla():  # XLA writes only when it has succeeded.
         return
@@ -73,23 +73,29 @@ def delay_writes(results: Any) -> None:
     parents, writes = _order(ops)
     ready = [op for op in ops if op.type == "NoOp" and _BARRIER in op.name]
     delayed = writes - reach(ready, parents.__getitem__) | set(ready)
+    children = _inverted(parents)
+    late = reach(delayed, children.__getitem__)
+    early = reach([*_ends(ops, results), *writes], parents.__getitem__) - late
+    fallible = [op for op in ops if op in early and op.type not in op_table.INFALLIBLE]
+    with tf.control_dependencies([op for op in fallible if early.isdisjoint(children[op])]):
+        barrier = tf.no_op()
+    for op in delayed:
+        if late.isdisjoint(parents[op]):
+            tf_internals.run_after(op, barrier)
+
+
+def _ends(ops: Sequence[Op], results: Logs) -> list[Op]:
+    """Returns the ops that run though nothing else needs them, apart from the writes."""
+    outputs = [t.op for t in tf.nest.flatten(results) if isinstance(t, tf.Tensor)]
+    return [*outputs, *(op for op in ops if op.type in op_table.CHECKS)]
+
+
+def _inverted(parents: Mapping[Op, Sequence[Op]]) -> dict[Op, list[Op]]:
     children = collections.defaultdict(list)
     for op, earlier in parents.items():
         for parent in earlier:
             children[parent].append(op)
-    late = reach(delayed, children.__getitem__)
-    outputs = [t.op for t in tf.nest.flatten(results) if isinstance(t, tf.Tensor)]
-    checks = [op for op in ops if op.type in op_table.CHECKS]
-    live = reach([*outputs, *writes, *checks], parents.__getitem__)
-    early = [
-        op for op in ops if op in live and op not in late and op.type not in op_table.INFALLIBLE
-    ]
-    last = [op for op in early if not any(c in live and c not in late for c in children[op])]
-    with tf.control_dependencies(last):
-        barrier = tf.no_op()
-    for op in delayed:
-        if not any(parent in late for parent in parents[op]):
-            tf_internals.run_after(op, barrier)
+    return children
 
 
 def _order(ops: Sequence[Op]) -> tuple[dict[Op, list[Op]], set[Op]]:

@@ -73,12 +73,15 @@ def marker(call: Call) -> list[Value] | None:
     if mark.kind == "moments":
         return _moments(call) if call.is_local else call.inputs
     if mark.kind in markers.BLOCKS:
-        first = next((value for value in call.inputs if value.axis is not None), None)
-        if first is not None and _may_open(call, mark.kind, first):
-            others = [v for v in call.inputs if v.axis == 0 and mark.kind == Reason.BY_BATCH]
-            block = Block(Reason(mark.kind), first, others)
-            call.builder.put(call.builder.memory(_Blocks), mark.number, block)
+        _open(call, Reason(mark.kind), mark.number)
     return call.inputs
+
+
+def _open(call: Call, kind: Reason, number: int) -> None:
+    first = next((value for value in call.inputs if value.axis is not None), None)
+    if first is not None and _may_open(call, kind, first):
+        others = [value for value in call.inputs if value.axis == 0 and kind == Reason.BY_BATCH]
+        call.builder.put(call.builder.memory(_Blocks), number, Block(kind, first, others))
 
 
 def _may_open(call: Call, kind: str, first: Value) -> bool:
@@ -124,21 +127,23 @@ def _argument(call: Call, marker: markers.Marker, block: Block, value: Value) ->
                 "is made from all of them. Pass `hold_batches=False`."
             )
         return value
-    if block.kind == Reason.VOUCHED:
-        groups = [
-            segment.group
-            for dim in (length, first.rows)
-            for segment in sizes.segments_of(dim) or ()
-        ]
-        is_shared_again = value.axis == axis and len(set(groups)) > 1
-        is_own = not isinstance(length, int) and call.counting.are_equal(length, first.rows)
-        is_own = is_own or (is_shared_again and all(group.is_even for group in groups))
-    else:  # Keras's layers take nothing but rows, or the parts of a ragged tensor.
-        is_own = length != 1 and not (RowSplits.of(value) or RowSplits.of(first))
-        is_own = is_own and (value.dtype.is_floating or value.dtype.is_bool or length == first.rows)
-    if not is_own:
+    if not _has_same_rows(call, block, value, axis):
         return value
     return Value(value.dtype, (*value.dims[:axis], first.rows, *value.dims[axis + 1 :]), axis)
+
+
+def _has_same_rows(call: Call, block: Block, value: Value, axis: int) -> bool:
+    length, rows = value.dims[axis], block.first.rows
+    if block.kind != Reason.VOUCHED:
+        # Keras's layers take nothing but rows, or the parts of a ragged tensor.
+        if length == 1 or RowSplits.of(value) or RowSplits.of(block.first):
+            return False
+        return value.dtype.is_floating or value.dtype.is_bool or length == rows
+    if not isinstance(length, int) and call.counting.are_equal(length, rows):
+        return True
+    # Either may have run whole, and been shared out again as a group of its own.
+    groups = {segment.group for dim in (length, rows) for segment in sizes.segments_of(dim) or ()}
+    return value.axis == axis and len(groups) > 1 and all(group.is_even for group in groups)
 
 
 def _enter(call: Call, value: Value, like: Value) -> Value:

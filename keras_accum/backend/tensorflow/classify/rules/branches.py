@@ -8,9 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.builder import Fork
 from keras_accum.backend.tensorflow.classify.call import Call, Scope
+from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules import containers, shapes
 from keras_accum.backend.tensorflow.classify.rules.containers import (
     Content,
@@ -42,14 +42,8 @@ def branch(call: Call) -> list[Value]:
     is_cond = call.type.endswith("If")
     graphs = list(bodies(call.op))[:: -1 if is_cond else 1]
 
-    def argument(value: Value, number: int) -> Value:
-        if (shared := ContentByBranch.of(value)) and shared.selector is selector:
-            value = shared.values[number]
-        # XLA passes a branch's intermediates on as they are, and not in an Optional.
-        return (value.dtype != tf.variant and content_of(value)) or value
-
     def visit(number: int, scope: Scope = call.scope) -> list[Value]:
-        return call.visit(graphs[number], [argument(value, number) for value in inputs], scope)
+        return call.visit(graphs[number], [_argument(v, selector, number) for v in inputs], scope)
 
     if selector.constant is not None:
         number = int(not selector.constant) if is_cond else int(selector.constant)
@@ -64,10 +58,16 @@ def branch(call: Call) -> list[Value]:
     for number, within in enumerate(forks):
         with builder.within(within):
             results.append(visit(number, scope))
-    merging = _Merging(call, forks)
-    pairs = zip(zip(*results, strict=True), call.op.outputs, strict=True)
     call.options = list(zip(*results, strict=True))
-    return [merging.merged(options, tensor) for options, tensor in pairs]
+    return list(map(_Merging(call, forks).merged, call.options, call.op.outputs))
+
+
+def _argument(value: Value, selector: Value, number: int) -> Value:
+    """Returns the value as the branch of this number sees it."""
+    if (shared := ContentByBranch.of(value)) and shared.selector is selector:
+        value = shared.values[number]
+    # XLA passes a branch's intermediates on as they are, and not in an Optional.
+    return (value.dtype != tf.variant and content_of(value)) or value
 
 
 def _needs_opening(call: Call) -> bool:

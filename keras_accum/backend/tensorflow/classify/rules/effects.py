@@ -2,9 +2,9 @@
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.endings import row_op
+from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules import entrywise, indexing
 from keras_accum.backend.tensorflow.classify.sums import combined
 from keras_accum.backend.tensorflow.classify.values import Value, entries_array

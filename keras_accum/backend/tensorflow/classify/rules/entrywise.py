@@ -6,16 +6,17 @@ import numpy as np
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.axes import (
+    Pointers,
     by_axes,
     moved,
     right_aligned,
     same_pointer,
-    table,
 )
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import is_contiguous
+from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules.ragged import RowSplits
-from keras_accum.backend.tensorflow.classify.values import Pointer, Value
+from keras_accum.backend.tensorflow.classify.values import Pointer, TracedOp, Value
 from keras_accum.backend.tensorflow.classify.views import MOST_ENTRIES, refined
 from keras_accum.backend.tensorflow.classify.whole import recompute_if_needed_whole
 from keras_accum.backend.tensorflow.graph.traced_ops import Substitute
@@ -25,9 +26,9 @@ from keras_accum.plan.errors import Unproven
 from keras_accum.plan.sizes import Dim
 
 
-def entrywise(call: Call, **options: object) -> list[Value]:
+def entrywise(call: Call, pointers: Pointers | None = None) -> list[Value]:
     names = [right_aligned(value.rank) for value in call.inputs]
-    return by_axes(call, names, [max(names, key=len)] * len(call.op.outputs), **options)  # type: ignore[arg-type]
+    return by_axes(call, names, [max(names, key=len)] * len(call.op.outputs), pointers=pointers)
 
 
 def constant(call: Call) -> list[Value]:
@@ -97,27 +98,33 @@ def bias_add(call: Call) -> list[Value]:
 
 
 def select(call: Call) -> list[Value]:
-    condition, *options = call.inputs
-    # `keras.ops.take` wraps negative indices around.
-    test = condition.made_by("Less")
-    is_wrap = test and test.inputs[0] is options[1] and test.inputs[1].is_zeros
-    if (
-        is_wrap
-        and condition.shape == options[0].shape == options[1].shape
-        and _is_plain(options[1])
-    ):
-        return _never_negative(call, options[1])
-    # `vectorized_map` takes row 0 for all if there is just one.
-    test, numbers = condition.made_by("Greater"), options[0].before("Reshape").made_by("Range")
-    if test and numbers and options[0].pointer and options[1].is_zeros and not condition.rank:
-        is_one = test.inputs[1].constant is not None and test.inputs[1].constant == 1
-        is_same_shape = options[1].shape in ((), options[0].shape)
-        if is_one and is_same_shape and test.inputs[0] is numbers.inputs[1]:
-            return [options[0]]
+    condition, if_true, if_false = call.inputs
+    if _wraps_indices(*call.inputs):
+        return _never_negative(call, if_false)
+    if _guards_single_row(*call.inputs):
+        return [if_true]
     if call.type == "Select" and condition.rank == 1:
-        names = list(range(options[0].rank))
+        names = list(range(if_true.rank))
         return by_axes(call, [names[:1], names, names], [names])
     return entrywise(call)
+
+
+def _wraps_indices(condition: Value, wrapped: Value, indices: Value) -> bool:
+    """Whether it is `where(indices < 0, ..., indices)` on a pointer, as in `keras.ops.take`."""
+    test = condition.made_by("Less")
+    is_negative = test is not None and test.inputs[0] is indices and test.inputs[1].is_zeros
+    return is_negative and condition.shape == wrapped.shape == indices.shape and _is_plain(indices)
+
+
+def _guards_single_row(condition: Value, numbers: Value, other: Value) -> bool:
+    """Whether it is `where(rows > 1, range(rows), 0)`, as in `vectorized_map`."""
+    test, counter = condition.made_by("Greater"), numbers.before("Reshape").made_by("Range")
+    if not (test and counter and numbers.pointer and other.is_zeros and not condition.rank):
+        return False
+    is_one = test.inputs[1].constant is not None and test.inputs[1].constant == 1
+    return (
+        bool(is_one) and other.shape in ((), numbers.shape) and test.inputs[0] is counter.inputs[1]
+    )
 
 
 def _is_plain(value: Value) -> bool:
@@ -231,22 +238,25 @@ def _largest(call: Call, integers: Value) -> Dim | None:
         return last if is_bound else None
     if (length := call.builder.known(("indices into", integers))) is not None:
         return length - 1
-    source = integers.made_by("Reshape", "ExpandDims", "Cast")
-    if source and source.inputs[0].dtype in (tf.int32, tf.int64):
-        return _largest(call, source.inputs[0])
-    if (source := integers.made_by("TopKV2")) and integers is source.results[1]:
-        return source.inputs[0].dims[-1] - 1
-    if (source := integers.made_by("Range")) and source.inputs[0].is_zeros:
-        limit = source.inputs[1].entries
-        return None if limit is None or source.inputs[2].constant != 1 else limit.item() - 1
-    source = integers.made_by("Add", "AddV2", "Mul")
-    bounds = [_largest(call, operand) for operand in source.inputs] if source else [None]
-    if not source or bounds[0] is None or bounds[1] is None:
-        return None
-    return bounds[0] * bounds[1] if source.type == "Mul" else bounds[0] + bounds[1]
+    return integers.source and _largest_result(call, integers.source, integers)
 
 
-def _on_pointer(call: Call, index: int, pointer: object) -> list[Value]:
+def _largest_result(call: Call, source: TracedOp, integers: Value) -> Dim | None:
+    kind, inputs = source.type, source.inputs
+    if kind in ("Reshape", "ExpandDims", "Cast") and inputs[0].dtype in (tf.int32, tf.int64):
+        return _largest(call, inputs[0])
+    if kind == "TopKV2" and integers is source.results[1]:
+        return inputs[0].dims[-1] - 1
+    if kind == "Range" and inputs[0].is_zeros and inputs[2].constant == 1:
+        return None if inputs[1].entries is None else inputs[1].entries.item() - 1
+    if kind in ("Add", "AddV2", "Mul"):
+        first, second = (_largest(call, operand) for operand in inputs)
+        if first is not None and second is not None:
+            return first * second if kind == "Mul" else first + second
+    return None
+
+
+def _on_pointer(call: Call, index: int, pointer: Pointer) -> list[Value]:
     (result,) = entrywise(call, pointers=([index], [pointer]))
     if result.pointer:
         result = replace(result, absolute=call.views.aligned(entrywise(call)[0], result))

@@ -12,10 +12,11 @@ from typing import Any
 import tensorflow as tf
 
 from keras_accum._support.aliases import Function, Tensor
-from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, table
+from keras_accum.backend.tensorflow.classify.axes import by_axes, moved
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import AS_BATCH, IN_LOOP, is_contiguous
 from keras_accum.backend.tensorflow.classify.endings import meet_op, row_op
+from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules import ragged, single_rows
 from keras_accum.backend.tensorflow.classify.sums import combined
 from keras_accum.backend.tensorflow.classify.values import Pointer, Value

@@ -8,10 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import IN_LOOP
 from keras_accum.backend.tensorflow.classify.endings import row_op
+from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules import containers, entrywise, single_rows
 from keras_accum.backend.tensorflow.classify.rules.containers import Content, Items
 from keras_accum.backend.tensorflow.classify.rules.single_rows import OneRow
@@ -42,7 +42,7 @@ def _list(call: Call, items: Items, port: Port | None = None) -> Value:
 def _items(call: Call) -> Items:
     """Returns what the first input holds, provided that the op has anything to do with rows."""
     is_in_block = call.is_local and not call.builder.is_dry_run
-    if is_in_block or not any(v.has_rows or v.counts_rows for v in call.inputs):
+    if is_in_block or not call.depends_on_rows:
         raise Unproven
     if call.has_constant_rows:
         raise Unproven
@@ -69,7 +69,7 @@ def _zeros_with_rows(call: Call, shape: Value) -> Value | None:
     if not shape.counts_rows:
         return None
     dims: Any = [None if dim == -1 else dim for dim in shape.entries.flat]  # type: ignore[union-attr]
-    axes = [i for i, dim in enumerate(dims) if sizes.grows(dim)]
+    axes = sizes.growing_axes(dims)
     if len(axes) != 1 or not sizes.segments_of(dims[axes[0]]):
         raise Unproven
     port = call.views.part_as_batch(shape)
@@ -79,7 +79,7 @@ def _zeros_with_rows(call: Call, shape: Value) -> Value | None:
 def _check_element_shape(shape: Value, items: Items) -> None:
     """Refuses a shape that counts other rows than the items' own, which a loop would get wrong."""
     entries = () if shape.entries is None else shape.entries.flat
-    growing = [axis for axis, dim in enumerate(entries) if sizes.grows(dim)]
+    growing = sizes.growing_axes(entries)
     if growing and (items.along_rows or (items.item and growing != [items.item.axis])):
         raise Unproven
 
@@ -111,31 +111,39 @@ def from_tensor(call: Call) -> list[Value]:
 
 def stack(call: Call) -> list[Value]:
     items = _items(call)
-    length, item, along_rows = items.length, items.item, items.along_rows
     _check_element_shape(call.inputs[1], items)
-    item = item or (None if along_rows else _zeros_with_rows(call, call.inputs[1]))
-    static = call.op.outputs[0].shape
-    if item and item.shape is not None:
-        dims = containers.outside(call, item.dims)
-    elif along_rows and static.rank:
-        dims = [None] * (static.rank - 1)
-    else:
+    if items.along_rows:
+        return _stack_rows(call, items)
+    item = items.item or _zeros_with_rows(call, call.inputs[1])
+    if item is None or item.pointer or item.counts_rows or item.is_local:
         raise Unproven
-    if item and (item.pointer or item.counts_rows or (item.is_local and not along_rows)):
-        raise Unproven
-    shape = [*containers.outside(call, [length]), *dims]
-    if not along_rows and item and item.axis is None:
+    shape = containers.outside(call, [items.length, *item.dims])
+    if item.axis is None:
         return [call.views.alike(_run(call), item.dtype, tuple(shape))]
-    axis = 0 if along_rows or not item or item.axis is None else item.axis + 1
-    if shape[axis] is None:
+    if shape[item.axis + 1] is None:
         raise Unproven
-    ports = [call.views.part_as_batch(value) for value in call.inputs]
-    may_be_empty = along_rows and not (call.builder.is_dry_run or sizes.is_at_least(shape[0], 1))
+    ports = list(map(call.views.part_as_batch, call.inputs))
+    return row_op(call, ports, [shape], [item.axis + 1], can_run_whole=False)
+
+
+def _stack_rows(call: Call, items: Items) -> list[Value]:
+    """Stacks a list that has one item for each row."""
+    item, static = items.item, call.op.outputs[0].shape
+    if item and (item.pointer or item.counts_rows):
+        raise Unproven
+    if item and item.shape is not None:
+        rows, *dims = containers.outside(call, [items.length, *item.dims])
+    else:
+        rows, *dims = containers.outside(call, [items.length, *[None] * (call.rank() - 1)])
+    if rows is None:
+        raise Unproven
+    ports = list(map(call.views.part_as_batch, call.inputs))
+    may_be_empty = not (call.builder.is_dry_run or sizes.is_at_least(rows, 1))
     if may_be_empty and not static[1:].is_fully_defined():  # No item would show its shape then.
         if None in dims:
             raise Unproven
         ports[1] = call.counting.of(dims, IN_LOOP)
-    return row_op(call, ports, [shape], [axis], can_run_whole=False)
+    return row_op(call, ports, [[rows, *dims]], [0], can_run_whole=False)
 
 
 def _taken(call: Call, items: Items, port: Port, shape: Value) -> Value:

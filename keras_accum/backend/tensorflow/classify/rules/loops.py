@@ -16,9 +16,9 @@ from typing import Any
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.as_traced import run_in_loop
-from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import is_contiguous
+from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules import containers
 from keras_accum.backend.tensorflow.classify.rules.containers import Content, Items
 from keras_accum.backend.tensorflow.classify.rules.single_rows import OneRow, UsedCounters
@@ -47,9 +47,7 @@ def loop(call: Call) -> list[Value]:
         lambda: _Proof(call, body, condition, unchanged).results(),
         lambda: _unrolled(call, body, condition),
     ]
-    is_free = not call.is_local and (
-        call.builder.target.has_fixed_rows or any(v.has_rows or v.counts_rows for v in call.inputs)
-    )
+    is_free = not call.is_local and (call.builder.target.has_fixed_rows or call.depends_on_rows)
     results = None
     for way in ways if is_free else ():
         # A dry run takes a row for a block, which it may well leave.
@@ -113,27 +111,13 @@ class _Proof:
         return counter is self.body.inputs[index] and is_scalar and bool(amount == 1)
 
     def results(self) -> list[Value]:
-        call, counting, used = self.call, self.call.counting, self.builder.memory(UsedCounters)
-        if call.has_constant_rows or not any(v.has_rows or v.counts_rows for v in call.inputs):
+        call = self.call
+        if call.has_constant_rows or not call.depends_on_rows:
             raise Unproven
-        postponed, outer_counters = counting.postponed, set(used)
-        try:
-            with self.builder.dry_run(), call.state.dry_run():
-                counting.postponed = []
-                self.rows = self._counted_rows()
-                carried = self._settled()
-        finally:
-            used.clear()
-            used.update(outer_counters)
-            assumptions, counting.postponed = counting.postponed, postponed
-        if not (self.rows or self.sums or any(map(_holds_rows, carried))):
-            raise Unproven
-        for assume in assumptions:
-            assume()
-        writes = call.state.writes(call.op, call.inputs)
+        carried = self._dry_run()
         # Writes must come in the order of the rows.
         is_in_order = self.rows and is_contiguous(self.rows) and self.builder.target.replicas == 1
-        if writes and not is_in_order:
+        if call.state.writes(call.op, call.inputs) and not is_in_order:
             raise Unproven
         ports = [
             (self.views.part_as_batch if unchanged or i in self.counters else self._port_of)(value)
@@ -147,6 +131,25 @@ class _Proof:
             for value, size in zip(results, node.sizes, strict=True)
         )
         return results
+
+    def _dry_run(self) -> list[Value]:
+        """Classifies the body, and returns what holds of the carried tensors in every round."""
+        counting, used = self.call.counting, self.builder.memory(UsedCounters)
+        postponed, outer_counters = counting.postponed, set(used)
+        try:
+            with self.builder.dry_run(), self.call.state.dry_run():
+                counting.postponed = []
+                self.rows = self._counted_rows()
+                carried = self._settled()
+        finally:
+            used.clear()
+            used.update(outer_counters)
+            assumptions, counting.postponed = counting.postponed, postponed
+        if not (self.rows or self.sums or any(map(_holds_rows, carried))):
+            raise Unproven
+        for assume in assumptions:
+            assume()
+        return carried
 
     def _port_of(self, value: Value) -> Port:
         return self.views.part_as_batch(value) if Items.of(value) else self.views.part(value)
@@ -222,29 +225,13 @@ class _Proof:
             return value
         if value.dtype == tf.variant:
             return _widened_list(value, result)
-        if result.axis != value.axis or result.has_rows != value.has_rows or result.pointer:
-            raise Unproven
-        if value.axis is not None and not sizes.same_layout(value.rows, result.rows):
-            raise Unproven
-        if value.shape is None or result.shape is None or result.rank != value.rank:
-            if value.has_rows:
-                raise Unproven
-            return replace(value, shape=None)
-        shape: Any = [
-            known if old == new or i == value.axis else None
-            for i, (known, old, new) in enumerate(
-                zip(value.dims, argument.dims, result.dims, strict=True)
-            )
-        ]
-        return replace(value, shape=tuple(shape))
+        return _widened_tensor(value, argument, result)
 
     def _verify(self, arguments: list[Value], results: list[Value]) -> None:
         """Raises unless all nodes that a round needs would do the same on a micro-batch."""
         starts = [port.node for port in self._round_ports(arguments, results)]
-        for root in (root for root in self.builder.roots if not root.is_check):
-            starts += [root] if root.outputs or root.is_effect else root.after
         in_body = set(self.builder.nodes)
-        needed = ancestry(starts, in_body.__contains__)
+        needed = ancestry([*starts, *_effects(self.builder.roots)], in_body.__contains__)
         totals = {port.node for i in self.sums if (port := arguments[i].whole)}
         is_shared = not self.rows and any(map(_is_shared_draw, needed & in_body))
         if needed & totals or is_shared or len(self.builder.memory(UsedCounters)) > 1:
@@ -290,6 +277,21 @@ class _Proof:
         return self.views.complete(Value(value.dtype, shape, value.axis, port, source=call))
 
 
+def _widened_tensor(value: Value, argument: Value, result: Value) -> Value:
+    """Returns what holds of a carried tensor both before a round and after it."""
+    if result.axis != value.axis or result.has_rows != value.has_rows or result.pointer:
+        raise Unproven
+    if value.axis is not None and not sizes.same_layout(value.rows, result.rows):
+        raise Unproven
+    if value.shape is None or result.shape is None or result.rank != value.rank:
+        if value.has_rows:
+            raise Unproven
+        return replace(value, shape=None)
+    lengths = enumerate(zip(value.dims, argument.dims, result.dims, strict=True))
+    shape: Any = [dim if old == new or i == value.axis else None for i, (dim, old, new) in lengths]
+    return replace(value, shape=tuple(shape))
+
+
 def _widened_list(value: Value, result: Value) -> Value:
     """Returns what holds of a carried TensorList both before a round and after it."""
     before, after = Items.of(value), Items.of(result)
@@ -307,6 +309,13 @@ def _holds_rows(value: Value) -> bool:
     return (
         items.along_rows or bool(items.item and _holds_rows(items.item)) or bool(Content.of(value))
     )
+
+
+def _effects(roots: Sequence[Node]) -> Iterator[Node]:
+    """Yields the nodes that run for their effects. A meet without results only waits for some."""
+    for root in roots:
+        if not root.is_check:
+            yield from [root] if root.outputs or root.is_effect else root.after
 
 
 def _is_shared_draw(node: Node) -> bool:

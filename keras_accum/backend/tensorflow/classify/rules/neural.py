@@ -2,8 +2,9 @@
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.axes import by_axes, signature, table
+from keras_accum.backend.tensorflow.classify.axes import by_axes
 from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.notation import signature, table
 from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven

@@ -4,8 +4,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.axes import by_axes, right_aligned, table
+from keras_accum.backend.tensorflow.classify.axes import by_axes, right_aligned
 from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.graph.traced_ops import Substitute
 

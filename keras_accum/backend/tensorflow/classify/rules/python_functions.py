@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify.as_traced import inputs_in_block
-from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
+from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.classify.views import refined
 from keras_accum.backend.tensorflow.runtime import tf_internals

@@ -10,10 +10,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import IN_LOOP, is_contiguous
 from keras_accum.backend.tensorflow.classify.endings import row_op
+from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.values import Fact, Pointer, Value, entries_array
 from keras_accum.backend.tensorflow.classify.views import Views
 from keras_accum.backend.tensorflow.graph.totals import Reduced
@@ -189,7 +189,7 @@ def unpadded(call: Call, ids: Value) -> Value:
         or not is_contiguous(pointer.target)
     ):
         return ids
-    start = call.counting.span((sizes.segments_of(pointer.target) or ())[0])[0]
+    start = call.counting.span(sizes.first_segment(pointer.target))[0]
     port = call.builder.row(lambda at, by: at - tf.cast(by, at.dtype), call.views.part(ids), start)
     return Value(ids.dtype, ids.shape, ids.axis, port, pointer=pointer._replace(is_certain=False))
 

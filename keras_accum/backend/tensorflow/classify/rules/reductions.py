@@ -7,9 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.axes import by_axes, table
+from keras_accum.backend.tensorflow.classify.axes import by_axes
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import AS_BATCH, WHOLE
+from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules.shapes import was_broadcast
 from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.graph.totals import Pooled, Reduced, wide

@@ -10,10 +10,10 @@ from typing import Any
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify import pairs
-from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import IN_LOOP
 from keras_accum.backend.tensorflow.classify.endings import row_op
+from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.values import Pair, Pointer, Value
 from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.backend.tensorflow.graph.traced_ops import Substitute
@@ -98,7 +98,7 @@ def reshape(call: Call) -> list[Value]:
     if tuple(shape) == value.shape and axis == value.axis:
         return [value]
     pointer = _pointer_after(value, shape)
-    part = part or (call.views.part_as_batch if pointer else call.views.part)(value)
+    part = part or call.views.part_for(value, pointer)
     ports = part, call.counting.of(_for_micro_batch(target, shape, axis), IN_LOOP, local_at=[axis])
     action = None if call.inputs[1].dtype == tf.int32 else Substitute(tf.reshape)
     (result,) = row_op(call, ports, [shape], [axis], action)
@@ -111,7 +111,7 @@ def _target(call: Call) -> list[Dim]:
     if may_cut and value.has_rows and not Pair.of(value):
         call.inputs = [value, call.views.counted_as_rows(call.inputs[1])]
     target = call.sizes(1)
-    growing = [i for i, dim in enumerate(target) if sizes.grows(dim)]
+    growing = sizes.growing_axes(target)
     if not (may_cut and Pair.of(value) and len(growing) > 1):
         return target
     cut = growing[-1 if value.axis else 0]
@@ -133,7 +133,7 @@ def _resolved(call: Call, shape: Sequence[Dim] | None, target: Sequence[Dim]) ->
 
 def _axis_of_rows(call: Call, target: list[Dim]) -> int:
     """Returns the one axis whose length counts rows, or else that of the -1."""
-    growing = [i for i, dim in enumerate(target) if sizes.grows(dim)]
+    growing = sizes.growing_axes(target)
     if len(growing) == 1 and sizes.segments_of(target[growing[0]]):
         return growing[0]
     if not growing and -1 in target:

@@ -9,10 +9,11 @@ from typing import Any
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify import pairs
-from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, right_aligned, table
+from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, right_aligned
 from keras_accum.backend.tensorflow.classify.call import Call, Rule
 from keras_accum.backend.tensorflow.classify.counting import AS_BATCH, IN_LOOP, WHOLE, View
 from keras_accum.backend.tensorflow.classify.endings import row_op
+from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules import lists, ragged
 from keras_accum.backend.tensorflow.classify.values import (
     Pair,
@@ -112,22 +113,26 @@ def expand_dims(call: Call) -> list[Value]:
 
 
 def squeeze(call: Call) -> list[Value]:
-    dims = call.inputs[0].dims
-    axes = [axis % len(dims) for axis in call.attribute("squeeze_dims")]
+    rank = call.inputs[0].rank
+    axes = [axis % rank for axis in call.attribute("squeeze_dims")]
     if not axes:
-        for dim in (dim for dim in dims if not isinstance(dim, int)):
-            if not sizes.segments_of(dim):
-                raise Unproven
-            if not sizes.is_at_least(dim, 2):
-                claim = "`squeeze` without axes gets more than one row"
-                call.counting.assume(claim, lambda rows: tf.not_equal(rows, 1), [dim], WHOLE)
-        axes = [i for i, dim in enumerate(dims) if dim == 1]
-    names = [None if i in axes else i for i in range(len(dims))]
-    if not axes:
-        return call.inputs
-    if not call.attribute("squeeze_dims"):
+        if not (axes := _axes_of_one(call)):
+            return call.inputs
         call.copy = Substitute(lambda tensor: tf.squeeze(tensor, axes))
+    names = [None if i in axes else i for i in range(rank)]
     return _moving(call, names, [name for name in names if name is not None])
+
+
+def _axes_of_one(call: Call) -> list[int]:
+    """Returns the axes that have length 1 in the large batch. A micro-batch may have more."""
+    dims = call.inputs[0].dims
+    for dim in (dim for dim in dims if not isinstance(dim, int)):
+        if not sizes.segments_of(dim):
+            raise Unproven
+        if not sizes.is_at_least(dim, 2):
+            claim = "`squeeze` without axes gets more than one row"
+            call.counting.assume(claim, lambda rows: tf.not_equal(rows, 1), [dim], WHOLE)
+    return [i for i, dim in enumerate(dims) if dim == 1]
 
 
 def transpose(call: Call) -> list[Value]:
@@ -153,14 +158,12 @@ def bitcast(call: Call) -> list[Value]:
 def tile(call: Call) -> list[Value]:
     value, multiples = call.inputs[0], call.sizes(1)
     shape = [dim * times for dim, times in zip(value.dims, multiples, strict=True)]
-    growing = [i for i, times in enumerate(multiples) if sizes.grows(times)]
-    if all(times == 1 for times in multiples):
+    if set(multiples) <= {1}:
         return [value]
-    is_broadcast = all(1 in pair for pair in zip(value.dims, multiples, strict=True))
-    has_uncut = pairs.may_cut(call) and any(map(sizes.is_uncut, shape))
-    if is_broadcast and (call.makes_pairs or has_uncut or pairs.is_large(call, shape)):
+    if _broadcasts_to_pair(call, multiples, shape):
         target = call.views.of_entries(entries_array(shape), tf.int32)
         return pairs.rewritten(call, tf.broadcast_to, [value, target])
+    growing = sizes.growing_axes(multiples)
     if value.axis is not None and not growing:
         axis = value.axis
         shape[axis] = _repeated(value.rows, multiples[axis])
@@ -171,10 +174,16 @@ def tile(call: Call) -> list[Value]:
     pointer = value.pointer
     if pointer and pointer.axis is not None and multiples[pointer.axis] != 1:
         pointer = None
-    part = (call.views.part_as_batch if pointer else call.views.part)(value)
+    part = call.views.part_for(value, pointer)
     times = call.counting.of(multiples, IN_LOOP, call.inputs[1].dtype, local_at=growing)
     (result,) = row_op(call, [part, times], [shape], [axis])
     return [result.pointing(pointer)]
+
+
+def _broadcasts_to_pair(call: Call, multiples: Sequence[Dim], shape: Sequence[Dim]) -> bool:
+    is_broadcast = all(1 in pair for pair in zip(call.inputs[0].dims, multiples, strict=True))
+    has_uncut = pairs.may_cut(call) and any(map(sizes.is_uncut, shape))
+    return is_broadcast and (call.makes_pairs or has_uncut or pairs.is_large(call, shape))
 
 
 def _repeated(rows: Dim, times: Dim) -> Dim:

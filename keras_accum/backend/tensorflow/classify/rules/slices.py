@@ -6,16 +6,17 @@ of a batch: a micro-batch is then slice i of each segment.
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, same_pointer, table
+from keras_accum.backend.tensorflow.classify.axes import Pointers, by_axes, moved, same_pointer
 from keras_accum.backend.tensorflow.classify.call import Call, Rule
 from keras_accum.backend.tensorflow.classify.counting import IN_LOOP, WHOLE
 from keras_accum.backend.tensorflow.classify.endings import row_op
+from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules import ragged, single_rows
 from keras_accum.backend.tensorflow.classify.values import Pointer, Value
 from keras_accum.backend.tensorflow.classify.whole import run_whole
@@ -55,21 +56,25 @@ def concat(call: Call) -> list[Value]:
         )
         inputs, output = [names] * len(values), _but(rank, axis, "c")
         return by_axes(call, inputs, [output], lengths={"c": sum(dims)}, pointers=pointers)
-    cut = [value for value, dim in zip(values, dims, strict=True) if dim != 0]
-    shape = [sum(dims) if i == axis else dim for i, dim in enumerate(cut[0].dims)]
-    if any(value.axis != axis for value in cut):
+    return _concat_rows(call, [v for v, dim in zip(values, dims, strict=True) if dim != 0], axis)
+
+
+def _concat_rows(call: Call, values: Sequence[Value], axis: int) -> list[Value]:
+    """Joins rows to rows, which gives an axis with the segments of all."""
+    shape = _with(values[0], axis, sum(value.dims[axis] for value in values))
+    if any(value.axis != axis for value in values):
         return run_whole(call, [shape])
-    pointer = cut[0].pointer
-    if pointer and not all(same_pointer(pointer, value.pointer) for value in cut):
+    pointer = values[0].pointer
+    if pointer and not all(same_pointer(pointer, value.pointer) for value in values):
         pointer = None
-    ports = [
-        (call.views.part_as_batch if pointer else call.views.part)(value) for value in call.inputs
-    ]
+    ports = [call.views.part_for(value, pointer) for value in call.inputs]
     (result,) = row_op(call, ports, [shape], [axis])
     return [result.pointing(pointer)]
 
 
-def _pointer_among(call: Call, values: Sequence[Value], axis: int, dims: Sequence[Dim]) -> Any:
+def _pointer_among(
+    call: Call, values: Sequence[Value], axis: int, dims: Sequence[Dim]
+) -> Pointers | None:
     """Makes a column of row numbers that are put beside other indices."""
     if sizes.symbols_of(dims) or all(value.pointer for value in values):
         return None
@@ -118,7 +123,7 @@ def pad(call: Call) -> list[Value]:
 
 
 def _segments_like(length: Dim, rows: Dim) -> Sequence[sizes.Segment]:
-    first = (sizes.segments_of(rows) or ())[0]._replace(outer=1)
+    first = sizes.first_segment(rows)._replace(outer=1)
     repeats = sizes.quotient(length, first.size())
     if isinstance(repeats, int) and repeats >= 0:
         return [first] * repeats
@@ -144,7 +149,7 @@ def unpack(call: Call) -> list[Value]:
 
 
 def split(call: Call) -> list[Value]:
-    at, count = (1, len(call.op.outputs)) if call.type == "Split" else (0, len(call.op.outputs))
+    at, count = int(call.type == "Split"), len(call.op.outputs)
     value = call.inputs[at]
     (axis,) = call.axes(0 if at else 2, value.rank)
     dim = value.dims[axis]
@@ -152,18 +157,8 @@ def split(call: Call) -> list[Value]:
     if -1 in lengths:
         lengths[lengths.index(-1)] = dim - sum(lengths) - 1
     if value.axis != axis:
-        outputs = [_but(value.rank, axis, f"s{i}") for i in range(count)]
-        names = _but(value.rank, axis)
-        pointers = moved(call, [at], names, names)
-        if value.pointer and value.pointer.axis == axis and not sizes.symbols_of(lengths):
-            edges = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-            pointers = [at], [_column(value, axis, range(*edge), axis) for edge in edges]
-        known = {f"s{i}": length for i, length in enumerate(lengths)}
-        return by_axes(call, [*[None] * at, names], outputs, lengths=known, pointers=pointers)
-    stretches = [None]
-    if None not in lengths:
-        edges = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-        stretches = [sizes.between(dim, *edge) for edge in edges]  # type: ignore[misc]
+        return _split_beside_rows(call, at, axis, lengths)
+    stretches = [None] if None in lengths else [sizes.between(dim, *e) for e in _edges(lengths)]
     if None in stretches:
         return run_whole(call, [_with(value, axis, length) for length in lengths])
     ports = [
@@ -171,6 +166,21 @@ def split(call: Call) -> list[Value]:
         for each in call.inputs
     ]
     return row_op(call, ports, [_with(value, axis, rows) for rows in stretches], [axis] * count)
+
+
+def _split_beside_rows(call: Call, at: int, axis: int, lengths: Sequence[Any]) -> list[Value]:
+    """Splits input number `at` along an axis that has no rows."""
+    value = call.inputs[at]
+    names, known = _but(value.rank, axis), {f"s{i}": length for i, length in enumerate(lengths)}
+    pointers = moved(call, [at], names, names)
+    if value.pointer and value.pointer.axis == axis and not sizes.symbols_of(lengths):
+        pointers = [at], [_column(value, axis, range(*edge), axis) for edge in _edges(lengths)]
+    outputs = [_but(value.rank, axis, name) for name in known]
+    return by_axes(call, [*[None] * at, names], outputs, lengths=known, pointers=pointers)
+
+
+def _edges(lengths: Sequence[Any]) -> Iterable[tuple[Any, Any]]:
+    return itertools.pairwise(itertools.accumulate(lengths, initial=0))
 
 
 def _with(value: Value, axis: int, dim: Dim | None) -> list[Dim | None]:
@@ -203,31 +213,27 @@ def axis_slices(call: Call, rank: int) -> list[AxisSlice]:
         return [
             AxisSlice("range", i, begin, None if n == -1 else begin + n) for i, (begin, n) in pairs
         ]
-    masks = {
-        k: call.attribute(f"{k}_mask")
-        for k in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
-    }
-    cuts: list[Any] = []
-    for i, (begin, end, stride) in enumerate(zip(*map(call.sizes, (1, 2, 3)), strict=True)):
-        has = {name for name, mask in masks.items() if mask >> i & 1}
-        if "ellipsis" in has:
-            cuts.append(...)
-        elif "new_axis" in has or "shrink_axis" in has:
-            cuts.append(AxisSlice("new" if "new_axis" in has else "index", i, begin))
-        else:
-            cuts.append(
-                AxisSlice(
-                    "range",
-                    i,
-                    None if "begin" in has else begin,
-                    None if "end" in has else end,
-                    stride,
-                )
-            )
-    at = cuts.index(...) if ... in cuts else len(cuts)
-    cuts = [cut for cut in cuts if cut is not ...]
-    cuts[at:at] = [AxisSlice("range")] * (rank - sum(cut.kind != "new" for cut in cuts))
-    return cuts
+    entries = zip(*map(call.sizes, (1, 2, 3)), strict=True)
+    cuts = [_strided(call, i, *bounds) for i, bounds in enumerate(entries)]
+    at = cuts.index(None) if None in cuts else len(cuts)
+    named = list(filter(None, cuts))
+    named[at:at] = [AxisSlice("range")] * (rank - sum(cut.kind != "new" for cut in named))
+    return named
+
+
+def _strided(call: Call, at: int, begin: Dim, end: Dim, stride: Dim) -> AxisSlice | None:
+    """Reads one entry of a strided slice by the op's masks. None stands for the ellipsis."""
+
+    def has(mask: str) -> bool:
+        return bool(call.attribute(f"{mask}_mask") >> at & 1)
+
+    if has("ellipsis"):
+        return None
+    if has("new_axis") or has("shrink_axis"):
+        return AxisSlice("new" if has("new_axis") else "index", at, begin)
+    return AxisSlice(
+        "range", at, None if has("begin") else begin, None if has("end") else end, stride
+    )
 
 
 def _length(call: Call, cut: AxisSlice, dim: Dim) -> Dim | None:
@@ -275,9 +281,13 @@ def _stretch(call: Call, cut: AxisSlice, rows: Dim) -> tuple[Dim, list[Port]]:
     return taken, ports
 
 
-def sliced(call: Call, dims: Sequence[Dim]) -> tuple[list[AxisSlice], list[Any], Any]:
+def sliced(
+    call: Call, dims: Sequence[Dim]
+) -> tuple[list[AxisSlice], list[Dim | None], dict[int, int]]:
     """Returns the cut of each axis, the slice's shape, and where each axis goes."""
-    cuts, shape, places = [], [], {}  # type: ignore[var-annotated]
+    cuts: list[AxisSlice] = []
+    shape: list[Dim | None] = []
+    places: dict[int, int] = {}
     for cut in axis_slices(call, len(dims)):
         if cut.kind == "range":
             places[len(cuts)] = len(shape)
@@ -332,30 +342,38 @@ def unslice(call: Call) -> list[Value]:
     is_gradient, first, piece = call.type == "StridedSliceGrad", call.inputs[0], call.inputs[4]
     dims = call.sizes(0) if is_gradient else list(first.dims)
     cuts, shape, places = sliced(call, dims)
-    growing = [i for i, dim in enumerate(dims) if sizes.grows(dim)]
+    growing = sizes.growing_axes(dims)
     if len(growing) != 1 or not sizes.segments_of(rows := dims[axis := growing[0]]):
         return run_whole(call, [dims])
     if is_gradient and single_rows.is_one_row(call, cuts[axis].kind, *cuts[axis][2:], rows):
         ports = [call.views.part(piece), *_bounds_at_row(call, cuts[axis])]
         return single_rows.in_one_row(call, dims, axis, ports)
-    with contextlib.suppress(Unproven), call.builder.attempt():
-        if axis not in places:
-            raise Unproven
-        of_piece, cut = places[axis] - len(shape) + piece.rank, cuts[axis]
-        fills = cut.is_all(rows) and piece.axis == of_piece
-        if fills and (is_gradient or (first.whole and call.counting.are_equal(rows, piece.rows))):
-            dims[axis] = rows = piece.rows
-            cut = cut._replace(begin=None, end=None)
-        stretch, bounds = _stretch(call, cut, rows)
-        if is_gradient:
-            target = call.counting.of(dims, IN_LOOP, first.dtype, [axis])
-        else:
-            target = call.views.as_rows(first, axis, rows)
-        part = call.views.part(piece)
-        if of_piece >= 0 or piece.has_rows:
-            part = call.views.as_rows(piece, of_piece, stretch, may_broadcast=not is_gradient)
-        return row_op(call, [target, *bounds, part], [dims], [axis])
+    if axis in places:
+        with contextlib.suppress(Unproven), call.builder.attempt():
+            of_piece = places[axis] - len(shape) + piece.rank
+            return _into_rows(call, dims, axis, cuts[axis], of_piece)
     return run_whole(call, [dims])
+
+
+def _into_rows(
+    call: Call, dims: list[Dim], axis: int, cut: AxisSlice, of_piece: int
+) -> list[Value]:
+    """Cuts `unslice`. `of_piece` is the piece's axis of rows, or negative if it is broadcast."""
+    is_gradient, first, piece = call.type == "StridedSliceGrad", call.inputs[0], call.inputs[4]
+    rows = dims[axis]
+    fills = cut.is_all(rows) and piece.axis == of_piece
+    if fills and (is_gradient or (first.whole and call.counting.are_equal(rows, piece.rows))):
+        dims[axis] = rows = piece.rows
+        cut = cut._replace(begin=None, end=None)
+    stretch, bounds = _stretch(call, cut, rows)
+    if is_gradient:
+        target = call.counting.of(dims, IN_LOOP, first.dtype, [axis])
+    else:
+        target = call.views.as_rows(first, axis, rows)
+    part = call.views.part(piece)
+    if of_piece >= 0 or piece.has_rows:
+        part = call.views.as_rows(piece, of_piece, stretch, may_broadcast=not is_gradient)
+    return row_op(call, [target, *bounds, part], [dims], [axis])
 
 
 def update_slice(call: Call) -> list[Value]:

@@ -1,9 +1,9 @@
 """Sparse tensors, whose indices have the row's number for their first column."""
 
-from keras_accum.backend.tensorflow.classify.axes import table
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import IN_LOOP, is_contiguous
 from keras_accum.backend.tensorflow.classify.endings import meet_op, row_op
+from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules.indexing import pointing
 from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.plan import sizes
