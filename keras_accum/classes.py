@@ -39,7 +39,7 @@ class _Saved:
         _unread_part(config := plain.get_config())[_CONFIG_KEY] = origin
         return config
 
-    def save(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def save(self: keras.Model, *args: object, **kwargs: object) -> Any:
         """Keras finds a user's class only by its registered name, so the file must have that."""
         plain, config = plain_copy(self), self.get_compile_config() or {}
         is_compiled_by_keras = all(
@@ -56,7 +56,7 @@ class _Saved:
         return plain.save(*args, **kwargs)
 
     @classmethod
-    def from_config(cls: Any, config: Config, custom_objects: Any = None) -> keras.Model:
+    def from_config(cls: Any, config: Config, custom_objects: Config | None = None) -> keras.Model:
         config = dict(config)
         origin = dict(config.pop(_CONFIG_KEY, None) or _unread_part(config).get(_CONFIG_KEY, {}))
         if not origin:
@@ -75,7 +75,7 @@ class _Saved:
         return keras_internals.unpickle_model, super().__reduce__()[1]
 
 
-def _unread_part(config: Config) -> dict[str, Any]:
+def _unread_part(config: Config) -> Config:
     """Returns the entry of some layer or policy, where plain Keras ignores a key of ours."""
     entries = (v[0] if isinstance(v, list) and v else v for _, v in sorted(config.items()))
     return next((v for v in entries if isinstance(v, dict) and "class_name" in v), config)
@@ -87,7 +87,7 @@ def class_with_mixin(base: type) -> type:
         return base.__bases__[0]
     # Where our registered name is unknown, Keras imports its own classes by module and name.
     is_keras = base.__module__.startswith(("keras.", "keras_hub."))
-    members: dict[str, Any] = {"__module__": base.__module__ if is_keras else _MODULE}
+    members: Config = {"__module__": base.__module__ if is_keras else _MODULE}
     if hasattr(base, "save_to_preset"):
         members["save_to_preset"] = _save_to_preset
     cls = _register(type(base.__name__, (_Saved, AccumulationMixin, base), members))
@@ -95,7 +95,7 @@ def class_with_mixin(base: type) -> type:
     return cls
 
 
-def _save_to_preset(self: keras.Model, *args: Any, **kwargs: Any) -> Any:
+def _save_to_preset(self: keras.Model, *args: object, **kwargs: object) -> Any:
     """Writes a keras-hub preset of the plain model, which then loads without keras_accum."""
     return plain_with_optimizer(self).save_to_preset(*args, **kwargs)
 

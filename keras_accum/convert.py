@@ -100,7 +100,7 @@ class Resuming:
     def from_config(cls, config: Config) -> keras.Optimizer:
         optimizer = keras.saving.deserialize_keras_object(config["optimizer"])
 
-        def resume(*args: Any) -> None:
+        def resume(*args: object) -> None:
             waiting.close()
             add_mixin(model := references.model_with(optimizer))
             model._accumulate_as_saved(dict(config["accumulation"]))

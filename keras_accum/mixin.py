@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -42,7 +42,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
     # Gives a plain model the mixin. `classes.py` sets it, since that module needs this class.
     _add_to: Callable[[keras.Model], None]
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, *args: object, **kwargs: object) -> Any:
         checks.require_supported_backend()
         order = cls.__mro__
         checks.keras_3(cls)
@@ -54,13 +54,13 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
             )
         return super().__new__(cls, *args, **kwargs)
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         entering.wrap_own_methods(cls, AccumulationMixin)
 
     def compile(
         self,
-        *args: Any,
+        *args: object,
         accumulation_steps: int | None = None,
         samples_per_update: int | None = None,
         micro_batch_size: int | str | None = None,
@@ -71,7 +71,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         embedding_gradient: str | None = None,
         hold_batches: bool | str = "auto",
         memory_limit: int | str | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         """Compiles the model with these further options. The first three exclude one another.
 
@@ -133,7 +133,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         training = self._accumulation_training
         return training.micro_batch_size if training else None
 
-    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+    def fit(self, *args: object, **kwargs: object) -> keras.callbacks.History:
         fit, training = super().fit, self._current_training()
         if training is None:
             return fit(*args, **kwargs)
@@ -146,7 +146,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         ):
             return call.run()
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> Logs:
+    def evaluate(self, *args: object, **kwargs: object) -> Logs:
         evaluate, training = super().evaluate, self._current_training()
         if training is None or training.settings.split:
             return evaluate(*args, **kwargs)
@@ -164,11 +164,11 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
             logs = call.run() | ours.last_logs
         return logs if wants_dict else keras_internals.logs_as_list(self, logs)
 
-    def train_on_batch(self, *args: Any, **kwargs: Any) -> Logs:
+    def train_on_batch(self, *args: object, **kwargs: object) -> Logs:
         with self._outside_epoch("train"):
             return super().train_on_batch(*args, **kwargs)
 
-    def test_on_batch(self, *args: Any, **kwargs: Any) -> Logs:
+    def test_on_batch(self, *args: object, **kwargs: object) -> Logs:
         with self._outside_epoch("test"):
             return super().test_on_batch(*args, **kwargs)
 
@@ -203,7 +203,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         if self._accumulation_training:
             self._accumulation_training.reset_logs()
 
-    def get_state_tree(self, *args: Any, **kwargs: Any) -> Any:
+    def get_state_tree(self, *args: object, **kwargs: object) -> Any:
         tree = super().get_state_tree(*args, **kwargs)
         if self._accumulation_training and (accumulator := main_accumulator(self)):
             window, saved = accumulator.window, tree["optimizer_variables"]
@@ -213,9 +213,9 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
                 saved[_HELD_BATCHES] = np.array(len(window.held.batches))
         return tree
 
-    def set_state_tree(self, state_tree: Any) -> None:
+    def set_state_tree(self, state_tree: Config) -> None:
         """Makes the variables of an open window first, since Keras sets only those that exist."""
-        saved = state_tree.get("optimizer_variables")
+        saved = state_tree.get("optimizer_variables") or {}
         accumulator = main_accumulator(self) if saved and self._current_training() else None
         with backend.scope(self):
             if accumulator and "seen" in saved and not has_own_step(self):
@@ -256,7 +256,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         if saved:
             self._accumulate_as_saved(saved)
 
-    def _accumulate_as_saved(self, saved: dict[str, Any]) -> None:
+    def _accumulate_as_saved(self, saved: Config) -> None:
         checks.readable_format(saved.pop("format_version", None))
         marks.restore(self, {name: saved.pop(name, ()) for name in marks.MARKS})
         if standing := saved.pop("standing", None):
@@ -289,7 +289,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
 class _Call:
     """A call of `fit` or `evaluate` whose arguments can be read and changed by their names."""
 
-    def __init__(self, method: Run, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, method: Run, args: Sequence[object], kwargs: Config) -> None:
         self._method, self._args, self._kwargs = method, list(args), dict(kwargs)
         self._names = list(inspect.signature(method).parameters)[: len(args)]
 
@@ -298,7 +298,7 @@ class _Call:
             self._args[self._names.index(name)] if name in self._names else self._kwargs.get(name)
         )
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         if name in self._names:
             self._args[self._names.index(name)] = value
         elif value is not None:

@@ -5,14 +5,14 @@ import functools
 import math
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
 from keras import ops
 
 from keras_accum._support import checks, keras_internals
-from keras_accum._support.aliases import Config, Context, Tensor, Variable
+from keras_accum._support.aliases import Config, Context, Store, Tensor, Variable
 from keras_accum._support.dtypes import wide
 from keras_accum.backend import backend
 from keras_accum.window import update
@@ -180,7 +180,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         accumulator.receive(grads, variables, weight)
 
     def apply_gradients(
-        self, grads_and_vars: Iterable[Any], weight: Tensor = None
+        self, grads_and_vars: Iterable[tuple[Tensor, Variable]], weight: Tensor = None
     ) -> keras.Variable:
         """Does what `apply` does for pairs of gradient and variable, and returns `iterations`."""
         pairs = list(grads_and_vars)
@@ -213,20 +213,22 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         if self.built and as_int(self.iterations) > 0:
             self.inner_optimizer.finalize_variable_values(var_list)
 
-    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+    def exclude_from_weight_decay(
+        self, var_list: Sequence[Variable] | None = None, var_names: Sequence[str] | None = None
+    ) -> None:
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
 
-    def set_weights(self, weights: Sequence[Any]) -> None:
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Takes values for `variables`, or for the inner optimizer's alone."""
         self._accumulation.set_weights(weights)
 
     def stateless_apply(
         self,
-        optimizer_variables: Sequence[Any],
+        optimizer_variables: Sequence[Tensor],
         grads: Sequence[Tensor],
         trainable_variables: Sequence[Variable],
         weight: Tensor = None,
-    ) -> Any:
+    ) -> tuple[list[Tensor], ...]:
         """Does what `apply` does without changing any variable. It is for the JAX backend.
 
         Returns:
@@ -235,7 +237,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         apply = functools.partial(self.apply, grads, weight=weight)
         return self._accumulator.stateless(apply, optimizer_variables, trainable_variables)
 
-    def no_sync(self, model: Any) -> Context:
+    def no_sync(self, model: object) -> Context:
         """Within the block, PyTorch's processes exchange gradients once for each update.
 
         Args:
@@ -243,10 +245,10 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         """
         return self._accumulator.no_sync(model)
 
-    def save_own_variables(self, store: Any) -> None:
+    def save_own_variables(self, store: Store) -> None:
         self._accumulation.save_inner(store)
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: Store) -> None:
         self._accumulation.load_inner(store)
 
     def get_config(self) -> Config:
@@ -268,7 +270,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
         }
 
     @classmethod
-    def from_config(cls, config: Config, custom_objects: Any = None) -> Any:
+    def from_config(cls, config: Config, custom_objects: Config | None = None) -> Self:
         config = dict(config)
         checks.readable_format(config.pop("format_version", None))
         scale = config.pop("loss_scale")
@@ -292,7 +294,7 @@ class AccumulatingOptimizer(keras.optimizers.LossScaleOptimizer):
             return getattr(self._accumulator.options, name)
         return getattr(self.inner_optimizer, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if "_accumulation" not in vars(self) or name.startswith("_") or hasattr(type(self), name):
             super().__setattr__(name, value)
         elif name == "loss_scale_factor":
@@ -338,7 +340,7 @@ def _accumulates(optimizer: keras.Optimizer) -> bool:
     )
 
 
-def _check_adaptive_clip(value: Any) -> float | None:
+def _check_adaptive_clip(value: object) -> float | None:
     if value is None:
         return None
     if (

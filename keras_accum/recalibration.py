@@ -7,7 +7,6 @@ import pickle
 import tempfile
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -83,7 +82,7 @@ def _reader(
         # `(x, y)`, unless the model takes just that many inputs.
         inputs = len(getattr(model, "inputs", None) or ())
         data = data if 1 < len(data) == len(keras.tree.flatten(data)) == inputs else data[0]
-    source = functools.partial(lambda given: given, data)
+    source: Callable[[], Data] = functools.partial(lambda given: given, data)
     if isinstance(data, types.GeneratorType):
         # Keras wants tuples from it.
         items = (x if isinstance(x, tuple) else (x,) for x in itertools.islice(data, steps))
@@ -104,12 +103,12 @@ def _reader(
     return read
 
 
-def _spooled(items: Iterable[Any], files: contextlib.ExitStack) -> Any:
+def _spooled(items: Iterable[Data], files: contextlib.ExitStack) -> Callable[[], Iterator[Data]]:
     """A generator runs once. Each round reads it from disk, so that memory stays constant."""
     file = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     count = len([file.write(pickle.dumps(item)) for item in items])
 
-    def replay() -> Iterator[Any]:
+    def replay() -> Iterator[Data]:
         file.seek(0)
         return (pickle.load(file) for _ in range(count))
 

@@ -1,7 +1,7 @@
 """Names for types that Keras leaves open, since they differ from backend to backend."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any, TypeAlias
 
 # A tensor of the active backend.
@@ -24,3 +24,7 @@ Context: TypeAlias = contextlib.AbstractContextManager[Any]
 Function: TypeAlias = Callable[..., Any]
 # What `get_config` returns.
 Config: TypeAlias = dict[str, Any]
+# One object's group of arrays in a weights file.
+Store: TypeAlias = MutableMapping[str, Tensor]
+# What `fit` reads its data through. Keras does not export the class.
+DataAdapter: TypeAlias = Any

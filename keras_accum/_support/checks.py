@@ -1,7 +1,6 @@
 """Checks on arguments, on the environment and on saved formats."""
 
 import numbers
-from typing import Any
 
 import keras
 
@@ -10,7 +9,7 @@ import keras
 FORMAT_VERSION = 2
 
 
-def positive_int(name: str, value: Any, advice: str = "") -> int:
+def positive_int(name: str, value: object, advice: str = "") -> int:
     """Returns `value` as an int. NumPy's integers pass; booleans do not."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ValueError(
@@ -20,7 +19,7 @@ def positive_int(name: str, value: Any, advice: str = "") -> int:
     return int(value)
 
 
-def one_of(name: str, value: Any, *choices: Any) -> None:
+def one_of(name: str, value: object, *choices: object) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         listed = " or ".join(repr(choice) for choice in choices)
         raise ValueError(f"`{name}` must be {listed}. Received: {name}={value!r}.")
@@ -62,7 +61,7 @@ def keras_3(cls: type) -> None:
         )
 
 
-def readable_format(version: Any) -> None:
+def readable_format(version: object) -> None:
     if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"This keras_accum reads format versions up to {FORMAT_VERSION}. Received: "

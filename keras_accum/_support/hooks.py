@@ -21,7 +21,7 @@ _active: dict[int, tuple[type, list[_Member]]] = {}
 
 
 @contextlib.contextmanager
-def intercept(target: Any, name: str, hook: Hook, of: type | None = None) -> Iterator[None]:
+def intercept(target: object, name: str, hook: Hook, of: type | None = None) -> Iterator[None]:
     """Within the block, `target.name(*args)` calls `hook(original, *args)`.
 
     For a property, `original` is a function that reads it. An inner hook hides an outer one.
@@ -36,18 +36,20 @@ def intercept(target: Any, name: str, hook: Hook, of: type | None = None) -> Ite
             _reclass(target, list.remove, member)
 
 
-def replacing(target: Any, name: str, function: Function) -> Context:
+def replacing(target: object, name: str, function: Function) -> Context:
     """Like `intercept`, for a function that has no use for the original."""
     return intercept(target, name, lambda _, /, *args, **kwargs: function(*args, **kwargs))
 
 
-def own_class(target: Any) -> Any:
+def own_class(target: object) -> Any:
     """Returns the class that the object has when no hook is on it."""
     with _lock:
         return _active.get(id(target), (type(target),))[0]
 
 
-def _reclass(target: Any, change: Callable[[list[_Member], _Member], None], item: _Member) -> None:
+def _reclass(
+    target: object, change: Callable[[list[_Member], _Member], None], item: _Member
+) -> None:
     with _lock:
         base, members = _active.setdefault(id(target), (type(target), []))
         change(members, item)
@@ -77,7 +79,7 @@ def _dispatcher(base: type, item: _Member) -> Any:
     assert function is not None
 
     @functools.wraps(function)
-    def dispatch(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def dispatch(self: Any, /, *args: object, **kwargs: object) -> Any:
         original = functools.partial(function, self)
         hook = scoped.current((id(self), item))
         return hook(original, *args, **kwargs) if hook else original(*args, **kwargs)

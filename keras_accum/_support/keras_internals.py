@@ -5,8 +5,8 @@ import copy
 import functools
 import traceback
 import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TypeVar
 
 import keras
 from keras.src.backend.common import global_state
@@ -16,9 +16,19 @@ from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.utils.python_utils import is_default
 
-from keras_accum._support.aliases import Context, Data, Hook, Logs, Tensor, Variable
+from keras_accum._support.aliases import (
+    Config,
+    Context,
+    Data,
+    DataAdapter,
+    Hook,
+    Logs,
+    Tensor,
+    Variable,
+)
 from keras_accum._support.hooks import intercept
 
+T = TypeVar("T")
 # How the names of what `compile` and `fit` set begin.
 _COMPILED = (
     *("_accumulat", "_compile", "_loss_tracker", "_jit", "_run_eagerly", "optimizer", "loss"),
@@ -33,27 +43,29 @@ unpickle_model = keras.Model._unpickle_model
 # Optimizers
 
 
-def variable_key(optimizer: keras.Optimizer, variable: Variable) -> Any:
+def variable_key(optimizer: keras.Optimizer, variable: Variable) -> Hashable:
     """Returns a key that is the same for a variable and for each replica's copy of it."""
     return optimizer._var_key(variable)
 
 
-def optimized_variables(optimizer: keras.Optimizer) -> list[Any]:
+def optimized_variables(optimizer: keras.Optimizer) -> list[Variable]:
     return list(optimizer._trainable_variables)
 
 
-def drop_missing(optimizer: keras.Optimizer, gradients: Sequence, variables: Sequence) -> Any:
+def drop_missing(
+    optimizer: keras.Optimizer, gradients: Sequence, variables: Sequence
+) -> tuple[list, list]:
     """Leaves out `None` gradients, with Keras's own warning."""
     return optimizer._filter_empty_gradients(gradients, variables)
 
 
-def layout_of(variable: Variable) -> dict[str, Any]:
+def layout_of(variable: Variable) -> Config:
     """Returns the arguments that make a new variable sharded over devices as this one is."""
     layout = getattr(variable, "_layout", None)
     return {} if layout is None else {"layout": layout}
 
 
-def averages(optimizer: keras.Optimizer) -> list[tuple[Any, Any]]:
+def averages(optimizer: keras.Optimizer) -> list[tuple[Variable, Variable]]:
     """Returns each variable together with the slot that holds its moving average."""
     slots = getattr(optimizer, "_model_variables_moving_average", [])
     pairs = zip(optimizer._trainable_variables, slots, strict=False)
@@ -63,7 +75,7 @@ def averages(optimizer: keras.Optimizer) -> list[tuple[Any, Any]]:
 def averages_overwrite_locally(optimizer: keras.Optimizer) -> Context:
     """Replaces the way in which Keras 3.10 applies moving averages, which fails on a replica."""
 
-    def overwrite(_: Any, variables: Sequence[Variable]) -> None:
+    def overwrite(_: object, variables: Sequence[Variable]) -> None:
         for variable, slot in averages(optimizer):
             variable.assign(slot)
 
@@ -119,7 +131,7 @@ def own_losses(layer: keras.Layer) -> list[Tensor]:
 
 def compute_loss(
     model: keras.Model, x: Data, y: Data, y_pred: Data, weights: Tensor, training: bool
-) -> Any:
+) -> Tensor:
     """Calls `model.compute_loss`, whether or not that takes a `training` argument."""
     return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=weights, training=training)
 
@@ -149,7 +161,9 @@ def intercept_regularizers(model: keras.Model, hook: Hook) -> Context:
 
 
 @contextlib.contextmanager
-def visiting_compiled_losses(model: keras.Model, visit: Callable[[Any], None]) -> Iterator[None]:
+def visiting_compiled_losses(
+    model: keras.Model, visit: Callable[[keras.Loss], None]
+) -> Iterator[None]:
     """Calls `visit` on each compiled loss, as soon as Keras has made it."""
     compiled = model._compile_loss
 
@@ -157,7 +171,7 @@ def visiting_compiled_losses(model: keras.Model, visit: Callable[[Any], None]) -
         for entry in compiled._flat_losses:
             visit(entry.loss)
 
-    def build(original: Hook, *args: Any) -> None:
+    def build(original: Hook, *args: object) -> None:
         original(*args)
         visit_all()
 
@@ -170,11 +184,11 @@ def visiting_compiled_losses(model: keras.Model, visit: Callable[[Any], None]) -
         yield
 
 
-def attributes_of_type(layer: keras.Layer, kind: type) -> list[Any]:
+def attributes_of_type(layer: keras.Layer, kind: type[T]) -> list[T]:
     """Returns the objects of a kind among a layer's attributes, apart from its compiled losses."""
-    seen: dict[int, Any] = {}
+    seen: dict[int, object] = {}
 
-    def visit(value: Any) -> None:
+    def visit(value: Data) -> None:
         is_container = isinstance(value, dict | list | tuple)
         if (is_container or isinstance(value, kind)) and id(value) not in seen:
             seen[id(value)] = value
@@ -188,7 +202,7 @@ def attributes_of_type(layer: keras.Layer, kind: type) -> list[Any]:
     return [value for value in seen.values() if isinstance(value, kind)]
 
 
-def users_attributes(layer: keras.Layer) -> dict[str, Any]:
+def users_attributes(layer: keras.Layer) -> dict[str, object]:
     """Returns the layer's attributes, without Keras's own records and its wrappers of methods."""
     of_keras = ("_self_", "_tracker", *_COMPILED)
     wrappers = ("build", "call", "quantize", "quantized_call")
@@ -240,12 +254,12 @@ def build_for(model: keras.Model, data: Data, with_optimizer: bool = False) -> N
         vars(model)["optimizer"] = optimizer
 
 
-def data_adapter(data: Data, batch_size: int | None) -> Any:
+def data_adapter(data: Data, batch_size: int | None) -> DataAdapter:
     """Returns what `fit` would read this `x` through, in order."""
     return get_data_adapter(x=data, batch_size=batch_size, shuffle=False)
 
 
-def logs_as_list(model: keras.Model, logs: dict[str, Any]) -> Logs:
+def logs_as_list(model: keras.Model, logs: dict[str, object]) -> Logs:
     """Returns what `evaluate` does without `return_dict`."""
     return model._flatten_metrics_in_order(logs)
 
@@ -284,7 +298,7 @@ def _building_both(model: keras.Model, twin: keras.Model) -> Hook:
     before = dict(vars(model))
 
     @functools.wraps(model.build)
-    def build(*args: Any, **kwargs: Any) -> None:
+    def build(*args: object, **kwargs: object) -> None:
         if not model.built:
             model.build(*args, **kwargs)
         for name, value in vars(model).items():

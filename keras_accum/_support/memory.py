@@ -3,7 +3,6 @@
 import contextlib
 import numbers
 import pathlib
-from typing import Any
 
 import humanfriendly
 import psutil
@@ -16,7 +15,7 @@ _LIMIT_AND_USE = (
 )
 
 
-def parse_limit(value: Any) -> int:
+def parse_limit(value: object) -> int:
     """Returns `memory_limit` in bytes. A string needs its unit, since "8" rarely means bytes."""
     amount = 0.0
     if isinstance(value, str) and value.strip()[-1:].isalpha():

@@ -1,7 +1,6 @@
 """The options that the mixin adds to `compile`, and the rules among them."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 from keras_accum._support import checks, memory
@@ -128,11 +127,11 @@ class Settings:
     def size(self) -> dict[str, int | str]:
         return {name: getattr(self, name) for name in SIZES if getattr(self, name)}
 
-    def named(self) -> dict[str, Any]:
+    def named(self) -> Config:
         """Returns the options that the user has named, as far as their values show that."""
         return named_among(vars(self))
 
-    def overridden(self, options: Mapping[str, Any]) -> "Settings":
+    def overridden(self, options: Config) -> "Settings":
         """Returns the settings after a call with these options, where these ones stand.
 
         Options that size the window replace all of these. Any others are added to them.
@@ -145,18 +144,18 @@ class Settings:
         return {**self.named(), **{name: getattr(self, name) for name in _FORMER_DEFAULTS}}
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> "Settings":
+    def from_config(cls, config: Config) -> "Settings":
         return cls(**{**_FORMER_DEFAULTS, **config})
 
 
-def _is_auto(value: Any) -> bool:
+def _is_auto(value: object) -> bool:
     return isinstance(value, str) and value == "auto"
 
 
 OPTIONS = tuple(field.name for field in dataclasses.fields(Settings))
 
 
-def checked_names(function: str, options: dict[str, Any]) -> dict[str, Any]:
+def checked_names(function: str, options: Config) -> Config:
     """Returns the options that a function was given, or raises if it knows none by that name."""
     if unknown := sorted(options.keys() - set(OPTIONS)):
         raise TypeError(
@@ -166,10 +165,10 @@ def checked_names(function: str, options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def named_among(options: Mapping[str, Any]) -> dict[str, Any]:
+def named_among(options: Config) -> Config:
     """Returns the options that do not have their default values."""
 
-    def is_default(value: Any, default: Any) -> bool:
+    def is_default(value: object, default: object) -> bool:
         return type(value) is type(default) and value == default
 
     defaults = vars(Settings())

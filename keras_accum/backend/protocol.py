@@ -14,7 +14,16 @@ import keras
 import numpy as np
 
 from keras_accum._support import batches
-from keras_accum._support.aliases import Context, Data, Logs, Run, Step, Tensor, Variable
+from keras_accum._support.aliases import (
+    Context,
+    Data,
+    DataAdapter,
+    Logs,
+    Run,
+    Step,
+    Tensor,
+    Variable,
+)
 from keras_accum._support.messages import Messages
 from keras_accum._support.settings import Settings
 from keras_accum.layers.snapshot import Snapshot
@@ -43,7 +52,7 @@ class Sketch(NamedTuple):
         variables: The variables that it uses, as far as they may lie outside the model.
     """
 
-    results: Any
+    results: Data
     outline: Callable[[], Outline]
     variables: Sequence[Variable] = ()
 
@@ -342,7 +351,9 @@ class Backend(Protocol):
     def running_total(self, shape: Sequence[int]) -> "RunningTotal":
         raise _needs_trace()
 
-    def data_set(self, model: keras.Model, adapter: Any, steps: int | None) -> Iterable[Data]:
+    def data_set(
+        self, model: keras.Model, adapter: DataAdapter, steps: int | None
+    ) -> Iterable[Data]:
         """Returns up to so many batches from one of Keras's data adapters, ready for the model."""
         first = itertools.islice(adapter.get_numpy_iterator(), steps)
         return (self.as_tensors(batches.preprocess(model, batch)) for batch in first)

@@ -2,22 +2,22 @@
 
 import math
 from collections.abc import Collection, Hashable, Iterable
-from typing import Any
 
 import keras
 import numpy as np
 
+from keras_accum._support.aliases import Data
 from keras_accum.inspection.trials import Outcome
 
 # How much storing a number may round it, relative to its size.
 _SPACINGS = {"float16": 2.0**-7, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
 
 
-def _vector(values: Iterable[Any]) -> np.ndarray:
+def _vector(values: Iterable[Data]) -> np.ndarray:
     return np.concatenate([[], *(np.ravel(value).astype("float64") for value in values)])
 
 
-def _relative(difference: Any, size: Any) -> float:
+def _relative(difference: float | np.floating, size: float | np.floating) -> float:
     if difference <= 0:
         return 0.0
     return float(difference / size) if size and np.isfinite(difference) else math.inf
@@ -56,7 +56,6 @@ def of_logs(ours: Outcome, reference: Outcome) -> float:
         first, second = (_vector(keras.tree.flatten(logged)) for logged in (ours.logs[name], value))
         if not np.array_equal(first, second, equal_nan=True):
             # A value near zero is a difference of larger ones, and rounds as those do.
-            errors.append(
-                _relative(np.linalg.norm(first - second), max(np.linalg.norm(second), 0.1))
-            )
+            size = max(float(np.linalg.norm(second)), 0.1)
+            errors.append(_relative(np.linalg.norm(first - second), size))
     return max(errors)

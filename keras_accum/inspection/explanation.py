@@ -10,7 +10,7 @@ import rich.table
 from rich import filesize
 
 from keras_accum._support import batches, checks, keras_internals
-from keras_accum._support.aliases import Data
+from keras_accum._support.aliases import Config, Data
 from keras_accum._support.settings import Settings, checked_names
 from keras_accum.backend import backend
 from keras_accum.backend.protocol import Untraceable
@@ -115,7 +115,7 @@ def explain(
     return Explanation(len(report.loops), *findings, None, *peaks, report, held)
 
 
-def _copy_with(model: keras.Model, options: dict[str, Any]) -> tuple[keras.Model, Settings]:
+def _copy_with(model: keras.Model, options: Config) -> tuple[keras.Model, Settings]:
     """Returns a copy that shares the model's state, and has the optimizer that the options need."""
     copy = keras_internals.copy_as(with_mixin := copy_with_mixin(model), type(with_mixin))
     settings = compiling.settings_of(copy).overridden(options)

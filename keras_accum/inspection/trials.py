@@ -5,7 +5,6 @@ import dataclasses
 import inspect
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -16,7 +15,7 @@ from keras_accum._support.aliases import Data, Logs, Step, Tensor, Variable
 from keras_accum._support.dtypes import wide
 from keras_accum._support.settings import Settings
 from keras_accum.backend import backend
-from keras_accum.backend.protocol import Sketch
+from keras_accum.backend.protocol import RunningTotal, Sketch
 from keras_accum.classes import copy_with_mixin
 from keras_accum.layers import model_state
 from keras_accum.statistics.norm_layers import batch_norms
@@ -194,13 +193,15 @@ class _StandIn:
     def __init__(self, optimizer: keras.Optimizer, model: keras.Model) -> None:
         self._optimizer, self._updates = optimizer, backend.running_total(())
         self._dense = backend.runtime(model).dense
-        self._sums: dict[Hashable, Any] = {}
+        self._sums: dict[Hashable, RunningTotal] = {}
 
     def totals(self, runs: int) -> tuple[int, dict[Hashable, np.ndarray]]:
         sums = {key: total.numpy() / runs for key, total in self._sums.items()}
         return round(float(self._updates.numpy()) / runs), sums
 
-    def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
+    def apply(
+        self, grads: Sequence[Tensor], trainable_variables: Sequence[Variable] | None = None
+    ) -> None:
         variables = trainable_variables or keras_internals.optimized_variables(self._optimizer)
         scale = self._optimizer.loss_scale_factor or 1
         pairs = [

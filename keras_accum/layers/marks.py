@@ -42,16 +42,15 @@ def whole_batch(layer_or_function: T) -> T:
     return _marked(layer_or_function, WHOLE_BATCH)
 
 
-def _marked(target: Any, mark: str) -> Any:
-    is_class = isinstance(target, type)
-    if isinstance(target, keras.Layer) or (is_class and issubclass(target, keras.Layer)):
+def _marked(target: object, mark: str) -> Any:
+    if issubclass(target if isinstance(target, type) else type(target), keras.Layer):
         setattr(target, _ATTRIBUTE, mark)
         return target
-    if not callable(target) or is_class:
+    if not callable(target) or isinstance(target, type):
         raise TypeError(f"`{mark}` takes a layer or a function. Received: {target!r}.")
 
     @functools.wraps(target, updated=())
-    def marked(*args: Any, **kwargs: Any) -> Any:
+    def marked(*args: object, **kwargs: object) -> Any:
         if (handler := scoped.current(handling_functions)) is None:
             return target(*args, **kwargs)
         name = getattr(target, "__name__", type(target).__name__)
@@ -92,7 +91,7 @@ def on_whole_batch(model: keras.Model, callback: Callable[[str], None]) -> Conte
             callback(layer.name)
     outer = scoped.current(handling_functions)
 
-    def handle(mark: str, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def handle(mark: str, name: str, function: Function, /, *args: object, **kwargs: object) -> Any:
         if mark == WHOLE_BATCH:
             callback(name)
         return outer(mark, name, function, *args, **kwargs) if outer else function(*args, **kwargs)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import random
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
@@ -12,6 +12,8 @@ import numpy as np
 from keras_accum._support import keras_internals
 from keras_accum._support.aliases import Data, Function, Tensor
 from keras_accum._support.hooks import intercept
+
+T = TypeVar("T")
 
 
 def all_variables(model: keras.Model) -> list[keras.Variable]:
@@ -24,7 +26,7 @@ def frozen(variables: Iterable[keras.Variable]) -> Iterator[list[keras.Variable]
     """Ignores assignments to the variables, and lists those that had one."""
     written: list[keras.Variable] = []
 
-    def ignore(variable: keras.Variable, _: Function, value: Any) -> Tensor:
+    def ignore(variable: keras.Variable, _: Function, value: object) -> Tensor:
         if not any(variable is other for other in written):
             written.append(variable)
         return value
@@ -56,7 +58,7 @@ def build_quietly(model: keras.Model, x: Data) -> None:
 def in_mode(layer: keras.Layer, training: bool) -> contextlib.AbstractContextManager[None]:
     """Within the block, the layer gets this `training`, whatever its caller passes."""
 
-    def call(original: Function, *args: Any, **kwargs: Any) -> Any:
+    def call(original: Function, *args: object, **kwargs: object) -> Any:
         return original(*args, **{**kwargs, "training": training})
 
     return intercept(layer, "call", call)
@@ -84,7 +86,7 @@ def seeds(model: keras.Model) -> list[keras.Variable]:
     return [*keras_internals.seed_states(model), *keras_internals.global_seeds()]
 
 
-def objects_of_type(model: keras.Model, kind: type, nested: bool = True) -> list[Any]:
+def objects_of_type(model: keras.Model, kind: type[T], nested: bool = True) -> list[T]:
     """Returns the objects of this kind that the model holds, or with `nested` any of its layers."""
     holders = keras_internals.all_layers(model) if nested else [model]
     objects = [

@@ -4,7 +4,6 @@ import functools
 import gc
 import types
 from collections.abc import Iterable
-from typing import Any
 
 import keras
 
@@ -22,7 +21,7 @@ def leading_to(original: keras.Model, copy: keras.Model) -> list[str]:
     return names
 
 
-def _leads_to(start: Any, target: keras.Model) -> bool:
+def _leads_to(start: object, target: keras.Model) -> bool:
     objects = {id(start): start}
 
     def neighbours(key: int) -> list[int]:
@@ -33,7 +32,7 @@ def _leads_to(start: Any, target: keras.Model) -> bool:
     return id(target) in reach([id(start)], neighbours)
 
 
-def _held_by(value: Any) -> Iterable[Any]:
+def _held_by(value: object) -> Iterable[object]:
     """Returns what a container, a closure or a method holds. Other objects are not looked into."""
     if isinstance(value, dict | list | tuple):
         return value.values() if isinstance(value, dict) else value

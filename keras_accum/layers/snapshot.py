@@ -2,13 +2,12 @@
 
 import contextlib
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
 
 import keras
 import numpy as np
 
 from keras_accum._support import keras_internals
-from keras_accum._support.aliases import Variable
+from keras_accum._support.aliases import Data, Variable
 from keras_accum.layers import model_state
 
 
@@ -61,11 +60,11 @@ class Snapshot:
             self.restore()
             raise
 
-    def _save(self, variable: Variable) -> Any:
+    def _save(self, variable: Variable) -> Data:
         return np.array(variable.numpy())
 
     def _as_array(self, key: Hashable) -> np.ndarray:
         return self._saved[key]
 
-    def _put_back(self, variable: Variable, saved: Any) -> None:
+    def _put_back(self, variable: Variable, saved: Data) -> None:
         variable.assign(saved)

@@ -1,11 +1,10 @@
 """Finds the layers of Keras that are trusted to treat each row by itself."""
 
-from typing import Any
-
 import keras
 from keras import layers
 
 from keras_accum._support import hooks, keras_internals
+from keras_accum._support.aliases import Function
 
 _STOCK_MODULES = ("keras.", "tensorflow.", "builtins")
 
@@ -48,6 +47,6 @@ def _runs_only_keras(layer: keras.Layer) -> bool:
     return True
 
 
-def _is_activation(function: Any) -> bool:
+def _is_activation(function: Function) -> bool:
     """Keras's own work entry by entry, or along the last axis."""
     return any(function is stock for stock in vars(keras.activations).values())

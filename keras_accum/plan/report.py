@@ -29,7 +29,9 @@ class Place(NamedTuple):
         return f"{self.file}, line {self.line}"
 
     @classmethod
-    def innermost(cls, frames: Iterable[Sequence[Any]], libraries: tuple[str, ...]) -> "Place":
+    def innermost(
+        cls, frames: Iterable[tuple[str, int, str]], libraries: tuple[str, ...]
+    ) -> "Place":
         """Returns the last of these places that lies neither in our folder nor in a library's."""
         places = [cls(*frame) for frame in frames]
         outside = [place for place in places if not place.file.startswith((OUR_FOLDER, "<"))]
@@ -40,7 +42,7 @@ class Place(NamedTuple):
     @classmethod
     def of_error(cls, error: BaseException, libraries: tuple[str, ...]) -> "Place":
         frames = traceback.extract_tb(error.__traceback__)
-        return cls.innermost([(f.filename, f.lineno, f.name) for f in frames], libraries)
+        return cls.innermost([(f.filename, f.lineno or 0, f.name) for f in frames], libraries)
 
 
 class Reason(enum.StrEnum):

@@ -185,11 +185,11 @@ def terms_of(dim: Dim) -> Mapping[Monomial, int]:
     return dim.terms if isinstance(dim, Size) else {(): dim}
 
 
-def symbols_of(dims: Iterable[Any]) -> set[Symbol]:
+def symbols_of(dims: Iterable[Dim | None]) -> set[Symbol]:
     return {symbol for dim in dims if isinstance(dim, Size) for symbol in dim.symbols}
 
 
-def segments_of(dim: Any) -> tuple[Segment, ...] | None:
+def segments_of(dim: Dim | None) -> tuple[Segment, ...] | None:
     """Returns how micro-batches share an axis of this length, or None if they cannot."""
     return dim.segments if isinstance(dim, Size) else None
 
@@ -207,7 +207,7 @@ def laid_out(segments: Iterable[Segment]) -> Dim:
     return _make(terms_of(sum(segment.size() for segment in segments)), segments)
 
 
-def grows(dim: Any) -> bool:
+def grows(dim: Dim | None) -> bool:
     return any(symbol.grows for symbol in symbols_of([dim]))
 
 
@@ -285,7 +285,7 @@ def substituted(dim: Dim, change: Callable[[Symbol], Dim]) -> Dim:
     return sum(product([k, *map(change, monomial)]) for monomial, k in terms_of(dim).items())
 
 
-def is_uncut(dim: Any) -> bool:
+def is_uncut(dim: Dim | None) -> bool:
     """Whether it counts rows on an axis that micro-batches do not share out."""
     return any(symbol.uncut_of for symbol in symbols_of([dim]))
 

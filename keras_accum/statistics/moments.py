@@ -5,7 +5,6 @@ variance.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from keras import ops
 
@@ -19,7 +18,7 @@ def pack(count: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     return ops.stack([count, mean, variance])
 
 
-def pool(parts: Any) -> Tensor:
+def pool(parts: Tensor) -> Tensor:
     """Returns the moments of a whole, given those of its parts along the first axis.
 
     Deviations are taken from the pooled mean, so a large mean costs no precision. An empty part
@@ -33,7 +32,7 @@ def pool(parts: Any) -> Tensor:
     return ops.stack([count, mean, variance])
 
 
-def merge(*parts: Any) -> Tensor:
+def merge(*parts: Tensor) -> Tensor:
     return pool(ops.stack(parts))
 
 

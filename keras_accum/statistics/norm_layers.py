@@ -4,13 +4,13 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 from keras import ops
 
 from keras_accum._support import keras_internals
-from keras_accum._support.aliases import Hook, Tensor
+from keras_accum._support.aliases import Data, Hook, Tensor
 from keras_accum._support.dtypes import wide
 from keras_accum._support.hooks import intercept
 from keras_accum.statistics import moments
@@ -88,7 +88,7 @@ def capture(
     check_poolable(layers)
     calls: list[LayerCall] = []
 
-    def on_moments(layer: keras.Layer, inputs: Tensor, mask: Tensor, *of_batch: Tensor) -> Any:
+    def on_moments(layer: keras.Layer, inputs: Tensor, mask: Tensor, *of_batch: Tensor) -> Data:
         packed = export(moments.pack(count(layer, inputs, mask), *map(ops.stop_gradient, of_batch)))
         if packed is None:
             raise ValueError(

@@ -4,12 +4,11 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import keras
 
 from keras_accum._support import checks, keras_internals
-from keras_accum._support.aliases import Run
+from keras_accum._support.aliases import Config, Function, Run
 from keras_accum._support.settings import Settings
 from keras_accum.backend import backend
 from keras_accum.optimizer import AccumulatingOptimizer
@@ -54,7 +53,9 @@ def unwrapped(optimizer: AccumulatingOptimizer) -> keras.Optimizer:
     return plain
 
 
-def check_model(model: keras.Model, settings: Settings, optimizers: Sequence[Any] = ()) -> None:
+def check_model(
+    model: keras.Model, settings: Settings, optimizers: Sequence[keras.Optimizer] = ()
+) -> None:
     """Refuses a model that cannot accumulate in this way, or not with these wrappers."""
     backend.check_model(model, [wrapper.inner_optimizer for wrapper in optimizers])
     if settings.hold_batches is False:
@@ -86,7 +87,11 @@ def _make_training(
 
 
 def compile_with(
-    model: keras.Model, compile_: Any, settings: Settings, args: Any, kwargs: Any
+    model: keras.Model,
+    compile_: Function,
+    settings: Settings,
+    args: Sequence[object],
+    kwargs: Config,
 ) -> None:
     """Calls a `compile` that knows nothing of the settings, and then acts on them."""
     with backend.scope(model), _all_or_nothing(model):
@@ -101,7 +106,7 @@ def compile_with(
         start_accumulating(model, settings, kwargs.get("auto_scale_loss", True))
 
 
-def _is_optimizer(value: Any) -> bool:
+def _is_optimizer(value: object) -> bool:
     checks.keras_3(type(value))
     return isinstance(value, keras.Optimizer)
 
@@ -161,7 +166,7 @@ def without_standing(model: keras.Model) -> Iterator[None]:
         model._accumulate_options = standing
 
 
-def step_function(model: keras.Model, phase: str, inherited: Any, force: bool) -> Run:
+def step_function(model: keras.Model, phase: str, inherited: Function, force: bool) -> Run:
     """Does the work of `make_train_function` and its siblings. `inherited` is Keras's own."""
     name, training = f"{phase}_function", model._current_training()
     if getattr(model, name) is None or force:

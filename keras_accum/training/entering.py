@@ -2,12 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 
-from keras_accum._support.aliases import Function, Run
+from keras_accum._support.aliases import Config, Data, Function, Logs, Run
 from keras_accum._support.settings import OPTIONS
 from keras_accum.backend import backend
 from keras_accum.training import compiling, methods
@@ -20,7 +20,7 @@ def _entering(phase: str, method: Function) -> Any:
     Calls within that one, as through `super()`, run as they are written.
     """
 
-    def entered(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def entered(self: keras.Model, *args: object, **kwargs: object) -> Logs:
         training, names = _idle_training(self), backend.step_arguments
         if training is None or len(args) + sum(name in kwargs for name in names) != len(names):
             written = _plain(method) if methods.is_running(self) else method
@@ -38,7 +38,9 @@ def _idle_training(model: keras.Model) -> Training | None:
 
 
 @backend.unconverted
-def _call_by_hand(training: Training, phase: str, method: Any, args: Any, kwargs: Any) -> Any:
+def _call_by_hand(
+    training: Training, phase: str, method: Function, args: Sequence[Data], kwargs: Config
+) -> Logs:
     kwargs = dict(kwargs)
     given = [*args, *map(kwargs.pop, backend.step_arguments[len(args) :])]
     bound = _plain(method).__get__(training.model)
@@ -48,17 +50,17 @@ def _call_by_hand(training: Training, phase: str, method: Any, args: Any, kwargs
 
 @backend.unconverted
 @functools.cache
-def _plain(method: Any) -> Any:
+def _plain(method: Function) -> Run:
     """Takes `@tf.function` or `@jax.jit` off a step, because its graph must be ours to trace."""
     return backend.python_function(method) or method
 
 
-def mixin_step(phase: str) -> Callable[[Callable[[Any], Any]], Any]:
+def mixin_step(phase: str) -> Callable[[Function], Any]:
     """Makes the mixin's own step from a method that returns the one after it."""
 
-    def decorate(following: Callable[[Any], Any]) -> Any:
+    def decorate(following: Function) -> Any:
         @backend.unconverted
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        def method(self: keras.Model, *args: object, **kwargs: object) -> Logs:
             run = following(self)
             return (_plain_bound(self, run) if methods.is_running(self) else run)(*args, **kwargs)
 
@@ -69,7 +71,7 @@ def mixin_step(phase: str) -> Callable[[Callable[[Any], Any]], Any]:
     return decorate
 
 
-def _plain_bound(model: keras.Model, bound: Any) -> Run:
+def _plain_bound(model: keras.Model, bound: Function) -> Run:
     """Does the same for a method that has been looked up on the model."""
     if not backend.python_function(bound):
         return bound
@@ -99,7 +101,7 @@ def _compiling(method: Function) -> Any:
     parameters = inspect.signature(method).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
-    def compile(self: Any, *args: Any, **kwargs: Any) -> None:
+    def compile(self: keras.Model, *args: object, **kwargs: object) -> None:
         options = {
             name: kwargs[name] for name in OPTIONS if name in kwargs and name not in parameters
         }

@@ -3,13 +3,13 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import keras
 import numpy as np
 
 from keras_accum._support import keras_internals
-from keras_accum._support.aliases import Logs
+from keras_accum._support.aliases import Logs, Tensor
 from keras_accum.backend import backend
 from keras_accum.optimizer import AccumulatingOptimizer
 from keras_accum.training import methods
@@ -18,6 +18,9 @@ from keras_accum.training.training import Training
 from keras_accum.window.accumulator import accumulator_of
 from keras_accum.window.saving import Position, saved_state_of
 from keras_accum.window.variables import as_int
+
+# What `fit` takes as its `callbacks`.
+Callbacks: TypeAlias = Sequence[keras.callbacks.Callback] | keras.callbacks.CallbackList | None
 
 
 class Epochs(keras.callbacks.Callback):
@@ -170,7 +173,7 @@ def _closing_logs(model: keras.Model, phase: Phase, was_streaming: bool, was_hol
     return keras.tree.map_structure(_as_logged, logs) if isinstance(logs, dict) else {}
 
 
-def _as_logged(value: Any) -> Any:
+def _as_logged(value: Tensor) -> float | np.ndarray:
     array = keras.ops.convert_to_numpy(value)
     return array if np.ndim(array) else float(array)
 
@@ -185,13 +188,16 @@ def within(phase: Phase, epoch: Fitting | Evaluating | None) -> Iterator[None]:
         phase.epoch = outer
 
 
-def listed(callbacks: Any) -> list[keras.callbacks.Callback]:
-    is_list = isinstance(callbacks, keras.callbacks.CallbackList)
-    return list(callbacks.callbacks) if is_list else keras.tree.flatten(callbacks or [])
+def listed(callbacks: Callbacks) -> list[keras.callbacks.Callback]:
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        return list(callbacks.callbacks)
+    return keras.tree.flatten(callbacks or [])
 
 
 @contextlib.contextmanager
-def in_front(model: keras.Model, ours: keras.callbacks.Callback, callbacks: Any) -> Iterator[Any]:
+def in_front(
+    model: keras.Model, ours: keras.callbacks.Callback, callbacks: Callbacks
+) -> Iterator[Callbacks]:
     """Yields the user's callbacks with ours before them."""
     if not isinstance(callbacks, keras.callbacks.CallbackList):
         yield [ours, *listed(callbacks)]

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import keras
 import numpy as np
@@ -19,7 +18,7 @@ from keras_accum.training import methods
 def copying(data: Data) -> Data:
     """Makes a generator give copies, since it may refill an array while Keras still holds that."""
 
-    def copy(leaf: Any) -> Any:
+    def copy(leaf: Data) -> Data:
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
     if not isinstance(data, types.GeneratorType):
@@ -62,12 +61,12 @@ def _has_rows(batch: Data) -> bool:
     return any(len(getattr(leaf, "shape", ())) for leaf in keras.tree.flatten(batch))
 
 
-def _arrays(value: Any) -> Data:
+def _arrays(value: Data) -> Data:
     """Converts lists of scalars, pandas's tables and floats as `fit` does."""
     if isinstance(value, list) and value and np.isscalar(value[0]):
         value = np.array(value)
 
-    def one(leaf: Any) -> Any:
+    def one(leaf: Data) -> Data:
         leaf = leaf.to_numpy() if hasattr(leaf, "to_numpy") else leaf
         is_float = isinstance(leaf, np.ndarray) and leaf.dtype == "float64"
         return leaf.astype(keras.config.floatx()) if is_float else leaf

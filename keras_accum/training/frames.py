@@ -54,7 +54,12 @@ class FoldingFrames:
             return self._step(data)
 
     def _folded(
-        self, layer: keras.Layer, frame: Any, call: Hook, inputs: Tensor, **options: Any
+        self,
+        layer: keras.Layer,
+        frame: tuple[int, ...] | None,
+        call: Hook,
+        inputs: Tensor,
+        **options: Any,
     ) -> Tensor:
         shape, dtype = tuple(inputs.shape), keras.backend.standardize_dtype(inputs.dtype)
         is_masked = options.get("mask") is not None and keras_internals.takes_mask(layer.layer)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 from keras import ops
@@ -76,7 +76,7 @@ def watching(model: keras.Model, finish: Callable[[LossCall], Tensor]) -> Iterat
     watched: set[int] = set()
     is_within = False
 
-    def call(loss: keras.Loss, original: Hook, *args: Any, **kwargs: Any) -> Tensor:
+    def call(loss: keras.Loss, original: Hook, *args: object, **kwargs: object) -> Tensor:
         nonlocal is_within
         if is_within:  # A loss within a loss is part of the outer one.
             return original(*args, **kwargs)
@@ -98,11 +98,11 @@ def watching(model: keras.Model, finish: Callable[[LossCall], Tensor]) -> Iterat
         yield
 
 
-def _called(loss: keras.Loss, original: Hook, *args: Any, **kwargs: Any) -> LossCall:
+def _called(loss: keras.Loss, original: Hook, *args: object, **kwargs: object) -> LossCall:
     given = dict(zip(("y_true", "y_pred", "sample_weight"), args, strict=False)) | kwargs
     sample_weight, reduction, results = given.get("sample_weight"), loss.reduction, []
 
-    def call(unreduced: Hook, *args: Any, **kwargs: Any) -> Tensor:
+    def call(unreduced: Hook, *args: object, **kwargs: object) -> Tensor:
         results.append(values := unreduced(*args, **kwargs))
         # The weights of one batch may cancel, and Keras's quotient would then lose their sum.
         if _divides_by_weights(loss, sample_weight) and len(getattr(values, "shape", ())):

@@ -5,7 +5,7 @@ import contextlib
 import enum
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 
@@ -124,11 +124,11 @@ class _Uses:
                 stack.enter_context(hooks.replacing(accumulator, name, note))
         return stack
 
-    def _apply(self, accumulator: Accumulator, _: Any, __: Any, weight: Tensor) -> None:
+    def _apply(self, accumulator: Accumulator, _: object, __: object, weight: Tensor) -> None:
         self.applies[accumulator] += 1
         self._words += ["it passes `weight` to its optimizer"] * (weight is not None)
 
-    def _apply_plain(self, *_: Any, **__: Any) -> None:
+    def _apply_plain(self, *_: object, **__: object) -> None:
         self._applies_plain = True
 
     def authors_word(self) -> str | None:

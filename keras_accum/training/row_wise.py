@@ -8,7 +8,6 @@ weighted mean of the batches' gradients. In any doubt the answer is no, which on
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import keras
 from keras import ops
@@ -100,7 +99,7 @@ class RowWise:
             layer: keras.Layer,
             call: Hook,
             inputs: Tensor,
-            training: Any = None,
+            training: bool | None = None,
             mask: Tensor = None,
         ) -> Tensor:
             if training and layer.trainable:

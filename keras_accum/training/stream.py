@@ -14,7 +14,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 from keras import ops
@@ -321,7 +321,7 @@ class _Batch:
 
         self._hooks.enter_context(intercept(tracker, "update_state", update))
 
-    def _entry(self, value: Tensor, rows: Any, weight: Weight | None) -> Entry | None:
+    def _entry(self, value: Tensor, rows: Tensor, weight: Weight | None) -> Entry | None:
         """Returns None for a loss whose part in the window's is not known."""
         value = self._export(ops.cast(value, wide()))
         if weight is None or value is None or len(value.shape):

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Hashable
-from typing import Any
 
 import keras
 
@@ -64,7 +63,7 @@ class Training:
         function = runner.feed if phase == "predict" else runner.run_iterator
         return backend.for_keras(self.model, phase, function)
 
-    def call_by_hand(self, phase: str, method: Run, *arguments: Any) -> Any:
+    def call_by_hand(self, phase: str, method: Run, *arguments: Data) -> Logs:
         """Runs in place of a step method, with the same arguments and results."""
         if self._is_left_to_keras(phase):
             with methods.running(self.model):

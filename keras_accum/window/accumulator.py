@@ -6,7 +6,6 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -193,18 +192,18 @@ class Accumulator:
             self.end_step(added)
 
     def stateless(
-        self, apply: Callable[[], None], state: Sequence[Any], weights: Sequence[Tensor]
-    ) -> Any:
+        self, apply: Callable[[], None], state: Sequence[Tensor], weights: Sequence[Tensor]
+    ) -> tuple[list[Tensor], ...]:
         """Calls `apply` on these values of our variables and the weights, and returns new ones."""
         raise NotImplementedError("Only the JAX backend has `stateless_apply`. Use `apply`.")
 
-    def no_sync(self, model: Any) -> Context:
+    def no_sync(self, model: object) -> Context:
         raise NotImplementedError(
             "`no_sync` is for PyTorch's DistributedDataParallel. Leave it out on this backend."
         )
 
     def redirected(
-        self, receive: Callable[[Sequence[Tensor], Sequence[Variable], Any], None]
+        self, receive: Callable[[Sequence[Tensor], Sequence[Variable], Tensor], None]
     ) -> Context:
         """Within the block, what is applied goes to this function in place of `receive`."""
         return hooks.replacing(self, "receive", receive)

@@ -1,8 +1,8 @@
 """What the window knows of batches that wait for it to be full."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from keras_accum._support.aliases import Data
 from keras_accum._support.messages import logger
 
 
@@ -18,7 +18,7 @@ class Held:
     is_fit_starting = False
 
     @property
-    def batches(self) -> Sequence[Any]:
+    def batches(self) -> Sequence[Data]:
         return ()
 
     def flush(self) -> bool:

@@ -1,7 +1,6 @@
 """The loss scale, which moves once per window."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 from keras import ops
@@ -24,7 +23,9 @@ class LossScale:
         fixed: A scale that never moves.
     """
 
-    def __init__(self, runtime: Runtime, settings: Any, fixed: float | None) -> None:
+    def __init__(
+        self, runtime: Runtime, settings: keras.Optimizer | None, fixed: float | None
+    ) -> None:
         self.runtime = runtime
         self.initial_scale = float(fixed or getattr(settings, "initial_scale", 2.0**15))
         self.growth_steps = None if fixed else getattr(settings, "dynamic_growth_steps", 2000)

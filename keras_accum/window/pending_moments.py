@@ -4,7 +4,6 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -91,7 +90,7 @@ class PendingMoments:
                 return array
         return np.zeros((0, 3, 0))
 
-    def from_array(self, array: Any) -> None:
+    def from_array(self, array: np.ndarray | None) -> None:
         array = np.zeros((0, 3, 0)) if array is None else np.asarray(array)
         with self.runtime.scope():
             self.forget()
@@ -144,6 +143,6 @@ class _View(keras.Variable):
         array = self._moments.to_array()
         return ops.convert_to_tensor(array if len(array) else np.zeros(self.shape), wide())
 
-    def assign(self, value: Any) -> Tensor:
+    def assign(self, value: object) -> Tensor:
         self._moments.from_array(np.asarray(value))
         return value

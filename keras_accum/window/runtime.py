@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import keras
 import numpy as np
 
-from keras_accum._support.aliases import Context, Function, Tensor, Variable
+from keras_accum._support.aliases import Context, Data, Function, Tensor, Variable
 
 T = TypeVar("T")
 
@@ -52,11 +52,11 @@ class Runtime:
         """Like `once`, and the action's ops also wait for all that the replicas' ops wait for."""
         action()
 
-    def each(self, function: Function, *args: Any) -> Any:
+    def each(self, function: Function, *args: Data) -> Data:
         """From across replicas, calls the function on each of them."""
         return function(*args)
 
-    def first(self, per_replica: Any) -> Any:
+    def first(self, per_replica: Data) -> Data:
         """Returns the first replica's part of what `each` gave."""
         return per_replica
 
@@ -120,7 +120,7 @@ class Runtime:
         return keras.ops.convert_to_tensor(gradient, sparse=False)
 
     def apply(
-        self, optimizer: keras.Optimizer, gradients: Any, variables: Sequence[Variable]
+        self, optimizer: keras.Optimizer, gradients: Sequence[Tensor], variables: Sequence[Variable]
     ) -> None:
         """Calls the method that this backend's `fit` does, which a subclass may override."""
         optimizer.apply(list(gradients), list(variables))
@@ -128,7 +128,7 @@ class Runtime:
     def fused_update(
         self,
         optimizer: keras.Optimizer,
-        step: Any,
+        step: Function,
         gradient: Tensor,
         variable: Variable,
         rate: Tensor,

@@ -7,13 +7,13 @@ plain models and ours. Everything else lies in a group of its own, by name.
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
 
 from keras_accum._support import checks, keras_internals
-from keras_accum._support.aliases import Variable
+from keras_accum._support.aliases import Store, Variable
 from keras_accum.window.accumulator import Accumulator, accumulator_of
 from keras_accum.window.variables import as_int
 
@@ -48,7 +48,7 @@ class SavedState(keras_internals.Saveable):
 
     def __init__(self, accumulator: Accumulator) -> None:
         self.accumulator = accumulator
-        self.variables: Callable[[], Sequence[Any]] | None = None
+        self.variables: Callable[[], Sequence[Variable]] | None = None
         self.position: Position | None = None
         self.waiting_inner: Arrays = []
         self.waiting_sums: Arrays = []
@@ -56,16 +56,16 @@ class SavedState(keras_internals.Saveable):
         self._loaded_at_once = 0
         self._is_other_kind = False
 
-    def save_inner(self, store: Any) -> None:
+    def save_inner(self, store: Store) -> None:
         arrays = [variable.numpy() for variable in self.accumulator.inner.variables]
         for i, array in enumerate([*arrays, *self.waiting_inner[len(arrays) :]]):
             store[str(i)] = array
 
-    def load_inner(self, store: Any) -> None:
+    def load_inner(self, store: Store) -> None:
         """Only reads the arrays. `load_own_variables` follows, and decides whether they fit."""
         self._read_inner = [np.array(store[str(i)]) for i in range(len(store.keys()))]
 
-    def save_own_variables(self, store: Any) -> None:
+    def save_own_variables(self, store: Store) -> None:
         accumulator, window = self.accumulator, self.accumulator.window
         store["format_version"] = np.array(checks.FORMAT_VERSION)
         store["held_batches"] = np.array(len(window.held.batches))
@@ -81,7 +81,7 @@ class SavedState(keras_internals.Saveable):
             if self.position:
                 store["position"] = np.array(self.position[:2])
 
-    def load_own_variables(self, store: Mapping[str, Any]) -> None:
+    def load_own_variables(self, store: Store) -> None:
         """Parses the file, checks that it fits, and only then assigns."""
         accumulator, saved = self.accumulator, _Saved.parse(store, self._read_inner)
         self._read_inner = []
@@ -209,7 +209,7 @@ class _Saved(NamedTuple):
     sums: Arrays
 
     @classmethod
-    def parse(cls, store: Mapping[str, Any], arrays: Arrays) -> "_Saved":
+    def parse(cls, store: Store, arrays: Arrays) -> "_Saved":
         named = {name: np.array(store[name]) for name in store.keys()}  # noqa: SIM118
         if named:
             checks.readable_format(int(named["format_version"]))

@@ -1,7 +1,6 @@
 """The kinds of variable that the window's state is made of."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 
@@ -15,7 +14,7 @@ def counter(name: str) -> keras.Variable:
 
 
 def per_replica(
-    name: str, shape: Sequence[int], dtype: str, aggregation: str = "sum", **options: Any
+    name: str, shape: Sequence[int], dtype: str, aggregation: str = "sum", **options: object
 ) -> keras.Variable:
     """Makes zeros of which each replica changes its own copy.
 

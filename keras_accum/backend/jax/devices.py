@@ -1,7 +1,6 @@
 """The devices that `keras.distribution` has set, and how a batch gets onto them."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import jax
 import keras
@@ -31,15 +30,15 @@ def replicas() -> int:
     return mesh().shape[batch_axis()] if batch_axis() else 1
 
 
-def on_each(function: Run, axes: Collection[str], in_specs: Sequence[Any], out_specs: Any) -> Run:
+def on_each(function: Run, axes: Collection[str], in_specs: Data, out_specs: Data) -> Run:
     """Returns a function that runs this one on each device along these axes of the mesh."""
 
-    def run(*args: Any) -> Any:
+    def run(*args: Data) -> Data:
         # An empty array that enters `shard_map` crashes jaxlib 0.11, so those are made within.
         leaves, structure = jax.tree.flatten(args)
         empty = {i: leaf for i, leaf in enumerate(leaves) if not np.size(leaf)}
 
-        def within(*given: Any) -> Any:
+        def within(*given: Data) -> Data:
             arrays = list(structure.flatten_up_to(given))
             for i, leaf in empty.items():
                 arrays[i] = jax.numpy.zeros(leaf.shape, leaf.dtype)
@@ -75,7 +74,7 @@ def has_own_memory() -> bool:
 def to_host(data: Data) -> Data:
     """Returns a copy of this process's rows in host memory."""
 
-    def copy(leaf: Any) -> np.ndarray:
+    def copy(leaf: Data) -> np.ndarray:
         if getattr(leaf, "is_fully_addressable", True):
             return np.array(leaf.todense() if hasattr(leaf, "todense") else leaf)
         shards = {shard.index[0].start or 0: shard.data for shard in leaf.addressable_shards}
@@ -92,7 +91,7 @@ def sharding_of(shape: tuple[int, ...]) -> jax.NamedSharding:
     return jax.NamedSharding(mesh(), jax.P(batch_axis()) if is_shared else jax.P())
 
 
-def as_array(leaf: Any) -> jax.Array:
+def as_array(leaf: Data) -> jax.Array:
     """Converts an array as `fit` does. Under `explicit_x64`, JAX keeps 64 bits only on request."""
     keeps_bits = jax.config.jax_explicit_x64_dtypes.name == "ALLOW"
     return jax.numpy.asarray(leaf, getattr(leaf, "dtype", None) if keeps_bits else None)

@@ -5,7 +5,6 @@ import os
 import re
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import keras
@@ -30,7 +29,7 @@ def finder(model: keras.Model) -> Callable[..., Finding]:
     """Returns a function that leads an op back to its layer and line."""
     layers = {layer.name for layer in keras_internals.all_layers(model)[1:]}
     # An op's own frames end where its trace began.
-    stack = [tuple(frame)[:3] for frame in traceback.extract_stack()]
+    stack = [(f.filename, f.lineno or 0, f.name) for f in traceback.extract_stack()]
 
     def finding(op: Op, kind: Reason = Reason.WHOLE, size: float = 0) -> Finding:
         place = place_of(op, stack)
@@ -41,7 +40,7 @@ def finder(model: keras.Model) -> Callable[..., Finding]:
     return finding
 
 
-def place_of(op: Op, stack: Sequence[Sequence[Any]] = ()) -> Place:
+def place_of(op: Op, stack: Sequence[tuple[str, int, str]] = ()) -> Place:
     # JAX reuses the trace of a jitted function, so only the outermost frames are this call's.
     return Place.innermost([*stack, *internals.frames_of(op.sources[0])], LIBRARIES)
 
@@ -86,15 +85,14 @@ def run_whole(step: Scheduled, large: int = LARGE) -> Iterator[tuple[Op, int]]:
     """
     lowered = step.program.lowered
     for node in lowered.nodes:
-        op = node.origin
-        if not isinstance(op, Op) or node.kind is Kind.MEET:
+        if not isinstance(op := node.origin, Op) or node.kind is Kind.MEET:
             continue
         is_once = node.kind is Kind.ONCE and op not in step.nested
         joined = [lowered.meaning[port][0] for port in filter(_is_joined, node.inputs)]
-        made = []
-        if is_once:  # An input is there anyway, so it counts only for such an op.
-            joined += [value for value in op.ins if value.rows and value in step.graph.ins]
-            made = [value for value in op.outs if value.rows]
+        # An input is there anyway, so it counts only for an op that runs once.
+        with_rows = [value for value in op.values if value.rows] if is_once else []
+        joined += filter(step.graph.ins.__contains__, with_rows)
+        made = [value for value in with_rows if value.op is op]
         size = max((value.bytes for value in joined + made), default=0)
         if (joined and is_once) or size > large:
             yield op, size
@@ -149,7 +147,7 @@ def _at_peak(step: Scheduled) -> list[memory.Allocation]:
     grows, moments = _growing(step), []
     for op in step.graph.ops:
         sources = {value for value in op.ins if value in grows}
-        makes: dict[Hashable, Any] = {
+        makes: dict[Hashable, memory.Allocation | Hashable] = {
             v: memory.Allocation(v.bytes, op) for v in op.outs if v in grows
         }
         if op.name in _FUSED and len(sources) == 1:

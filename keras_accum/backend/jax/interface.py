@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.extend.core import get_opaque_trace_state
 
-from keras_accum._support.aliases import Context, Data, Run, Step, Tensor
+from keras_accum._support.aliases import Context, Data, Run, Step
 from keras_accum.backend.jax import devices, internals
 from keras_accum.backend.jax.scopes import is_stateless
 from keras_accum.backend.jax.steps import sketches
@@ -45,11 +45,11 @@ class JaxBackend(Backend):
     def is_fit_failing(self) -> bool:
         return internals.is_fit_failing()
 
-    def known_value(self, tensor: Tensor) -> np.ndarray | None:
+    def known_value(self, tensor: jax.Array) -> np.ndarray | None:
         return None if isinstance(tensor, jax.core.Tracer) else np.asarray(tensor)
 
     def as_tensors(self, data: Data) -> Data:
-        def convert(leaf: Tensor) -> Tensor:
+        def convert(leaf: jax.Array) -> jax.Array:
             # JAX has no strings. A keras-hub task takes a list of them, and gives numbers.
             is_text = not isinstance(leaf, jax.Array) and np.asarray(leaf).dtype.kind in "OSU"
             return np.asarray(leaf).tolist() if is_text else devices.as_array(leaf)
@@ -64,10 +64,10 @@ class JaxBackend(Backend):
             return sum(numbers)
         return int(multihost_utils.process_allgather(np.array(numbers)).sum())
 
-    def exporter(self) -> Callable[[Tensor], Tensor | None]:
+    def exporter(self) -> Callable[[jax.Array], jax.Array | None]:
         trace = get_opaque_trace_state()
 
-        def export(tensor: Tensor) -> Tensor | None:
+        def export(tensor: jax.Array) -> jax.Array | None:
             # Keras's step differentiates within this trace. Without its tangent a value is ours.
             value = jax.lax.stop_gradient(tensor)
             is_foreign = isinstance(value, jax.core.Tracer) and not internals.is_of_trace(
@@ -118,7 +118,7 @@ class _RunningTotal:
         with jax.core.eval_context():
             self._total = jax.new_ref(jnp.zeros(shape, float))
 
-    def add(self, tensor: Tensor) -> None:
+    def add(self, tensor: jax.Array) -> None:
         self._total[...] += jnp.asarray(tensor, self._total.dtype)
 
     def numpy(self) -> np.ndarray:

@@ -7,16 +7,17 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import keras
 from keras.src.backend.common import global_state
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
-from keras_accum._support.aliases import Data, Tensor
+from keras_accum._support.aliases import Data
 
 stateless_scope = get_stateless_scope
 
 
-def put(variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
+def put(variables: Sequence[keras.Variable], values: Sequence[jax.Array]) -> None:
     """Gives variables the values that `fit` has taken out of them, at no cost."""
     for variable, value in zip(variables, values, strict=True):
         variable._value = value
@@ -27,7 +28,7 @@ def is_emptied(variable: keras.Variable) -> bool:
     return variable._value is None or variable._value.is_deleted()
 
 
-def values_of(variables: Sequence[keras.Variable]) -> list[Tensor]:
+def values_of(variables: Sequence[keras.Variable]) -> list[jax.Array]:
     """Returns their arrays, whatever scope is open."""
     return [variable._value for variable in variables]
 
@@ -64,7 +65,7 @@ def is_fit_failing() -> bool:
     return bool(error and error.__traceback__ and error.__traceback__.tb_frame.f_code is fit)
 
 
-def is_of_trace(tracer: Any, state: Any) -> bool:
+def is_of_trace(tracer: jax.core.Tracer, state: Any) -> bool:
     """Whether a tracer belongs to the trace that `get_opaque_trace_state` has described."""
     return tracer._trace is state._trace_ref()
 

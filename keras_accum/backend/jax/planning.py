@@ -1,7 +1,6 @@
 """Plans a function of state and data: the same function, in loops over the data's rows."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import keras
@@ -91,7 +90,7 @@ class Plan:
             each.program.run_body = self._bodies
         return scheduled
 
-    def __call__(self, state: Any, data: Data) -> Any:
+    def __call__(self, state: Data, data: Data) -> Data:
         with messages.blaming_us():
             results = self.scheduled.program(*jax.tree.leaves((state, data)), idle=self._idle)
         return jax.tree.unflatten(jax.tree.structure(self._results), results)

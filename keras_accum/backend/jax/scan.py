@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from keras_accum._support.aliases import Run
+from keras_accum._support.aliases import Data, Run
 from keras_accum.backend.jax import devices
 from keras_accum.backend.jax.classify.lowering import Lowered, Meet, Take, run_nodes
 from keras_accum.backend.jax.graph.forms import Along, Combined, Cutting, Form, MicroBatch
@@ -46,9 +46,10 @@ class _OnHost(NamedTuple):
     last: Sequence[jax.Array | None]
 
 
-def _slices_a_whole(node: Node) -> bool:
-    is_slice = isinstance(node.action, Take) and isinstance(node.action.form, Along)
-    return is_slice and node.inputs[0].node.kind is not Kind.ROW
+def _taken(rows: Sequence[Node]) -> dict[Port, Port]:
+    """Returns the results that are only slices of a whole from outside the loop, with that."""
+    slices = (n for n in rows if isinstance(n.action, Take) and isinstance(n.action.form, Along))
+    return {Port(n): n.inputs[0] for n in slices if n.inputs[0].node.kind is not Kind.ROW}
 
 
 def _to_run(rows: Sequence[Node], given: Collection[Port]) -> tuple[list[Node], list[Port]]:
@@ -75,8 +76,7 @@ class Scan:
         self.to_host = [port for port in loop.keeps if port in on_host]
         rows = [node for node in loop.nodes if node.kind is Kind.ROW]
         # For each tensor of which a micro-batch gets a slice, where the whole is found.
-        self.sliced = {port: port for port in loop.reads if port not in on_host}
-        self.sliced |= {Port(node): node.inputs[0] for node in filter(_slices_a_whole, rows)}
+        self.sliced = {port: port for port in loop.reads if port not in on_host} | _taken(rows)
         self.ops, self.shared = _to_run(rows, {*self.sliced, *self.from_host})
         # For each result on the device, the tensor that it is made of, and its form.
         self.results = {p: (p, self.meaning[p][1]) for p in loop.keeps if p not in on_host}
@@ -165,7 +165,7 @@ class Scan:
         size, units = self.cutting.size, self.cutting.units // self.cutting.devices
         shares = dict(zip(self.sliced, arranged, strict=True))
 
-        def step(carry: Any, from_host: Sequence[jax.Array]) -> Any:
+        def step(carry: Data, from_host: Sequence[jax.Array]) -> tuple[Data, Data]:
             start, totals, ahead = carry
             part = MicroBatch(start, size, units)
             totals, to_host = self._add_part(part, shares, ahead, from_host, shared, totals)
@@ -255,7 +255,7 @@ class Scan:
         is_float = jnp.issubdtype(dtype, jnp.inexact)
         if form not in (Combined.MAX, Combined.MIN):
             return jnp.full(value.shape, form is Combined.PRODUCT, _sum_type(dtype))
-        ends: Any = (-jnp.inf, jnp.inf) if is_float else (False, True)
+        ends: tuple[float, float] = (-jnp.inf, jnp.inf) if is_float else (False, True)
         if jnp.issubdtype(dtype, jnp.integer):
             ends = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
         return jnp.full(value.shape, np.array(ends[form is Combined.MIN], dtype))

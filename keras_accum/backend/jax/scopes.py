@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable
 
+import jax
 import keras
 
-from keras_accum._support.aliases import Tensor
 from keras_accum.backend.jax import internals
 
 
 class InnerScope(keras.StatelessScope):
     """Reads what the scope around it has, and keeps assignments and losses to itself."""
 
-    def __init__(self, given: Iterable[tuple[keras.Variable, Tensor]] = ()) -> None:
+    def __init__(self, given: Iterable[tuple[keras.Variable, jax.Array]] = ()) -> None:
         self._outer = internals.stateless_scope()
         super().__init__(list(given), collect_losses=True, initialize_variables=False)
         self._written: dict[int, keras.Variable] = {}
@@ -24,11 +24,11 @@ class InnerScope(keras.StatelessScope):
         """Whether a loss was added within it, or any other variable than these was assigned."""
         return bool(self.losses or self._written.keys() - set(map(id, seeds)))
 
-    def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
+    def add_update(self, update: tuple[keras.Variable, jax.Array]) -> None:
         super().add_update(update)
         self._written[id(update[0])] = update[0]
 
-    def get_current_value(self, variable: keras.Variable) -> Tensor:
+    def get_current_value(self, variable: keras.Variable) -> jax.Array:
         assigned = super().get_current_value(variable)
         return (
             self._outer.get_current_value(variable)

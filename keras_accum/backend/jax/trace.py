@@ -9,7 +9,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from keras_accum._support import hooks, keras_internals
-from keras_accum._support.aliases import Context, Data, Hook, Tensor
+from keras_accum._support.aliases import Context, Data, Hook
 from keras_accum._support.dtypes import wide
 from keras_accum.backend.jax.graph.forms import Along, Cutting
 from keras_accum.backend.jax.graph.primitives import micro_batch_sum, pooled_moments
@@ -70,7 +70,7 @@ class Blocks:
                     stack.enter_context(hooks.intercept(layer, "call", call, of=base))
             yield
 
-    def _name(self, title: str, x: Tensor, default: Named) -> tuple[Tensor, Along | None]:
+    def _name(self, title: str, x: jax.Array, default: Named) -> tuple[jax.Array, Along | None]:
         """Returns the tensor with a name in the trace, and its form as far as that is known."""
         self._calls[key := f"keras_accum {title} {x.shape}"] += 1
         name = f"{key} {self._calls[key]}"
@@ -81,10 +81,10 @@ class Blocks:
         self,
         layer: keras.Layer,
         original: Hook,
-        inputs: Tensor,
-        training: Any = None,
-        mask: Tensor = None,
-    ) -> Tensor:
+        inputs: jax.Array,
+        training: bool | None = None,
+        mask: jax.Array = None,
+    ) -> jax.Array:
         form = None
         if training and layer.trainable and norm_layers.is_poolable(layer) and not self._is_within:
             usual = Along(0, inputs.shape[:1]) if len(inputs) % self._cutting.rows == 0 else None
@@ -96,7 +96,9 @@ class Blocks:
         norm_layers.take_step(layer, *pooled)
         return outputs
 
-    def _marked(self, mark: str, title: str, function: Hook, /, *args: Any, **kwargs: Any) -> Any:
+    def _marked(
+        self, mark: str, title: str, function: Hook, /, *args: object, **kwargs: object
+    ) -> Data:
         if self._is_within:
             return function(*args, **kwargs)
         self._is_within = True
@@ -107,7 +109,7 @@ class Blocks:
         finally:
             self._is_within = False
 
-    def _row_wise(self, title: str, function: Hook, arguments: Any) -> Any:
+    def _row_wise(self, title: str, function: Hook, arguments: Data) -> Data:
         """Writes the call as a scan over pieces of its rows, which has a rule."""
         tensors, rebuild = tensors_in(arguments)
         counts = {}
@@ -121,7 +123,7 @@ class Blocks:
         count, seeds, seen = math.gcd(*counts.values()), model_state.seeds(self._model), []
         shifts = jnp.arange(count, dtype="uint32")[:, None] * jnp.uint32([_SEED_STRIDE, 0])
 
-        def on_piece(given: Any) -> Any:
+        def on_piece(given: Data) -> Data:
             pieces, shift = given
             args, kwargs = rebuild([pieces.get(i, tensor) for i, tensor in enumerate(tensors)])
             with InnerScope((seed, seed.value + shift) for seed in seeds) as scope:
@@ -156,13 +158,13 @@ def _check_call(
 def trusting(model: keras.Model) -> Context:
     """For a trace that is never run, puts a row op in the place of each `row_wise` call."""
 
-    def stand_in(mark: str, _: str, function: Hook, /, *args: Any, **kwargs: Any) -> Any:
+    def stand_in(mark: str, _: str, function: Hook, /, *args: object, **kwargs: object) -> Data:
         results, given = function(*args, **kwargs), tensors_in((args, kwargs))[0]
         tensors, rebuild = tensors_in(results)
         if mark != marks.ROW_WISE:
             return results
 
-        def from_rows(like: Tensor) -> Tensor:
+        def from_rows(like: jax.Array) -> jax.Array:
             with_rows = [t for t in given if t.shape[:1] == like.shape[:1] != ()]
             shared = [t.sum() for t in given if t.shape[:1] != like.shape[:1]]
             if not with_rows:
@@ -176,14 +178,14 @@ def trusting(model: keras.Model) -> Context:
     return marks.handling_all(model, stand_in)
 
 
-def tensors_in(structure: Data) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:
+def tensors_in(structure: Data) -> tuple[list[jax.Array], Callable[[Sequence[jax.Array]], Data]]:
     """Returns a structure's tensors and their masks, and a function that puts others in place."""
     leaves = keras.tree.flatten(structure)
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
     masks = {i: keras_internals.get_mask(leaves[i]) for i in places}
     masked = [i for i in places if masks[i] is not None]
 
-    def rebuild(tensors: Sequence[Tensor]) -> Any:
+    def rebuild(tensors: Sequence[jax.Array]) -> Data:
         new = dict(zip(places, tensors, strict=False))
         for i, mask in zip(masked, tensors[len(places) :], strict=True):
             keras_internals.set_mask(new[i], mask)
@@ -193,8 +195,8 @@ def tensors_in(structure: Data) -> tuple[list[Tensor], Callable[[Sequence[Tensor
 
 
 def _normalised(
-    layer: keras.Layer, inputs: Tensor, mask: Tensor, form: Along, cutting: Cutting
-) -> tuple[Tensor, Tensor]:
+    layer: keras.Layer, inputs: jax.Array, mask: jax.Array, form: Along, cutting: Cutting
+) -> tuple[jax.Array, jax.Array]:
     """Returns what the layer gives for each micro-batch by itself, and the moments of all."""
     x = inputs.astype(jnp.promote_types(inputs.dtype, "float32"))
     axes, valid = norm_layers.positions(layer, x, mask)
@@ -202,14 +204,14 @@ def _normalised(
     # What is known for each row has two axes, the rows and the channels.
     at = int(form.axis > layer.axis % x.ndim)
 
-    def by_row(values: Tensor) -> Tensor:
+    def by_row(values: jax.Array) -> jax.Array:
         counted = values if valid is None else jnp.where(valid, values, 0)
         return jnp.moveaxis(counted.sum(within), at, 0)
 
-    def by_micro_batch(sums: Tensor) -> Tensor:
+    def by_micro_batch(sums: jax.Array) -> jax.Array:
         return micro_batch_sum.bind(sums, segments=form.segments, cutting=cutting)
 
-    def by_entry(values: Tensor) -> Tensor:
+    def by_entry(values: jax.Array) -> jax.Array:
         return jnp.expand_dims(jnp.moveaxis(values, 0, at), within)
 
     sums = by_row(x)

@@ -1,7 +1,7 @@
 """The window on JAX, where a compiled step takes the variables' values and returns new ones."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import keras
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
-from keras_accum._support.aliases import Tensor, Variable
+from keras_accum._support.aliases import Data, Variable
 from keras_accum.backend.jax import internals
 from keras_accum.backend.jax.scopes import InnerScope, is_stateless
 from keras_accum.window import accumulator, loss_scale, runtime, sums
@@ -32,13 +32,13 @@ class Runtime(runtime.Runtime):
     def has_values(self, variables: Sequence[Variable]) -> bool:
         return not any(map(internals.is_emptied, variables))
 
-    def read(self, variable: Variable) -> Tensor:
+    def read(self, variable: Variable) -> jax.Array:
         # The next step may reuse the variable's own buffer.
         return variable.value if is_stateless() else jnp.array(variable.value)
 
     def when(
         self,
-        condition: Tensor,
+        condition: jax.Array,
         action: Callable[[], None],
         otherwise: Callable[[], None] = lambda: None,
     ) -> None:
@@ -49,18 +49,18 @@ class Runtime(runtime.Runtime):
         variables = {id(variable): variable for _, written in branches for variable in written}
         before = {key: variable.value for key, variable in variables.items()}
 
-        def branch(run: Callable[[], Any], written: Sequence[Variable]) -> Callable[[], Any]:
+        def branch(run: Callable[[], Data], written: Sequence[Variable]) -> Callable[[], Data]:
             return lambda: before | dict(zip(map(id, written), run(), strict=True))
 
         for key, value in lax.cond(condition, *(branch(*traced) for traced in branches)).items():
             variables[key].assign(value)
 
 
-def _traced(action: Callable[[], None]) -> tuple[Callable[[], Any], list[Variable]]:
+def _traced(action: Callable[[], None]) -> tuple[Callable[[], Data], list[Variable]]:
     """Returns a function that gives what the action assigns, and the variables that this is for."""
     scope = InnerScope()
 
-    def run() -> list[Tensor]:
+    def run() -> list[jax.Array]:
         with scope:
             action()
         return list(map(scope.get_current_value, scope.written))
@@ -76,14 +76,14 @@ class LossScale(loss_scale.LossScale):
 
     _is_used = False
 
-    def scale_loss(self, loss: Tensor) -> Tensor:
+    def scale_loss(self, loss: jax.Array) -> jax.Array:
         if not is_stateless() and not isinstance(loss, jax.core.Tracer):
             return super().scale_loss(loss)
         self.follow_global_policy()
         self._is_used = self.enabled
         return loss * self.value() if self.enabled else loss
 
-    def _shows_scaling(self, gradients: Sequence[Tensor]) -> bool:
+    def _shows_scaling(self, gradients: Sequence[jax.Array]) -> bool:
         return self._is_used
 
 
@@ -112,8 +112,8 @@ class Accumulator(accumulator.Accumulator):
             super().empty_for_plan()
 
     def stateless(
-        self, apply: Callable[[], None], state: Sequence[Any], weights: Sequence[Tensor]
-    ) -> Any:
+        self, apply: Callable[[], None], state: Sequence[jax.Array], weights: Sequence[jax.Array]
+    ) -> tuple[list[jax.Array], ...]:
         if not self.built:
             raise ValueError(
                 "`stateless_apply` needs an optimizer that is built. Call "
@@ -131,7 +131,7 @@ class Accumulator(accumulator.Accumulator):
             apply()
         return tuple([*map(scope.get_current_value, group)] for group in (self.targets, variables))
 
-    def _watch_streak(self, streak: Tensor) -> None:
+    def _watch_streak(self, streak: jax.Array) -> None:
         """A callback would keep the step out of JAX's cache, so `variables` looks instead."""
         if not isinstance(streak, jax.core.Tracer):
             self.warn_if_stuck(streak)

@@ -6,11 +6,10 @@ planned once more, with the positions of that axis in the place of rows.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
-from keras_accum._support.aliases import Run, Tensor
+from keras_accum._support.aliases import Run
 from keras_accum.backend.jax.classify import control, spreading
 from keras_accum.backend.jax.graph.forms import Along, Cutting
 from keras_accum.backend.jax.graph.ops import Graph, Value
@@ -55,7 +54,9 @@ class Bodies:
         self._sizes = sizes
         self.planned: list[Scheduled] = []
 
-    def __call__(self, body: Run, slices: Sequence[Tensor], shared: Any) -> list[Tensor]:
+    def __call__(
+        self, body: Run, slices: Sequence[jax.Array], shared: Sequence[jax.Array]
+    ) -> list[jax.Array]:
         graph = Graph(jax.make_jaxpr(body)(slices, shared))
         self.planned.append(schedule(graph, graph.ins[: len(slices)], self._sizes))
         return self.planned[-1].program(*slices, *shared)

@@ -3,14 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_accum._support import batches
-from keras_accum._support.aliases import Data, Run, Step, Tensor
+from keras_accum._support.aliases import Data, DataAdapter, Run, Step, Tensor
 from keras_accum.backend.protocol import Backend
 from keras_accum.backend.tensorflow.runtime import batching, distribute, keras_on_tf, strategies
 from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
@@ -134,7 +133,9 @@ class TensorFlowBackend(Backend):
     def running_total(self, shape: Sequence[int]) -> "_RunningTotal":
         return _RunningTotal(shape)
 
-    def data_set(self, model: keras.Model, adapter: Any, steps: int | None) -> Iterable[Data]:
+    def data_set(
+        self, model: keras.Model, adapter: DataAdapter, steps: int | None
+    ) -> Iterable[Data]:
         dataset = adapter.get_tf_dataset()
         if hasattr(model, "preprocess_samples"):
             dataset = dataset.map(lambda *batch: batches.preprocess(model, batch))

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
 
 import keras
 import torch
@@ -19,7 +18,7 @@ class Runtime(runtime.Runtime):
             has averaged each gradient already.
     """
 
-    group: Any = None
+    group: "torch.distributed.ProcessGroup" = None
 
     def read(self, variable: Variable) -> Tensor:
         return variable.value.detach().clone()
@@ -71,7 +70,7 @@ class Accumulator(accumulator.Accumulator):
         super()._update([gradients[i] for i in used], [variables[i] for i in used], {}, then)
 
     @contextlib.contextmanager
-    def no_sync(self, model: Any) -> Iterator[None]:
+    def no_sync(self, model: torch.nn.Module) -> Iterator[None]:
         if not isinstance(model, torch.nn.parallel.DistributedDataParallel):
             raise TypeError(
                 "`no_sync` takes the DistributedDataParallel that is around the model. Received: "

@@ -1,14 +1,13 @@
 """Rules for ops that pass some axes through untouched, or reduce over one."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from keras_accum._support.aliases import Tensor
+from keras_accum._support.aliases import Function
 from keras_accum.backend.jax.classify.table import Link, axes_of, linked, resizing, rule
 from keras_accum.backend.jax.graph.forms import Along, Combined, Cut, Form, MicroBatch
 from keras_accum.backend.jax.graph.ops import Op
@@ -26,7 +25,7 @@ from keras_accum.backend.jax.graph.ops import Op
     sqrt square stage stop_gradient sub tan tanh tanpi threefry2x32 threefry4x32 xla_metadata_value
     xor zeta"""
 )
-def alike(op: Op, but: Sequence[int] = (), run: Any = None) -> Iterator[Link]:
+def alike(op: Op, but: Sequence[int] = (), run: Function | None = None) -> Iterator[Link]:
     """Each axis stays where it is. A scalar, or a length of 1 that is broadcast, stays whole."""
     for axis in axes_of(op.outs[0], but):
         length = (op.outs[0].shape[axis],)
@@ -79,7 +78,7 @@ def right_hand_sides(op: Op) -> list[Link]:
 def constraint(op: Op) -> Iterator[Link]:
     """Within a device's own loop, only the mesh's other axes are left to shard over."""
 
-    def run(forms: Sequence[Along], part: MicroBatch, x: Tensor) -> Sequence[Tensor]:
+    def run(forms: Sequence[Along], part: MicroBatch, x: jax.Array) -> Sequence[jax.Array]:
         spec = getattr(op.params["sharding"], "spec", ())
         names = [entry if isinstance(entry, tuple) else (entry,) for entry in spec]
         left = [
@@ -122,7 +121,7 @@ def tile_of_one(op: Op) -> list[Link]:
 def empty(op: Op) -> list[Link]:
     aval = op.outs[0].aval
 
-    def run(forms: Sequence[Form], part: MicroBatch) -> list[Tensor]:
+    def run(forms: Sequence[Form], part: MicroBatch) -> list[jax.Array]:
         return [jnp.zeros(part.shape(aval.shape, forms[0]), aval.dtype)]
 
     return [Link([axis], run) for axis in axes_of(op.outs[0])]
@@ -158,7 +157,9 @@ def product(op: Op) -> list[Link]:
 def convolution(op: Op) -> Iterator[Link]:
     image, kernel, result = op.params["dimension_numbers"]
 
-    def with_channels_last(_: Any, __: MicroBatch, x: Tensor, weights: Tensor) -> list[Tensor]:
+    def with_channels_last(
+        _: object, __: MicroBatch, x: jax.Array, weights: jax.Array
+    ) -> list[jax.Array]:
         """XLA's fast kernels for a CPU need this layout, and within a loop it does not make it."""
         x = lax.transpose(x, (image[0], *image[2:], image[1]))
         weights = lax.transpose(weights, (*kernel[2:], kernel[1], kernel[0]))

@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
+import jax
 from jax import lax
 
-from keras_accum._support.aliases import Tensor
+from keras_accum._support.aliases import Data
 from keras_accum.backend.jax.classify import spreading, sums
 from keras_accum.backend.jax.classify.lowering import Lowered, run_nodes
 from keras_accum.backend.jax.classify.table import rule, whole_on_error
@@ -95,8 +95,8 @@ def _share(ties: Sequence[_Tie]) -> bool:
 
 
 def rebuilt(
-    op: Op, bodies: Sequence[Callable[..., Sequence[Tensor]]], *args: Tensor
-) -> Sequence[Tensor]:
+    op: Op, bodies: Sequence[Callable[..., Sequence[jax.Array]]], *args: jax.Array
+) -> Sequence[jax.Array]:
     """Runs the op with these functions in place of its bodies."""
     params = op.params
     if op.name == "cond":
@@ -110,7 +110,7 @@ def rebuilt(
         )
     first, carried = scan_counts(params)
 
-    def step(carry: Sequence[Tensor], slices: Sequence[Tensor]) -> Any:
+    def step(carry: Sequence[jax.Array], slices: Sequence[jax.Array]) -> tuple[Data, Data]:
         results = bodies[0](*args[:first], *carry, *slices)
         return results[:carried], results[carried:]
 
@@ -138,12 +138,12 @@ def cuts_within(cutting: Cutting, op: Op) -> Iterator[Cut]:
         for position in tie.outer:
             forms[position] = tie.outer_form()
 
-    def run_body(body: Lowered, part: MicroBatch, *args: Tensor) -> list[Tensor]:
-        known: dict[Port, Tensor] = {}
+    def run_body(body: Lowered, part: MicroBatch, *args: jax.Array) -> list[jax.Array]:
+        known: dict[Port, jax.Array] = {}
         run_nodes(body.nodes, known, args, part)
         return [known[port] for port in body.results]
 
-    def run(part: MicroBatch, *args: Tensor) -> Sequence[Tensor]:
+    def run(part: MicroBatch, *args: jax.Array) -> Sequence[jax.Array]:
         return rebuilt(op, [functools.partial(run_body, body, part) for body in lowered], *args)
 
     op.bodies = bodies
@@ -188,7 +188,7 @@ def over_rows(op: Op, position: int, form: Along) -> Iterator[Cut]:
         totals = [None if old is new else Combined.SUM for old, new in pairs]
         forms = [*[None] * first, *totals, *[form] * (count - first - carried), *totals]
 
-        def run(part: MicroBatch, *args: Tensor) -> Sequence[Tensor]:
+        def run(part: MicroBatch, *args: jax.Array) -> Sequence[jax.Array]:
             return op.bind(*args, length=part.length(op.params["length"]))
 
         yield Cut((*forms, *[form] * (len(op.outs) - carried)), run)

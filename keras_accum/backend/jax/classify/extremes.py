@@ -4,11 +4,11 @@ The gradient of a maximum goes to the entries that equal it. If those were compu
 out a bit lower, none would. So the first loop notes each micro-batch's maximum in a table.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from keras_accum._support.aliases import Tensor
 from keras_accum.backend.jax.graph.forms import Combined, Cutting, MicroBatch
 from keras_accum.backend.jax.graph.ops import Op, Value
 
@@ -38,14 +38,14 @@ class Table:
         aval = reduction.outs[0].aval
         self.value = Value(aval.update(shape=(len(cutting.parts()), *aval.shape)), reduction)
 
-    def note(self, part: MicroBatch, extreme: Tensor) -> list[Tensor]:
+    def note(self, part: MicroBatch, extreme: jax.Array) -> list[jax.Array]:
         neutral = -np.inf if self.way is Combined.MAX else np.inf
         table = jnp.full(self.value.shape, neutral, extreme.dtype)
         return [lax.dynamic_update_index_in_dim(table, extreme, self._number(part), 0)]
 
     def restore(
-        self, part: MicroBatch, tensor: Tensor, table: Tensor, overall: Tensor
-    ) -> list[Tensor]:
+        self, part: MicroBatch, tensor: jax.Array, table: jax.Array, overall: jax.Array
+    ) -> list[jax.Array]:
         """Gives the micro-batch's extremes the very values that the first loop saw."""
         noted = lax.dynamic_index_in_dim(table, self._number(part), keepdims=False)
         noted = jnp.where(noted == self.way.value(table), overall, noted)
@@ -55,6 +55,6 @@ class Table:
         )
         return [jnp.where(tensor == anew, noted, tensor)]
 
-    def _number(self, part: MicroBatch) -> Tensor:
+    def _number(self, part: MicroBatch) -> jax.Array:
         share, size = self._cutting.units // self._cutting.devices, self._cutting.size
         return part.start // share * -(-share // size) + part.start % share // size

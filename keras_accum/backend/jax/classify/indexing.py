@@ -3,13 +3,12 @@
 import functools
 import graphlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 
-from keras_accum._support.aliases import Tensor
+from keras_accum._support.aliases import Function
 from keras_accum._support.graphs import reach
 from keras_accum.backend.jax.classify.axes import alike
 from keras_accum.backend.jax.classify.table import Link, axes_of, linked, resizing
@@ -46,7 +45,7 @@ def scatter(op: Op) -> Iterator[Link]:
             yield Link([None, index, block, Combined[op.name[-3:].upper()]])
 
 
-def _indexed(op: Op, block: Value) -> Iterator[tuple[int | None, int | None, int, Any]]:
+def _indexed(op: Op, block: Value) -> Iterator[tuple[int | None, int | None, int, Function | None]]:
     """Yields the axes that go together in the table, the indices and the block of slices."""
     table, indices = op.ins[:2]
     windows, dropped, addressed, table_batch, index_batch = op.params["dimension_numbers"]
@@ -67,12 +66,12 @@ def _renumbered(
     op: Op,
     column: int,
     axis: int,
-    _: Any,
+    _: object,
     __: MicroBatch,
-    table: Tensor,
-    indices: Tensor,
-    *rest: Tensor,
-) -> Sequence[Tensor]:
+    table: jax.Array,
+    indices: jax.Array,
+    *rest: jax.Array,
+) -> Sequence[jax.Array]:
     """Runs the op with a column of its indices counting the micro-batch's rows."""
     numbers = lax.broadcasted_iota(indices.dtype, indices.shape[:-1], axis)
     return op.bind(table, indices.at[..., column].set(numbers), *rest)

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 
-from keras_accum._support.aliases import Tensor
 from keras_accum.backend.jax import devices
 from keras_accum.backend.jax.classify.table import Link, linked
 from keras_accum.backend.jax.graph.forms import Combined, Form, MicroBatch
@@ -21,7 +20,9 @@ _BIAS = 3
 def fused_attention(op: Op) -> Iterator[Link]:
     """cuDNN's kernel. Its dropout goes by position, and a shared bias has a summed gradient."""
     rows, bias_gradient = op.ins[0].shape[:1], op.outs[_BIAS:]
-    axes: list[Any] = [0 if value.shape[:1] == rows else None for value in op.values]
+    axes: list[int | Combined | None] = [
+        0 if value.shape[:1] == rows else None for value in op.values
+    ]
     if bias_gradient and axes[-1] is None:
         axes[-1] = Combined.SUM
     is_plain = not (op.params["dropout_rate"] or op.params.get("score_mod"))
@@ -30,7 +31,7 @@ def fused_attention(op: Op) -> Iterator[Link]:
         yield Link(axes, lambda _, part, *args: _by_heads(op, part, args))
 
 
-def _by_heads(op: Op, part: MicroBatch, args: Sequence[Tensor]) -> Sequence[Tensor]:
+def _by_heads(op: Op, part: MicroBatch, args: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """Shares the heads out over the mesh's other axes, as the kernel cannot do within a loop."""
     others = {name: n for name, n in devices.mesh_shape().items() if name != part.mesh_axis}
     if not (part.mesh_axis and others):
@@ -73,8 +74,8 @@ def pallas_kernel(op: Op) -> Iterator[Link]:
             cut = [None] * grid.num_index_operands + [moved[0] if moved else None for moved in axes]
 
             def run(
-                forms: Sequence[Form], part: MicroBatch, *args: Tensor, at: int = dimension
-            ) -> Sequence[Tensor]:
+                forms: Sequence[Form], part: MicroBatch, *args: jax.Array, at: int = dimension
+            ) -> Sequence[jax.Array]:
                 return op.bind(*args, **_resized_kernel(op, at, forms, part))
 
             yield Link(cut, run)
@@ -92,8 +93,8 @@ def _axes_moved_by(block: Any, dimension: int) -> list[int] | None:
 
 def _resized_kernel(
     op: Op, dimension: int, forms: Sequence[Form], part: MicroBatch
-) -> dict[str, Any]:
-    def resized(aval: jax.core.ShapedArray, form: Form) -> Any:
+) -> dict[str, object]:
+    def resized(aval: jax.core.ShapedArray, form: Form) -> jax.core.ShapedArray:
         return aval.update(shape=part.shape(aval.shape, form))
 
     grid = op.params["grid_mapping"]

@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from keras_accum._support.aliases import Function, Tensor
+import jax
+
+from keras_accum._support.aliases import Function
 from keras_accum.backend.jax.classify import extremes
 from keras_accum.backend.jax.classify.table import cuts_of
 from keras_accum.backend.jax.graph.forms import Along, Combined, Cut, Cutting, Form, MicroBatch
 from keras_accum.backend.jax.graph.ops import Graph, Op, Value
 from keras_accum.plan import schedule
-from keras_accum.plan.actions import Given, Total
+from keras_accum.plan.actions import Action, Given, Total
 from keras_accum.plan.nodes import Kind, Node, Port
 
 # From so many bytes on, what is derived from weights is made within a loop and not kept beside it.
@@ -36,7 +37,7 @@ class Take:
 
     form: Form
 
-    def __call__(self, part: MicroBatch, whole: Tensor) -> list[Tensor]:
+    def __call__(self, part: MicroBatch, whole: jax.Array) -> list[jax.Array]:
         return [part.take(whole, self.form)]
 
 
@@ -94,7 +95,7 @@ class Lowered:
     def _add(
         self,
         kind: Kind,
-        action: Any,
+        action: Action,
         inputs: list[Port],
         values: Sequence[Value],
         forms: Sequence[Form],
@@ -195,8 +196,8 @@ def _work(op: Op) -> float:
 
 def run_nodes(
     nodes: Sequence[Node],
-    known: dict[Port, Tensor],
-    args: Sequence[Tensor],
+    known: dict[Port, jax.Array],
+    args: Sequence[jax.Array],
     part: MicroBatch | None,
 ) -> None:
     """Runs nodes that are no meets, and adds their results to what is `known`."""

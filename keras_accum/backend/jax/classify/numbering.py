@@ -9,13 +9,12 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from keras_accum._support.aliases import Tensor
 from keras_accum.backend.jax.classify.table import Link, linked
 from keras_accum.backend.jax.graph.forms import Along, MicroBatch
 from keras_accum.backend.jax.graph.ops import Op
 
 
-def _positions(part: MicroBatch, shape: Sequence[int], form: Along, axis: int) -> Tensor:
+def _positions(part: MicroBatch, shape: Sequence[int], form: Along, axis: int) -> jax.Array:
     """Returns each entry's position along an axis of the whole tensor."""
     along_axis = part.positions(form) if axis == form.axis else lax.iota("int32", shape[axis])
     return lax.broadcast_in_dim(along_axis, part.shape(shape, form), [axis])
@@ -25,7 +24,7 @@ def _positions(part: MicroBatch, shape: Sequence[int], form: Along, axis: int) -
 def iota(op: Op) -> list[Link]:
     dtype, shape, axis = (op.params[name] for name in ("dtype", "shape", "dimension"))
 
-    def run(forms: Sequence[Along], part: MicroBatch) -> list[Tensor]:
+    def run(forms: Sequence[Along], part: MicroBatch) -> list[jax.Array]:
         return [_positions(part, shape, forms[0], axis).astype(dtype)]
 
     return [Link([cut_axis], run) for cut_axis in range(len(shape))]
@@ -36,7 +35,7 @@ def draw(op: Op) -> list[Link]:
     """Threefry hashes each entry's position, so a part can draw the large batch's own numbers."""
     key, result = op.ins[0].aval, op.outs[0].aval
 
-    def run(forms: Sequence[Along], part: MicroBatch, key: Tensor) -> list[Tensor]:
+    def run(forms: Sequence[Along], part: MicroBatch, key: jax.Array) -> list[jax.Array]:
         flat = sum(
             _positions(part, result.shape, forms[1], axis).astype("uint32")
             * np.uint32(math.prod(result.shape[axis + 1 :]))

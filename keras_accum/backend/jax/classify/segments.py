@@ -4,7 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from keras_accum._support.aliases import Tensor
+import jax
+
 from keras_accum.backend.jax.classify.table import rule
 from keras_accum.backend.jax.graph.forms import Along, Cut, MicroBatch
 from keras_accum.backend.jax.graph.ops import Op, Value
@@ -38,7 +39,7 @@ def reshape(op: Op, position: int, form: Along) -> Iterator[Cut]:
             )
             forms = (other_form, form) if position else (form, other_form)
 
-            def run(part: MicroBatch, x: Tensor, new: Along = forms[1]) -> Sequence[Tensor]:
+            def run(part: MicroBatch, x: jax.Array, new: Along = forms[1]) -> Sequence[jax.Array]:
                 return op.bind(x, new_sizes=part.shape(op.outs[0].shape, new))
 
             yield Cut(forms, run)
@@ -86,7 +87,7 @@ def concatenate(op: Op, position: int, form: Along) -> Iterator[Cut]:
 
 @rule("split")
 def split(op: Op, position: int, form: Along) -> Iterator[Cut]:
-    def run(part: MicroBatch, x: Tensor) -> Sequence[Tensor]:
+    def run(part: MicroBatch, x: jax.Array) -> Sequence[jax.Array]:
         return op.bind(x, sizes=tuple(part.length(size) for size in op.params["sizes"]))
 
     if form.axis == op.params["axis"] and (
@@ -114,7 +115,7 @@ def slice_(op: Op, position: int, form: Along) -> Iterator[Cut]:
     axis, starts, limits = form.axis, op.params["start_indices"], op.params["limit_indices"]
     lengths = starts[axis], limits[axis] - starts[axis], op.ins[0].shape[axis] - limits[axis]
 
-    def run(part: MicroBatch, x: Tensor) -> Sequence[Tensor]:
+    def run(part: MicroBatch, x: jax.Array) -> Sequence[jax.Array]:
         return op.bind(
             x, start_indices=part.shape(starts, form), limit_indices=part.shape(limits, form)
         )
@@ -128,7 +129,7 @@ def pad(op: Op, position: int, form: Along) -> Iterator[Cut]:
     config = list(op.params["padding_config"])
     low, high, between = config[form.axis]
 
-    def run(part: MicroBatch, *args: Tensor) -> Sequence[Tensor]:
+    def run(part: MicroBatch, *args: jax.Array) -> Sequence[jax.Array]:
         config[form.axis] = part.length(low), part.length(high), 0
         return op.bind(*args, padding_config=tuple(config))
 

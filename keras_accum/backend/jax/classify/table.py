@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from keras_accum._support.aliases import Function
 from keras_accum._support.messages import logger
@@ -24,6 +24,9 @@ class Link(NamedTuple):
     run: Function | None = None
 
 
+Links = Callable[[Op], Iterable[Link]]
+
+
 def rule(names: str) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         for name in names.split():
@@ -33,10 +36,10 @@ def rule(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def linked(names: str) -> Callable[[Callable[[Op], Iterable[Link]]], Any]:
+def linked(names: str) -> Callable[[Links], Function]:
     """Makes a rule of a function that lists an op's links."""
 
-    def register(links: Callable[[Op], Iterable[Link]]) -> Any:
+    def register(links: Links) -> Function:
         @rule(names)
         def cuts(op: Op, position: int, form: Along) -> Iterator[Cut]:
             for axes, run in links(op):

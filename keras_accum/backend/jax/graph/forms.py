@@ -4,13 +4,13 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from keras_accum._support.aliases import Tensor
 from keras_accum.statistics import moments
 
 
@@ -46,7 +46,7 @@ class Cut(NamedTuple):
     """
 
     forms: tuple[Form, ...]
-    run: Callable[..., Sequence[Tensor]] | None = None
+    run: Callable[..., Sequence[jax.Array]] | None = None
 
 
 class MicroBatch(NamedTuple):
@@ -55,7 +55,7 @@ class MicroBatch(NamedTuple):
     `mesh_axis` names the devices that each run a loop of their own, if there are several.
     """
 
-    start: Any
+    start: int | jax.Array
     size: int
     units: int
     mesh_axis: str | None = None
@@ -67,7 +67,7 @@ class MicroBatch(NamedTuple):
         axis = form.axis if isinstance(form, Along) else None
         return tuple(self.length(n) if a == axis else n for a, n in enumerate(whole))
 
-    def positions(self, form: Along) -> Tensor:
+    def positions(self, form: Along) -> jax.Array:
         """Returns where this part's entries lie along the whole axis."""
         lengths = np.array(form.segments)
         counts, offsets = lengths // self.units * self.size, np.cumsum(lengths) - lengths
@@ -75,7 +75,7 @@ class MicroBatch(NamedTuple):
         strides = np.repeat(lengths // self.units, counts)
         return first.astype("int32") + self.start * strides.astype("int32")
 
-    def take(self, whole: Tensor, form: Form) -> Tensor:
+    def take(self, whole: jax.Array, form: Form) -> jax.Array:
         """Returns this part of a value. To a sum, the first part brings all of it."""
         whole = jnp.asarray(whole)
         if not isinstance(form, Along):
@@ -87,7 +87,7 @@ class MicroBatch(NamedTuple):
         offset = self.start * (length // self.units)
         return lax.dynamic_slice_in_dim(whole, offset, self.length(length), form.axis)
 
-    def put(self, whole: Tensor, part: Tensor, form: Along) -> Tensor:
+    def put(self, whole: jax.Array, part: jax.Array, form: Along) -> jax.Array:
         if len(form.segments) > 1:
             return whole.at[(*[slice(None)] * form.axis, self.positions(form))].set(part)
         offset = self.start * (form.segments[0] // self.units)

@@ -10,9 +10,8 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from keras_accum._support.aliases import Tensor
 from keras_accum.backend.jax.graph import parameters
 from keras_accum.backend.jax.graph.forms import Along, Cut, Form
 
@@ -48,7 +47,7 @@ class Value:
 
     aval: jax.core.ShapedArray
     op: "Op | None" = None
-    constant: Any = None
+    constant: jax.Array = None
     rows: Along | None = None
     is_pair: bool = False
 
@@ -106,7 +105,7 @@ class Op:
         leaves = jax.tree.leaves(list(self.params.values()))
         return [Graph(each, self.sources) for each in leaves if hasattr(each, "consts")]
 
-    def bind(self, *args: Tensor, **changes: Any) -> Sequence[Tensor]:
+    def bind(self, *args: jax.Array, **changes: object) -> Sequence[jax.Array]:
         """Runs the primitive, with these changes to its parameters."""
         if self.name == BARRIER:
             return lax.optimization_barrier(args)
@@ -131,7 +130,7 @@ class _LstmGradient(Op):
         assert forward
         self._forward = forward.equation
 
-    def bind(self, *args: Tensor, **changes: Any) -> Sequence[Tensor]:
+    def bind(self, *args: jax.Array, **changes: object) -> Sequence[jax.Array]:
         *_, workspace = self._forward.primitive.bind(*args[3:7], args[-1], **self._forward.params)
         return super().bind(*args[:_WORKSPACE], workspace, *args[_WORKSPACE:], **changes)
 
@@ -188,7 +187,7 @@ class Graph:
         for variable, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
             known[variable] = Value(variable.aval, constant=constant)
 
-        def read(atom: Any) -> Value:
+        def read(atom: Literal | Var) -> Value:
             return Value(atom.aval, constant=atom.val) if isinstance(atom, Literal) else known[atom]
 
         for equation in jaxpr.eqns:

@@ -3,8 +3,7 @@
 Each has a meaning on the whole batch, so the plan is exact for them as it is for any other op.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +11,21 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from keras_accum._support.aliases import Function, Tensor
+from keras_accum._support.aliases import Function
 from keras_accum.backend.jax.graph.forms import Along, Cutting
 from keras_accum.statistics import moments
 
 
-def _define(name: str, function: Callable[..., Tensor], shape: Function) -> Primitive:
+def _define(name: str, function: Callable[..., jax.Array], shape: Function) -> Primitive:
     """Makes a primitive of a function that treats all entries of its last axis alike."""
     primitive = Primitive(name)
     primitive.def_impl(function)
     primitive.def_abstract_eval(lambda x, **_: jax.core.ShapedArray(shape(x.shape), x.dtype))
     mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=False))
 
-    def batched(args: Any, axes: Any, **params: Any) -> tuple[Tensor, int]:
+    def batched(
+        args: Sequence[jax.Array], axes: Sequence[int], **params: object
+    ) -> tuple[jax.Array, int]:
         result = primitive.bind(jnp.moveaxis(args[0], axes[0], -1), **params)
         return result, result.ndim - 1
 
@@ -32,7 +33,7 @@ def _define(name: str, function: Callable[..., Tensor], shape: Function) -> Prim
     return primitive
 
 
-def _sum_by_micro_batch(x: Tensor, *, segments: tuple[int, ...], cutting: Cutting) -> Tensor:
+def _sum_by_micro_batch(x: jax.Array, *, segments: tuple[int, ...], cutting: Cutting) -> jax.Array:
     parts, numbers = cutting.parts(), np.zeros(len(x), "int32")
     for number, part in enumerate(parts):
         numbers[part.positions(Along(0, segments))] = number

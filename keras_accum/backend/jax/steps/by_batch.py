@@ -8,8 +8,8 @@ Each part is compiled once for each shape.
 import collections
 import contextlib
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ import keras
 import numpy as np
 
 from keras_accum._support import batches, hooks, keras_internals
-from keras_accum._support.aliases import Data, Hook, Logs, Step, Tensor
+from keras_accum._support.aliases import Data, Hook, Logs, Step
 from keras_accum.backend.jax import devices, internals
 from keras_accum.backend.jax.scopes import InnerScope
 from keras_accum.backend.jax.steps import state as states
@@ -45,7 +45,7 @@ class ByBatch:
         parts = self._forward, self._differentiate, self._backward, self._finish
         self._compiled = {part: states.Compiled(model, phase, part) for part in parts}
         # What a trace of the forward pass has shown.
-        self._rebuild: Any = None
+        self._rebuild: Callable[[Sequence[jax.Array]], Data]
         self._normalising: list[keras.Layer] = []
 
     def run(self, pieces: Sequence[Data]) -> Logs:
@@ -77,10 +77,12 @@ class ByBatch:
                     self._accumulator.window.clear()
             raise
 
-    def _read_seeds(self) -> list[Tensor]:
+    def _read_seeds(self) -> list[jax.Array]:
         return [jnp.array(seed.value) for seed in self._seeds]
 
-    def _call(self, x: Data, given: Any = ()) -> tuple[list[Tensor], list[Tensor], InnerScope]:
+    def _call(
+        self, x: Data, given: Iterable[tuple[keras.Variable, jax.Array]] = ()
+    ) -> tuple[list[jax.Array], list[jax.Array], InnerScope]:
         """Returns the model's outputs with their masks, and BatchNormalization's moments."""
         layers = norm_layers.batch_norms(self._model)
         with InnerScope(given) as scope, norm_layers.capture(layers, jnp.asarray) as calls:
@@ -91,16 +93,16 @@ class ByBatch:
         self._normalising = [call.layer for call in calls]
         return tensors, [call.moments for call in calls], scope
 
-    def _forward(self, x: Data) -> tuple[list[Tensor], list[Tensor]]:
+    def _forward(self, x: Data) -> tuple[list[jax.Array], list[jax.Array]]:
         outputs, of_layers, scope = self._call(x)
         for seed in scope.written:
             seed.assign(scope.get_current_value(seed))
         return outputs, of_layers
 
-    def _differentiate(self, whole: Any) -> list[Tensor | None]:
+    def _differentiate(self, whole: Data) -> list[jax.Array | None]:
         outputs, (_, y, weights) = whole
 
-        def loss(floats: Sequence[Tensor]) -> Tensor:
+        def loss(floats: Sequence[jax.Array]) -> jax.Array:
             y_pred = self._rebuild(
                 [t if f is None else f for t, f in zip(outputs, floats, strict=True)]
             )
@@ -110,10 +112,10 @@ class ByBatch:
 
         return jax.grad(loss)(_floats(outputs))
 
-    def _backward(self, given: Any) -> None:
+    def _backward(self, given: Data) -> None:
         (x, seeds, gradients), variables = given, self._model.trainable_variables
 
-        def outputs(weights: Sequence[Tensor]) -> list[Tensor | None]:
+        def outputs(weights: Sequence[jax.Array]) -> list[jax.Array | None]:
             pairs = zip([*variables, *self._seeds], [*weights, *seeds], strict=True)
             return _floats(self._call(x, pairs)[0])
 
@@ -121,13 +123,13 @@ class ByBatch:
         assert self._accumulator
         self._accumulator.add(backward(gradients)[0], variables, None)
 
-    def _finish(self, given: Any) -> Logs:
+    def _finish(self, given: Data) -> Logs:
         (outputs, data, of_batches), variables, totals = given, self._model.trainable_variables, []
         if accumulator := self._accumulator:
             totals = [accumulator.window.sums[i].value for i in accumulator.indices(variables)]
             accumulator.window.clear()
 
-        def call(*_: Any, **__: Any) -> Data:
+        def call(*_: object, **__: object) -> Data:
             pooled = collections.defaultdict(list)
             for i, layer in enumerate(self._normalising):
                 pooled[layer, self._normalising[:i].count(layer)] = [each[i] for each in of_batches]
@@ -140,7 +142,7 @@ class ByBatch:
             return self._step(data)
 
     def _without_inputs(self) -> contextlib.ExitStack:
-        def hook(name: str, original: Hook, x: Data = None, *args: Any, **kwargs: Any) -> Any:
+        def hook(name: str, original: Hook, x: Data = None, *args: object, **kwargs: object) -> Any:
             return original(_Missing(name), *args, **kwargs)
 
         stack = contextlib.ExitStack()
@@ -155,7 +157,7 @@ class _Missing:
     def __init__(self, reader: str) -> None:
         self._reader = reader
 
-    def _refuse(self, *_: Any) -> Any:
+    def _refuse(self, *_: object) -> NoReturn:
         raise Refused(f"{_BY_ITSELF}, but `{self._reader}` reads the inputs of all. {_WAYS_OUT}")
 
     __getattr__ = __getitem__ = __iter__ = __len__ = __eq__ = __ne__ = __gt__ = __lt__ = _refuse
@@ -166,12 +168,12 @@ def _stacked(parts: Sequence[Data]) -> Data:
     return jax.tree.map(lambda *column: jnp.concatenate(column), *parts)
 
 
-def _floats(tensors: Sequence[Tensor]) -> list[Tensor | None]:
+def _floats(tensors: Sequence[jax.Array]) -> list[jax.Array | None]:
     return [t if jnp.issubdtype(t.dtype, jnp.floating) else None for t in tensors]
 
 
 @jax.custom_vjp
-def _with_gradient(weights: Tensor, outputs: Data, gradients: Any) -> Any:
+def _with_gradient(weights: jax.Array, outputs: Data, gradients: Data) -> Data:
     """Returns the outputs. Whatever is done with them, the weights get these gradients."""
     return outputs
 

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from keras_accum._support import batches, keras_internals, messages
-from keras_accum._support.aliases import Data, Logs, Run, Step
+from keras_accum._support.aliases import Data, Logs, Run, Step, Variable
 from keras_accum.backend import protocol
 from keras_accum.backend.jax import devices
 from keras_accum.backend.jax.planning import Plan
@@ -35,7 +35,7 @@ class _Compiled:
     """A plan, and what is remembered for running it. `arguments` are the shapes that it takes."""
 
     def __init__(
-        self, plan: Plan, variables: Sequence[keras.Variable], arguments: Any, phase: str
+        self, plan: Plan, variables: Sequence[keras.Variable], arguments: Data, phase: str
     ) -> None:
         self.plan, self._arguments = plan, arguments
         self.function = plan if is_stateless() else states.jitted(variables, plan, phase)
@@ -160,10 +160,10 @@ class PlannedStep:
         except Exception as error:
             return sketches.untraceable(error)
 
-    def _arguments(self, data: Data) -> tuple[Any, Data]:
+    def _arguments(self, data: Data) -> tuple[Data, Data]:
         """Returns the shapes, types and shardings of the step's arguments."""
 
-        def described(value: Any, layout: Any) -> jax.ShapeDtypeStruct:
+        def described(value: Variable, layout: object) -> jax.ShapeDtypeStruct:
             sharding = getattr(layout, "backend_layout", layout)
             return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding)
 
@@ -192,7 +192,7 @@ def _rows_per_device(data: Data) -> int:
     return max(-(-batches.most_rows(data) // devices.replicas()), 1)
 
 
-def _account(step: Run, arguments: Any) -> tuple[Any, int]:
+def _account(step: Run, arguments: Data) -> tuple[Any, int]:
     """Returns the bytes that a step takes on one device, and how many of them its arguments do."""
     jitted = step if isinstance(step, jax.stages.Wrapped) else jax.jit(step, donate_argnums=0)
     use: Any = jitted.lower(*arguments).compile().memory_analysis()

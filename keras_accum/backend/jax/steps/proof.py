@@ -7,7 +7,6 @@ with a symbol in its place shows that it has not.
 import functools
 import inspect
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
 
 import jax
 import keras
@@ -77,7 +76,7 @@ class RowWiseProof:
         seeds = set(map(id, model_state.seeds(model)))
         others = [v for v in states.flat(states.variables_of(model)) if id(v) not in seeds]
 
-        def with_writes(given: Data) -> Any:
+        def with_writes(given: Data) -> Data:
             before = [variable.value for variable in others]
             with trusting(model):
                 results = self._function(given)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import keras
@@ -37,7 +37,7 @@ _TABLE = {
 _ROLES = {name: entry for names, entry in _TABLE.items() for name in names.split()}
 
 
-def described(leaf: Any, rows: Any = None) -> jax.ShapeDtypeStruct:
+def described(leaf: Data, rows: object = None) -> jax.ShapeDtypeStruct:
     """Returns an array's shape and its type on the device. `rows` replaces its first length."""
     dtype = jax.eval_shape(lambda: devices.as_array(np.zeros((), leaf.dtype))).dtype
     shape = leaf.shape if rows is None or not leaf.shape else (rows, *leaf.shape[1:])
@@ -46,7 +46,7 @@ def described(leaf: Any, rows: Any = None) -> jax.ShapeDtypeStruct:
 
 class Traced(NamedTuple):
     jaxpr: ClosedJaxpr
-    results: Any
+    results: Data
 
 
 def trace(model: keras.Model, step: Step, data: Data) -> Traced | Untraceable:
@@ -72,7 +72,7 @@ def sketch(model: keras.Model, step: Step, piece: Data, copies: int = 1) -> Sket
     targets = set(map(id, batches.tensors_in(keras.utils.unpack_x_y_sample_weight(piece)[1:])))
     is_shared = iter(batches.shared_inputs([piece]))
 
-    def stacked(leaf: Any) -> jax.ShapeDtypeStruct:
+    def stacked(leaf: Data) -> jax.ShapeDtypeStruct:
         has_rows = (not next(is_shared) or id(leaf) in targets) and leaf.shape
         return described(leaf, leaf.shape[0] * copies if has_rows else None)
 

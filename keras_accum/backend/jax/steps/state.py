@@ -2,15 +2,18 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import keras
 
-from keras_accum._support.aliases import Data, Logs, Run, Step, Tensor
+from keras_accum._support.aliases import Data, Logs, Run, Step
 from keras_accum.backend.jax import devices, internals
 from keras_accum.backend.jax.scopes import InnerScope, is_stateless
 
+T = TypeVar("T")
+# The values of the groups of variables, as Keras's steps take and return them.
+State = Sequence[Sequence[jax.Array]]
 Groups = Sequence[Sequence[keras.Variable]]
 
 
@@ -22,11 +25,11 @@ def variables_of(model: keras.Model, phase: str = "train") -> Groups:
     return groups if phase == "predict" else [*groups, model.metrics_variables]
 
 
-def flat(groups: Sequence[Sequence[Any]]) -> list[Any]:
+def flat(groups: Sequence[Sequence[T]]) -> list[T]:
     return list(itertools.chain.from_iterable(groups))
 
 
-def read(groups: Groups) -> tuple[list[Tensor], ...]:
+def read(groups: Groups) -> tuple[list[jax.Array], ...]:
     return tuple([variable.value for variable in group] for group in groups)
 
 
@@ -45,7 +48,7 @@ def as_step(model: keras.Model, phase: str, method: Run) -> Step:
 
 
 def by_hand(model: keras.Model, phase: str, step: Step) -> Run:
-    def method(state: Any, data: Data) -> Any:
+    def method(state: State, data: Data) -> tuple[Logs, Data]:
         groups = variables_of(model, phase)
         with InnerScope(zip(flat(groups), flat(state), strict=True)):
             logs = step(jax.tree.map(devices.as_array, data))
@@ -58,7 +61,7 @@ def by_hand(model: keras.Model, phase: str, step: Step) -> Run:
 def pure(variables: Sequence[keras.Variable], step: Step) -> Run:
     """Returns a function of the variables' values and a batch. It returns logs and new values."""
 
-    def function(values: Sequence[Tensor], data: Data) -> tuple[Logs, list[Tensor]]:
+    def function(values: Sequence[jax.Array], data: Data) -> tuple[Logs, list[jax.Array]]:
         with InnerScope(zip(variables, values, strict=True)) as scope:
             logs = step(data)
         return logs, list(map(scope.get_current_value, variables))
@@ -70,7 +73,7 @@ def jitted(variables: Sequence[keras.Variable], function: Run, phase: str) -> Ru
     """Compiles a `pure` function, which then reuses the memory of the values that it is given."""
     shardings = [v.sharding for v in internals.values_of(variables)] if devices.mesh() else None
 
-    def step(values: Sequence[Tensor], data: Data) -> Any:
+    def step(values: Sequence[jax.Array], data: Data) -> tuple[Logs, Data]:
         return function(values, data)
 
     step.__name__ = f"{phase}_step"  # For profiles, and for JAX's logs and cache.
@@ -135,7 +138,7 @@ def for_keras(model: keras.Model, phase: str, function: Run) -> Run:
     Keras takes them out whenever it starts to pass a state, so they are put back at once.
     """
 
-    def on_variables(state: Any, iterator: Iterator[Data]) -> Any:
+    def on_variables(state: State, iterator: Iterator[Data]) -> tuple[Logs, Data]:
         if any(state):
             internals.put(flat(variables_of(model, phase)), flat(state))
         if phase != "predict":

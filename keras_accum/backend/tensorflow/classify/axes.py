@@ -117,7 +117,7 @@ class _Named:
                 self.known[name] = call.counting.broadcast(self.known.get(name, dim), dim)
         self.known.update({None: None, **self.lengths})
 
-    def shapes(self, lengths: Mapping[Hashable, Any] | None = None) -> Shapes:
+    def shapes(self, lengths: Mapping[Hashable, Dim | None] | None = None) -> Shapes:
         given = lengths or self.known
         return [None if names is None else list(map(given.get, names)) for names in self.outputs]
 
@@ -219,7 +219,7 @@ class _Named:
             return True
         named = {name for _, name, _ in self._with_rows()}
 
-        def length(name: Hashable) -> Any:
+        def length(name: Hashable) -> Dim | None:
             """At fixed rows, a length that an input of rows has may be written as a constant."""
             dim = self.known.get(name)
             return (name in named and call.counting.as_rows(dim)) or dim

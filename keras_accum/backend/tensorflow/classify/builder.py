@@ -25,6 +25,7 @@ from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Branch, Kind, Node, Port
 from keras_accum.plan.report import Reason
 
+K = TypeVar("K")
 T = TypeVar("T")
 _NO_ATTEMPT = "it has no rule, or its rule did not try to cut it"
 
@@ -119,7 +120,7 @@ class Builder:
         self.is_dry_run = False
         self.most_rows = math.inf
         self._cache: collections.ChainMap[Hashable, Any] = collections.ChainMap()
-        self._undo: list[Callable[[], Any]] = []
+        self._undo: list[Callable[[], object]] = []
 
     def memory(self, kind: type[T]) -> T:
         """Returns the one object of a kind, in which a family of rules keeps what it has seen."""
@@ -144,7 +145,7 @@ class Builder:
             self.origin = origin
             raise
 
-    def put(self, mapping: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+    def put(self, mapping: MutableMapping[K, T], key: K, value: T) -> None:
         """Sets an entry of a mapping in a way that a failed attempt takes back."""
         if key in mapping:
             self._undo.append(functools.partial(mapping.__setitem__, key, mapping[key]))
@@ -197,7 +198,7 @@ class Builder:
             (name, key), lambda: self.add(kind, Given(name, key), (), is_verbatim=is_verbatim)
         )
 
-    def constant(self, value: Any, dtype: tf.DType = tf.int32) -> Port:
+    def constant(self, value: object, dtype: tf.DType = tf.int32) -> Port:
         array = np.asarray(value, dtype.as_numpy_dtype)
         action = Constant(lambda: tf.constant(array, dtype))
         return self.unguarded((dtype, array.shape, array.tobytes()), lambda: self.once(action))

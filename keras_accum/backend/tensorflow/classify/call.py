@@ -6,16 +6,15 @@ A rule ends in one of three ways: `endings.row_op`, `endings.meet_op` or `whole.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify.state import State
-from keras_accum.backend.tensorflow.classify.values import Pair, TracedOp, Value
+from keras_accum.backend.tensorflow.classify.values import Pair, PartialShape, TracedOp, Value
 from keras_accum.backend.tensorflow.graph import op_table
 from keras_accum.backend.tensorflow.graph.traced_ops import Copy, Substitute
 from keras_accum.plan import sizes
@@ -23,8 +22,8 @@ from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Node
 from keras_accum.plan.sizes import Dim
 
-# A shape for each result. An entry, or all of it, is None where the rule does not know.
-Shapes = Sequence[Sequence[Dim | None] | None]
+# A shape for each result. It is None where the rule does not even know the rank.
+Shapes = Sequence[PartialShape | None]
 
 # What a product or a convolution costs, in passes over its result.
 _HEAVY = 8
@@ -87,7 +86,7 @@ class Call(TracedOp):
         return self._visit(graph, arguments, scope or self.scope)
 
     @functools.cached_property
-    def signature(self) -> tuple[Any, ...]:
+    def signature(self) -> Hashable:
         """The same for all ops that do the same."""
         pairs = sorted(self.attributes.items())
         return self.type, *((name, value.SerializeToString()) for name, value in pairs)

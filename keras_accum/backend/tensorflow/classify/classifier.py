@@ -6,7 +6,6 @@ import heapq
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import tensorflow as tf
 
@@ -56,7 +55,7 @@ class Classified:
     roots: Sequence[Node]
     returned: Sequence[Value]
     results: Sequence[Port]
-    captures: Sequence[Any]
+    captures: Sequence[tf.Variable | tf.Tensor]
     variables: Mapping[Value, tf.Variable]
     written: Collection[Value]
     calls: Sequence[TracedOp]
@@ -84,7 +83,7 @@ def classify(function: ConcreteFunction, signature: Signature, target: Target) -
         results,
         state.captures,
         state.variables,
-        state.written & state.variables.keys(),
+        [handle for handle in state.variables if handle in state.written],
         classifier.calls,
         builder.notes,
         builder.assumptions,

@@ -39,7 +39,7 @@ class Counting:
         self.builder = builder
         self._members: dict[Dim, frozenset[Dim]] = {}
         # What the body of a `while` assumes of sizes, which is checked ahead of the `while`.
-        self.postponed: list[Callable[[], Any]] = []
+        self.postponed: list[Callable[[], object]] = []
         self._symbols: list[Symbol] = []
         self._layouts: dict[Dim, Dim] = {}
         # The number of each group's rows, if the plan is for those alone.
@@ -97,7 +97,7 @@ class Counting:
         )
 
     def derived(
-        self, name: Hashable, function: Any, dims: Sequence[Dim], dtype: tf.DType, **facts: Any
+        self, name: Hashable, function: Function, dims: Sequence[Dim], dtype: tf.DType, **facts: Any
     ) -> Size:
         """Makes a symbol for `function(*dims)`, where that is no polynomial."""
         symbols = sizes.symbols_of(dims)
@@ -165,7 +165,7 @@ class Counting:
         """Makes a group of rows for a whole tensor, which is to be shared out evenly again."""
         builder, batch = self.builder, self.batch
 
-        def before(total: Any, rows: Any, *first: Any) -> tf.Tensor:
+        def before(total: tf.Tensor, rows: tf.Tensor, *first: tf.Tensor) -> tf.Tensor:
             share = tf.cast(total, "int64") * tf.cast(sum(first), "int64") // tf.cast(rows, "int64")
             return tf.cast(share, "int32")
 
@@ -216,7 +216,7 @@ class Counting:
         """Undoes `uncut`. Any layout would be right, and the one that it had is a good guess."""
         return self._layouts.get(dim, sizes.as_growing(dim)) if sizes.is_uncut(dim) else dim
 
-    def as_rows(self, dim: Any) -> Dim | None:
+    def as_rows(self, dim: Dim | None) -> Dim | None:
         """At fixed rows, returns a constant as a multiple of a group's rows, if it is one."""
         if not isinstance(dim, int) or dim < 1 or self.builder.is_dry_run:
             return None
@@ -273,7 +273,7 @@ class Counting:
     # Nodes
 
     def of(
-        self, dims: Any, view: View, dtype: tf.DType = tf.int32, local_at: Collection[int] = ()
+        self, dims: object, view: View, dtype: tf.DType = tf.int32, local_at: Collection[int] = ()
     ) -> Port:
         """Returns the node for a size, or an array of them.
 
@@ -352,7 +352,7 @@ class Counting:
         segments = sizes.segments_of(dim) or ()
         ports = [port for p in segments for port in (self.of(p.outer, IN_LOOP), *self.span(p))]
 
-        def action(*tensors: tf.Tensor) -> Any:
+        def action(*tensors: tf.Tensor) -> tf.Tensor:
             spans = [tensors[i : i + 4] for i in range(0, len(ports), 4)]
             return combine(spans, *tensors[len(ports) :])
 

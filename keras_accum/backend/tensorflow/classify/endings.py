@@ -5,14 +5,13 @@ from dataclasses import replace
 
 from keras_accum.backend.tensorflow.classify.call import Call, Shapes
 from keras_accum.backend.tensorflow.classify.sums import combined
-from keras_accum.backend.tensorflow.classify.values import Pair, Value, Wholeness
+from keras_accum.backend.tensorflow.classify.values import Pair, PartialShape, Value, Wholeness
 from keras_accum.backend.tensorflow.classify.views import refined
 from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.plan import sizes
 from keras_accum.plan.actions import Action
 from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
-from keras_accum.plan.sizes import Dim
 
 # An op that follows whole tensors also runs whole, unless its results are this many times larger.
 _MOST_GROWTH = 8
@@ -73,7 +72,7 @@ def _also_whole(call: Call, values: list[Value]) -> list[Value]:
 def meet_op(
     call: Call,
     ports: Sequence[Port],
-    shape: Sequence[Dim | None] | None,
+    shape: PartialShape | None,
     way: str = "Sum",
     is_heavy: bool = False,
 ) -> list[Value]:

@@ -1,8 +1,7 @@
 """Works out ops on sizes while planning, so that rules can see what a shape argument holds."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -115,7 +114,7 @@ def _moved(call: Call, arrays: list[np.ndarray], sources: slice) -> list[np.ndar
     return [entries_array(table[result.astype(int).ravel()], result.shape) for result in results]
 
 
-_known: dict[Any, list[np.ndarray]] = {}
+_known: dict[Hashable, list[np.ndarray]] = {}
 
 
 def _evaluated(call: Call, arrays: list[np.ndarray]) -> list[np.ndarray]:

@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify.rules import ragged
 from keras_accum.backend.tensorflow.classify.values import Pointer, Value, entries_array
 from keras_accum.backend.tensorflow.classify.views import Views
@@ -58,14 +58,16 @@ class _Reader:
         port = self.builder.given(Kind.ONCE, "input", next(self._numbers))
         return self.views.complete(Value(spec.dtype, tuple(spec.shape), whole=port))
 
-    def length(self, measure: Any, share: Port) -> Dim:
+    def length(self, measure: Function, share: Port) -> Dim:
         """Makes a size for a length of the share. Replicas and held batches may differ in it."""
         if not self.builder.target.is_in_pieces:
             return self.counting.symbol(lambda: self.builder.once(measure, share))
         self.counting.has_uneven_shares = True
         return self.counting.measured(lambda: self.builder.row(measure, share))
 
-    def part(self, share: Port, dtype: tf.DType, rows: Dim, rest: Any, *span: Port) -> Value:
+    def part(
+        self, share: Port, dtype: tf.DType, rows: Dim, rest: Sequence[int | None], *span: Port
+    ) -> Value:
         shape = [
             self.length(lambda tensor, i=i: tf.shape(tensor)[i], share) if dim is None else dim
             for i, dim in enumerate(rest, 1)

@@ -8,13 +8,12 @@ along its other axis. `rules/matrices.py` has the ops that need more than that.
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Function
+from keras_accum._support.aliases import Data, Function
 from keras_accum.backend.tensorflow.classify.call import Call
-from keras_accum.backend.tensorflow.classify.values import Value
+from keras_accum.backend.tensorflow.classify.values import PartialShape, Value
 from keras_accum.backend.tensorflow.graph import places
 from keras_accum.plan import sizes
 from keras_accum.plan.report import LARGE
@@ -28,7 +27,7 @@ def may_cut(call: Call) -> bool:
     return not (call.is_local or call.builder.is_dry_run or call.scope.is_in_block)
 
 
-def is_large(call: Call, dims: Sequence[Any]) -> bool:
+def is_large(call: Call, dims: PartialShape) -> bool:
     """Whether a result of this shape is a pair that is worth the loops that cutting it takes."""
     builder, dtype = call.builder, call.outputs[0].dtype
     lengths = [sizes.as_growing(dim) for dim in dims if dim is not None]
@@ -47,7 +46,7 @@ def is_large(call: Call, dims: Sequence[Any]) -> bool:
 def rewritten(call: Call, function: Function, inputs: Sequence[Value]) -> list[Value]:
     """Ends a rule by classifying simpler ops, which compute the same from these inputs."""
 
-    def named(*tensors: tf.Tensor) -> Any:
+    def named(*tensors: tf.Tensor) -> Data:
         # The new ops keep the layer and the line of the one that they stand for.
         with tf.name_scope(f"{call.op.name}/"):
             return places.calling_from(places.place_of(call.op))(lambda: function(*tensors))

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Container, Iterable, Iterator, KeysView
-from typing import Any, NamedTuple
+from collections.abc import Container, Hashable, Iterable, Iterator, KeysView
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify.builder import Fork
-from keras_accum.backend.tensorflow.classify.values import Value
+from keras_accum.backend.tensorflow.classify.values import Shape, Value
 from keras_accum.backend.tensorflow.classify.views import Views, refined
 from keras_accum.backend.tensorflow.graph import op_table
 from keras_accum.backend.tensorflow.graph.traced_ops import Uncompiled, nested_ops
@@ -71,12 +72,12 @@ class State:
 
     def __init__(self, views: Views) -> None:
         self.builder, self.views = views.builder, views
-        self.captures: list[Any] = []
+        self.captures: list[tf.Variable | tf.Tensor] = []
         self.variables: dict[Value, tf.Variable] = {}
-        self._last_write: dict[Any, Node] = {}
-        self._reads: dict[Any, tuple[Node, ...]] = {}
+        self._last_write: dict[Hashable, Node] = {}
+        self._reads: dict[Hashable, tuple[Node, ...]] = {}
         # What each variable is known to hold, and in which branches.
-        self._values: dict[Value, tuple[tuple[Fork, ...], Value | None]] = {}
+        self._values: dict[Hashable, tuple[tuple[Fork, ...], Value | None]] = {}
 
     def capture(self, tensor: tf.Tensor) -> Value:
         """Returns the value of a tensor from outside the step, such as a variable's handle."""
@@ -99,10 +100,10 @@ class State:
             self._last_write, self._reads, self._values = outer
 
     @property
-    def written(self) -> KeysView[Any]:
+    def written(self) -> KeysView[Hashable]:
         return self._last_write.keys()
 
-    def read(self, handle: Value, dtype: tf.DType, shape: Any) -> Value:
+    def read(self, handle: Value, dtype: tf.DType, shape: Shape | None) -> Value:
         """Returns a variable's value.
 
         If that was assigned in this step, it takes the assigned tensor, so that the write can wait.
@@ -120,10 +121,10 @@ class State:
     def remember(self, handle: Value, value: Value) -> None:
         self.builder.put(self._values, handle, (self.builder.forks, value))
 
-    def forget(self, handle: Any) -> None:
+    def forget(self, handle: Hashable) -> None:
         self.builder.put(self._values, handle, ((), None))
 
-    def write(self, handle: Value, action: Any, *inputs: Port) -> None:
+    def write(self, handle: Value, action: Function, *inputs: Port) -> None:
         assert handle.whole
         port = self.builder.once(action, handle.whole, *inputs, outputs=0, is_effect=True)
         self.order(port.node, writes=[handle])
@@ -145,7 +146,9 @@ class State:
     def writes(self, op: tf.Operation, inputs: Iterable[Value]) -> list[Value]:
         return written_by(op, inputs, self.variables)
 
-    def order(self, node: Node, reads: Iterable[Any] = (), writes: Iterable[Any] = ()) -> None:
+    def order(
+        self, node: Node, reads: Iterable[Hashable] = (), writes: Iterable[Hashable] = ()
+    ) -> None:
         """Puts a node that uses these resources after those that it must follow."""
         builder, node.reads, node.writes = self.builder, tuple(reads), (*dict.fromkeys(writes),)
         end = node if node.kind is Kind.ONCE else builder.end_of(node)

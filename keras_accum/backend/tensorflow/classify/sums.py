@@ -7,7 +7,13 @@ from dataclasses import replace
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.call import Call, Shapes
-from keras_accum.backend.tensorflow.classify.values import Fact, Pair, Value, Wholeness
+from keras_accum.backend.tensorflow.classify.values import (
+    Fact,
+    Pair,
+    PartialShape,
+    Value,
+    Wholeness,
+)
 from keras_accum.backend.tensorflow.classify.views import refined
 from keras_accum.backend.tensorflow.graph import op_table
 from keras_accum.backend.tensorflow.graph.totals import Reduced, Rounding, wide
@@ -15,7 +21,6 @@ from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
 from keras_accum.plan.report import Reason
-from keras_accum.plan.sizes import Dim
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Unsummed(Fact):
 def combined(
     call: Call,
     parts: Sequence[Port],
-    shape: Sequence[Dim | None] | None,
+    shape: PartialShape | None,
     way: str = "Sum",
     like: tf.Tensor | tf.Variable | None = None,
 ) -> Value:

@@ -18,6 +18,8 @@ from keras_accum.plan.nodes import Port
 from keras_accum.plan.sizes import Dim
 
 Shape = tuple[Dim, ...]
+# A shape in which None stands for a length that a rule does not know.
+PartialShape = Sequence[Dim | None]
 
 
 class Pointer(NamedTuple):
@@ -98,7 +100,7 @@ class TracedOp:
         self.options: Sequence[Sequence[Value]] = ()
 
     @functools.cached_property
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self) -> dict[str, tf.compat.v1.AttrValue]:
         return attributes_of(self.op)
 
     def attribute(self, name: str, default: Any = None) -> Any:
@@ -279,7 +281,7 @@ def as_numbers(pointer: Value) -> Value:
     return replace(pointer, inside=pointer.absolute, pointer=None, absolute=None)
 
 
-def entries_array(items: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
+def entries_array(items: object, shape: tuple[int, ...] | None = None) -> np.ndarray:
     """Makes an array that holds sizes and Python's own integers."""
     array = np.array(items, dtype=object)
     return array if shape is None else array.reshape(shape)

@@ -31,7 +31,7 @@ from keras_accum.plan.actions import Given
 from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Kind, Port, ancestry
 from keras_accum.plan.report import Reason
-from keras_accum.plan.sizes import Dim, RowGroup, Size
+from keras_accum.plan.sizes import Dim, Lazy, RowGroup, Size
 
 MOST_ENTRIES = 64
 _SAME_ROWS = "two tensors have the same number of rows"
@@ -93,7 +93,7 @@ class Views:
         is_size = floor is not None and any(operand.is_zeros for operand in floor.inputs)
 
         def entry(index: tuple[int, ...]) -> Size:
-            def lazy(port: Port | None) -> Any:
+            def lazy(port: Port | None) -> Lazy | None:
                 pick = (lambda tensor: tensor[index]) if index else tf.identity
                 return port and (lambda: self.builder.compute(pick, port))
 
@@ -123,13 +123,15 @@ class Views:
         inside, whole, counting = value.inside, value.whole, self.counting
 
         def dim(axis: int) -> Size:
-            def lazy(port: Port | None) -> Any:
+            def lazy(port: Port | None) -> Lazy | None:
                 length = lambda tensor: tf.shape(tensor)[axis]  # noqa: E731
                 return port and (lambda: self.builder.compute(length, port, sizes=(0,)))
 
             if whole or value.is_local:
                 return counting.symbol(lazy(whole), lazy(inside), grows=grows)
-            return counting.measured(lazy(inside))
+            in_loop = lazy(inside)
+            assert in_loop
+            return counting.measured(in_loop)
 
         if value.shape is None or None not in value.shape:
             return value
@@ -220,10 +222,10 @@ class Views:
             )
         else:
             # A mask that leaves as many elements as it found has dropped none in any micro-batch.
-            agree = any(a.before_selection == b.count for a, b in sides)
+            agree = any(a.before_selection == b.number for a, b in sides)
         if not agree:
             raise Unproven
-        counts, view = [ours.count, theirs.count], WHOLE if is_even else AS_BATCH
+        counts, view = [ours.number, theirs.number], WHOLE if is_even else AS_BATCH
         port = self.counting.assume(_SAME_ROWS, tf.equal, counts, view, self.part(value))
         if widths[0] == widths[1]:
             self.counting.note_equal(value.rows, rows)
@@ -318,7 +320,7 @@ class Views:
     def from_batch_start(self, value: Value) -> Port:
         assert value.pointer and value.inside
         target, axis, column, *_ = value.pointer
-        chosen: Any = True
+        chosen: bool | np.ndarray = True
         if axis is not None:
             shape = [-1 if i == axis else 1 for i in range(value.rank)]
             chosen = (np.arange(cast(int, value.dims[axis])) == column).reshape(shape)
@@ -362,10 +364,10 @@ class Views:
 
 
 class _Elements(NamedTuple):
-    """The elements on an axis with rows: their `count`, and the `unit` for one of the `group`."""
+    """The elements on an axis with rows: their `number`, and the `unit` for one of the `group`."""
 
     group: RowGroup
-    count: Dim
+    number: Dim
     unit: Dim
 
     @classmethod

@@ -3,13 +3,14 @@
 import functools
 import random
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Tensor
 from keras_accum.backend.tensorflow.emit import exchange, looping
 from keras_accum.backend.tensorflow.emit.replica import Replica
 from keras_accum.backend.tensorflow.runtime import collectives, distribute
+from keras_accum.backend.tensorflow.runtime.batching import RowCount
 from keras_accum.backend.tensorflow.schedule.program import Program
 
 _RANDOM = random.SystemRandom()
@@ -17,9 +18,9 @@ _RANDOM = random.SystemRandom()
 
 def emit(
     program: Program,
-    shares: Sequence[Sequence[Any]],
-    size: Any,
-    after_loops: Callable[[], Any] = tf.no_op,
+    shares: Sequence[Sequence[Tensor]],
+    size: RowCount | None,
+    after_loops: Callable[[], object] = tf.no_op,
     run_body: looping.RunBody | None = None,
 ) -> list[tf.Tensor]:
     """Writes the program across replicas, and returns the results, which all have alike.

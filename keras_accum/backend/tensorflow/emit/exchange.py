@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -148,11 +147,12 @@ def _is_plain_sum(total: Total) -> bool:
 
 
 def _gathered(
-    total: Any, replicas: Sequence[Replica], parts: Sequence[tf.Tensor]
+    total: Total, replicas: Sequence[Replica], parts: Sequence[tf.Tensor]
 ) -> list[tf.Tensor]:
     """Parts whose shapes may differ, padded to the largest."""
     if isinstance(total, Joined):
         return collectives.gather_padded(parts, tf.zeros((), total.dtype))
+    assert isinstance(total, Reduced)
     tables = collectives.gather_padded([part[None] for part in parts], total.neutral())
     merged = []
     for replica, table in zip(replicas, tables, strict=True):

@@ -3,11 +3,10 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Function, Tensor
+from keras_accum._support.aliases import Data, Function, Tensor
 from keras_accum.backend.tensorflow.emit import regions
 from keras_accum.backend.tensorflow.emit.regions import Instruction
 from keras_accum.backend.tensorflow.emit.replica import Replica
@@ -59,7 +58,9 @@ class _Writer:
         lists |= {("kept", port): replica.known["kept", port] for port in loop.frees}
         keys = list(carried)
 
-        def body(i: tf.Tensor, state: Sequence[tf.Tensor], handles: Sequence[tf.Tensor]) -> Any:
+        def body(
+            i: tf.Tensor, state: Sequence[tf.Tensor], handles: Sequence[tf.Tensor]
+        ) -> tuple[Data, ...]:
             known = replica.known.new_child({_ROUND: i, **dict(zip(keys, state, strict=True))})
             latest = dict(zip(lists, handles, strict=True))
             with replica.on_host():
@@ -99,7 +100,7 @@ class _Writer:
     def _instructions(self) -> list[Instruction]:
         """Returns the body. Under XLA, cutting comes first and combining last, outside it."""
         in_xla, outside = self.replica.program.is_compiled, xla.cutting(self.loop)
-        early, late, ahead = list(self._cutting(outside)), [], set(outside)
+        early, late, ahead = list(self._cutting(outside)), list[Instruction](), set(outside)
         for node in self.loop.nodes:
             if node.kind is Kind.MEET:
                 for instruction in self._adding(node):

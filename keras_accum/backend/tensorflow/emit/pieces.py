@@ -1,12 +1,13 @@
 """Where a replica's micro-batches come from: slices of its share, or the batches that it held."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import tensorflow as tf
 
 from keras_accum._support.aliases import Tensor
 from keras_accum.backend.tensorflow.runtime import distribute
+from keras_accum.backend.tensorflow.runtime.batching import RowCount
 from keras_accum.backend.tensorflow.trace.signature import Signature, plain_tensors
 
 
@@ -19,8 +20,8 @@ class MicroBatches(Protocol):
         tensors: The plain tensors that a plan has between its loops.
     """
 
-    rows: Sequence[Any]
-    rounds: Any
+    rows: Sequence[RowCount]
+    rounds: RowCount
     tensors: Sequence[tf.Tensor]
 
     def before(self, i: tf.Tensor, group: int) -> tf.Tensor:
@@ -30,14 +31,18 @@ class MicroBatches(Protocol):
         """Returns the tensor for a `Given` with the name "start", "count" or "input"."""
 
 
-def of(signature: Signature, arguments: Sequence[Any], size: Any, device: str) -> MicroBatches:
+def of(
+    signature: Signature, arguments: Sequence[Tensor], size: RowCount | None, device: str
+) -> MicroBatches:
     """`size` is the rows of a micro-batch in group 0. None stands for the whole share."""
     if signature.is_held:
         return _Held(signature, arguments, distribute.host_of(device))
     return _Slices(signature, arguments, size)
 
 
-def as_lists(signature: Signature, batches: Sequence[Sequence[Any]], host: str) -> list[tf.Tensor]:
+def as_lists(
+    signature: Signature, batches: Sequence[Sequence[Tensor]], host: str
+) -> list[tf.Tensor]:
     """Returns what a plan takes for one replica's held batches, given the tensors of each."""
 
     def as_list(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -60,8 +65,10 @@ def as_lists(signature: Signature, batches: Sequence[Sequence[Any]], host: str) 
 class _Slices:
     """Cuts each group of a share into the same number of parts."""
 
-    def __init__(self, signature: Signature, share: Sequence[Tensor], size: Any) -> None:
-        self.rows: Sequence[Any] = signature.checked_counts(share)
+    def __init__(
+        self, signature: Signature, share: Sequence[Tensor], size: RowCount | None
+    ) -> None:
+        self.rows: Sequence[RowCount] = signature.checked_counts(share)
         rows = self.rows[0]
         self._size = tf.maximum(rows, 1) if size is None else size
         self.rounds = -(-rows // self._size)
@@ -89,16 +96,16 @@ class _Slices:
 class _Held:
     """Takes one batch at a time from lists in host memory."""
 
-    def __init__(self, signature: Signature, arguments: Sequence[Any], host: str) -> None:
+    def __init__(self, signature: Signature, arguments: Sequence[Tensor], host: str) -> None:
         *self._lists, self._counts = arguments
         self._specs, self._host = signature.components(), host
         self._starts = tf.cumsum(self._counts, exclusive=True)
-        self.rows: Sequence[Any] = tf.unstack(tf.reduce_sum(self._counts, 0))
+        self.rows: Sequence[RowCount] = tf.unstack(tf.reduce_sum(self._counts, 0))
         self.rounds = tf.shape(self._counts)[0]
         # What all rows share is the same in each batch. A plan reads no other of these.
         self.tensors: Sequence[tf.Tensor] = [self._item(key, 0) for key in range(len(self._lists))]
 
-    def _item(self, key: int, i: Any) -> tf.Tensor:
+    def _item(self, key: int, i: RowCount) -> tf.Tensor:
         spec = self._specs[key]
         with tf.device(self._host):
             item = tf.raw_ops.TensorListGetItem(

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -28,7 +28,7 @@ class Instruction(NamedTuple):
     is_check: bool = False
 
 
-class Tensors(collections.ChainMap[Hashable, Any]):
+class Tensors(collections.ChainMap[Hashable, Tensor]):
     """The tensors that have been written so far. Constants are made where they are asked for."""
 
     def fetch(self, key: Hashable) -> Tensor:
@@ -113,7 +113,7 @@ def _traced(
     It also returns a token, which later ops can wait for.
     """
 
-    def function() -> Any:
+    def function() -> tuple[dict[int, tf.Tensor], tf.Tensor]:
         inner = known.new_child()
         write(instructions, inner, keys, [], depth)
         return {i: inner[key] for i, key in enumerate(keys) if key in inner.maps[0]}, tf.constant(0)

@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -14,6 +13,7 @@ from keras_accum.backend.tensorflow.emit import pieces, regions
 from keras_accum.backend.tensorflow.emit.regions import Instruction, Tensors
 from keras_accum.backend.tensorflow.graph.traced_ops import Check, Copy, Uncompiled, bytes_of
 from keras_accum.backend.tensorflow.runtime import collectives, distribute, tf_internals
+from keras_accum.backend.tensorflow.runtime.batching import RowCount
 from keras_accum.backend.tensorflow.schedule import kernels
 from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.backend.tensorflow.schedule.sinking import SMALL
@@ -40,7 +40,7 @@ class Replica:
         program: Program,
         device: str,
         share: Sequence[Tensor],
-        size: Any,
+        size: RowCount | None,
         seed: Callable[[], int],
         earlier: Sequence["Replica"],
     ) -> None:

@@ -4,13 +4,14 @@ import functools
 import itertools
 import os
 import re
+import traceback
 import types
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from keras_accum._support.aliases import Data
 from keras_accum.plan.errors import ConstantRows, Refused
 from keras_accum.plan.report import Place
 
@@ -18,9 +19,9 @@ _GRADIENT_SCOPE = re.compile(r"(gradient_tape|gradients)(_\d+)?/")
 _LIBRARIES = tuple(os.path.dirname(library.__file__) + os.sep for library in (keras, tf))
 
 
-def _innermost(frames: Iterable[Any]) -> Place:
+def _innermost(frames: Iterable[traceback.FrameSummary]) -> Place:
     return Place.innermost(
-        [(frame.filename, frame.lineno, frame.name) for frame in frames], _LIBRARIES
+        [(frame.filename, frame.lineno or 0, frame.name) for frame in frames], _LIBRARIES
     )
 
 
@@ -61,7 +62,7 @@ def layer_of(op: tf.Operation, names: Collection[str]) -> str | None:
 
 
 @functools.cache
-def calling_from(place: Place) -> Callable[[Callable[[], Any]], Any]:
+def calling_from(place: Place) -> Callable[[Callable[[], Data]], Data]:
     """Calls a function from a frame that claims this place.
 
     TensorFlow notes the stack of each op for its errors, so a copied op still leads to its line.

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -12,7 +11,7 @@ from keras_accum.backend.tensorflow.runtime import tf_internals
 from keras_accum.plan.actions import Carried, StaticShape, Total
 from keras_accum.statistics import moments
 
-_WAYS: dict[str, tuple[Function, Function, Callable[[tf.DType], Any]]] = {
+_WAYS: dict[str, tuple[Function, Function, Callable[[tf.DType], float]]] = {
     "Sum": (tf.add, tf.reduce_sum, lambda _: 0),
     "Prod": (tf.multiply, tf.reduce_prod, lambda _: 1),
     "Max": (tf.maximum, tf.reduce_max, lambda t: -float("inf") if t.is_floating else t.min),

@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Function
+from keras_accum._support.aliases import Data, Function
 from keras_accum.backend.tensorflow.graph import op_table, places
 from keras_accum.backend.tensorflow.runtime import tf_internals
 from keras_accum.plan.nodes import Node
@@ -18,7 +18,7 @@ ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
 _TRACE_ONLY = ("_class", "_output_shapes", "_gradient_op_type")
 
 
-def attributes_of(op: tf.Operation) -> dict[str, Any]:
+def attributes_of(op: tf.Operation) -> dict[str, tf.compat.v1.AttrValue]:
     """Returns the attributes that say what the op does, without those that only the trace needs."""
     return {key: value for key, value in op.node_def.attr.items() if key not in _TRACE_ONLY}
 
@@ -38,7 +38,9 @@ class Copy:
     draws: str | None = None
     is_single: bool = False
 
-    def __call__(self, *inputs: tf.Tensor, edit: Any = None) -> Sequence[tf.Tensor]:
+    def __call__(
+        self, *inputs: tf.Tensor, edit: Callable[[tf.compat.v1.NodeDef], None] | None = None
+    ) -> Sequence[tf.Tensor]:
         """Makes the op anew. `edit` changes its `NodeDef`, and those of its functions."""
         op, attributes = self.op, attributes_of(self.op)
         if edit or op.type in op_table.CALLING:
@@ -88,7 +90,7 @@ class Substitute:
 
     function: Function
 
-    def __call__(self, *inputs: tf.Tensor) -> Any:
+    def __call__(self, *inputs: tf.Tensor) -> Data:
         return self.function(*inputs)
 
 
@@ -98,7 +100,7 @@ class Uncompiled:
 
     function: Function
 
-    def __call__(self, *inputs: tf.Tensor) -> Any:
+    def __call__(self, *inputs: tf.Tensor) -> Data:
         return self.function(*inputs)
 
 

@@ -1,7 +1,7 @@
 """Counts, slices and joins the rows of nested, ragged and sparse tensors."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from keras_accum._support.aliases import Data, Tensor
 
+# A number of rows, which the trace may or may not know.
+RowCount: TypeAlias = int | tf.Tensor
 TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 
 
@@ -18,7 +20,7 @@ def as_tensors(data: Data) -> Data:
     Keras's data adapters carry each None through tf.data as an empty Optional.
     """
 
-    def one(value: Any) -> Tensor:
+    def one(value: Data) -> Tensor:
         if isinstance(value, tf.experimental.Optional):
             return None
         if hasattr(value, "tocoo"):
@@ -31,7 +33,7 @@ def as_tensors(data: Data) -> Data:
     return tf.nest.map_structure(one, data)
 
 
-def rows_of(tensor: Tensor) -> int | tf.Tensor:
+def rows_of(tensor: Tensor) -> RowCount:
     """Returns the tensor's number of rows, as a Python number if that is known."""
     if tensor.shape[0] is not None:
         return tensor.shape[0]
@@ -48,7 +50,7 @@ def _with_rows(data: Data) -> list[Tensor]:
     return list(filter(_has_rows, tf.nest.flatten(data)))
 
 
-def count_rows(data: Data) -> int | tf.Tensor:
+def count_rows(data: Data) -> RowCount:
     """Returns the rows of a batch, going by its first input that is not shared by all rows."""
     x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
     first, *others = _with_rows(x) or _with_rows(data)[:1]
@@ -65,11 +67,11 @@ def count_rows(data: Data) -> int | tf.Tensor:
     return rows
 
 
-def slice_rows(data: Data, start: Any, stop: Any) -> Data:
+def slice_rows(data: Data, start: RowCount, stop: RowCount) -> Data:
     """Returns rows `start` to `stop`, which must exist."""
     is_single = set(lengths(data)) == {1}
 
-    def cut(value: Any) -> Tensor:
+    def cut(value: Data) -> Tensor:
         if not _has_rows(value) or (value.shape[0] == 1 and not is_single):
             return value
         if isinstance(value, tf.SparseTensor):
@@ -83,7 +85,7 @@ def slice_rows(data: Data, start: Any, stop: Any) -> Data:
     return tf.nest.map_structure(cut, data)
 
 
-def _has_rows(value: Any) -> bool:
+def _has_rows(value: Data) -> bool:
     return isinstance(value, TENSORS) and value.shape.rank != 0
 
 
@@ -99,6 +101,6 @@ def may_have_shape(tensor: Tensor, shape: Sequence[int]) -> bool:
     return tf.TensorShape(known).is_compatible_with(shape)
 
 
-def known_value(tensor: tf.Tensor) -> Any:
+def known_value(tensor: tf.Tensor) -> np.ndarray | None:
     """Returns the tensor's value, or None if only a run can tell it."""
     return tf.get_static_value(tensor)

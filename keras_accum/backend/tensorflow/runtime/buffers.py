@@ -1,7 +1,5 @@
 """Variables that hold a sum of gradients. They may be large, so nothing here copies one."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.runtime import tf_internals
@@ -21,7 +19,7 @@ def read(variable: tf.Variable, may_be_scattered: bool) -> tf.Tensor:
     return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
 
 
-def clear(variable: tf.Variable, rows: Any = None) -> None:
+def clear(variable: tf.Variable, rows: tf.Tensor | None = None) -> None:
     """Sets it to zero, or only the `rows` that were added to."""
     zero = tf.zeros((), variable.dtype)
     if rows is None:

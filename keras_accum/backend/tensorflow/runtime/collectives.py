@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -24,7 +23,7 @@ def total(value: tf.Tensor) -> tf.Tensor:
     return value if distribute.replicas() == 1 else tf.reduce_sum(gather(value[None]), axis=0)
 
 
-def gather(value: Any) -> Tensor:
+def gather(value: tf.Tensor) -> Tensor:
     """Concatenates a tensor's rows from all replicas, in their order."""
     if distribute.replicas() == 1:
         return value
@@ -38,7 +37,7 @@ def gather(value: Any) -> Tensor:
     return tf.ensure_shape(gathered, [None, *value.shape[1:]])
 
 
-def mean(value: Any) -> tf.Tensor:
+def mean(value: tf.distribute.DistributedValues) -> tf.Tensor:
     """Averages a value over the replicas. It is called across them."""
     return distribute.current().reduce("MEAN", value, axis=None)
 
@@ -46,7 +45,7 @@ def mean(value: Any) -> tf.Tensor:
 # Called across replicas, with a list entry for each replica in this process
 
 
-def _per_replica(values: Sequence[tf.Tensor]) -> Any:
+def _per_replica(values: Sequence[tf.Tensor]) -> tf.distribute.DistributedValues:
     remaining = iter(values)
     return distribute.current().experimental_distribute_values_from_function(
         lambda _: next(remaining)

@@ -9,7 +9,7 @@ import concurrent.futures
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import tensorflow as tf
 
@@ -97,7 +97,7 @@ def is_on_replica() -> bool:
     return active() and not tf.distribute.in_cross_replica_context()
 
 
-def once(function: Function, *args: Any) -> Any:
+def once(function: Function, *args: Data) -> Data:
     """Waits for all replicas and calls `function` once, on per-replica arguments."""
     if not is_on_replica():
         return function(*args)
@@ -105,14 +105,14 @@ def once(function: Function, *args: Any) -> Any:
     return context.merge_call(lambda _, *values: function(*values), args=args)
 
 
-def each(function: Function, *args: Any) -> Any:
+def each(function: Function, *args: Data) -> Data:
     """Calls `function` on each replica. It is called from within `once`."""
     if not active():
         return function(*args)
     return current().extended.call_for_each_replica(function, args=args)
 
 
-def local(value: Any) -> tuple[Any, ...]:
+def local(value: Data) -> tuple[Data, ...]:
     """Returns the parts of a per-replica value that are in this process."""
     return current().experimental_local_results(value)
 

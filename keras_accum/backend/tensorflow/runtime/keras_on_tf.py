@@ -2,12 +2,11 @@
 
 import contextlib
 from collections.abc import Iterable
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_accum._support.aliases import Variable
+from keras_accum._support.aliases import Data, Variable
 from keras_accum.backend.tensorflow.runtime import distribute
 
 
@@ -26,7 +25,7 @@ def first_copy(variable: Variable) -> tf.Variable:
     return distribute.all_copies(tf_variable(variable))[0]
 
 
-def handle_ids(variables: Iterable[Any]) -> set[int]:
+def handle_ids(variables: Iterable[Variable]) -> set[int]:
     """Returns the ids by which these variables are known among the captures of a trace."""
     return {id(first_copy(variable).handle) for variable in variables}
 
@@ -50,7 +49,9 @@ class ModelBase:
     def _builds_in_its_step(self) -> bool:
         return False
 
-    def _maybe_symbolic_build(self: Any, iterator: Any = None, data_batch: Any = None) -> None:
+    def _maybe_symbolic_build(
+        self: keras.Model, iterator: Data = None, data_batch: Data = None
+    ) -> None:
         if self._distribute_strategy is None or self._builds_in_its_step():
             return
         strategy = self._distribute_strategy

@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.distribute import distribute_lib, distribute_utils
@@ -92,7 +93,7 @@ def replicas_of(strategy: tf.distribute.Strategy) -> int:
     return strategy._extended._num_replicas_in_sync
 
 
-def container_of(variable: tf.Variable) -> Any:
+def container_of(variable: tf.Variable) -> tf.Variable:
     """Returns the distributed variable that this is a copy of, or else the variable itself."""
     return distribute_utils.value_container(variable)
 
@@ -127,14 +128,17 @@ def before_each_call(closure: Callable[[], tf.Tensor], default: tf.Tensor) -> No
 
 
 def create_op(
-    kind: str, inputs: Sequence[tf.Tensor], attributes: Mapping[str, Any], name: str
+    kind: str,
+    inputs: Sequence[tf.Tensor],
+    attributes: Mapping[str, tf.compat.v1.AttrValue],
+    name: str,
 ) -> tf.Operation:
     """Makes an op in the current graph from the attributes of a `NodeDef`."""
     graph = tf.compat.v1.get_default_graph()
     return graph._create_op_internal(kind, inputs, name=name, attrs=attributes)
 
 
-def run_eagerly(op: tf.Operation, arrays: Sequence[Any]) -> Sequence[tf.Tensor]:
+def run_eagerly(op: tf.Operation, arrays: Sequence[np.ndarray]) -> Sequence[tf.Tensor]:
     """Returns what an op of a graph gives for these inputs."""
     attributes = [item for a in op.op_def.attr for item in (a.name, op.get_attr(a.name))]
     with tf.init_scope(), tf.device("CPU:0"):
@@ -167,7 +171,9 @@ def function_graph(op: tf.Operation, name: str, inputs: Sequence[tf.Tensor]) -> 
     return traced or control_flow_util_v2.get_func_graph(op, [t.shape for t in inputs], name)
 
 
-def import_function(source: tf.Graph, name: str, edit: Callable[[Any], None] | None = None) -> str:
+def import_function(
+    source: tf.Graph, name: str, edit: Callable[[tf.compat.v1.NodeDef], None] | None = None
+) -> str:
     """Lets the current graph call a function of `source`, and those that it calls.
 
     With `edit`, which changes a `NodeDef` in place, they are copies. Returns the name to call.
@@ -190,7 +196,9 @@ def import_function(source: tf.Graph, name: str, edit: Callable[[Any], None] | N
     return name
 
 
-def called_functions(attributes: Mapping[str, Any]) -> list[Any]:
+def called_functions(
+    attributes: Mapping[str, tf.compat.v1.AttrValue],
+) -> list[tf.compat.v1.NameAttrList]:
     """Returns the references to functions among the attributes of a `NodeDef`."""
     values = [attributes[key] for key in sorted(attributes)]
     return [f for value in values for f in (value.func, *value.list.func) if f.name]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -35,7 +35,7 @@ def unsplit(program: Program, rows: int) -> Peak:
     rows, moments = math.ceil(rows / program.target.replicas), []
     for call in (call for call in program.calls if not call.is_rewritten):
         reads = [] if call.type in op_table.READING_SHAPES else list(map(_port, call.inputs))
-        makes: dict[Hashable, Any] = {
+        makes: dict[Hashable, Allocation | Hashable] = {
             _port(value): reads[0]
             if call.type in op_table.VIEWS
             else Allocation(_bytes(value, rows), call.op)
@@ -145,7 +145,7 @@ def _bytes(value: Value, rows: int) -> float:
     return value.bytes() * rows if has_own_rows else value.bytes(rows)
 
 
-def _fixed(program: Program, captures: Sequence[Any], rows: int) -> float:
+def _fixed(program: Program, captures: Sequence[tf.Variable | tf.Tensor], rows: int) -> float:
     signature = program.signature
     tensors = [(capture, 1) for capture in captures]
     tensors += [

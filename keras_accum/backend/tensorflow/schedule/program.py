@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -44,7 +43,7 @@ class Program:
     function: ConcreteFunction
     signature: Signature
     target: Target
-    captures: Sequence[Any]
+    captures: Sequence[tf.Variable | tf.Tensor]
     written: set[int]
     nodes: Sequence[Node]
     loops: Sequence[Loop]

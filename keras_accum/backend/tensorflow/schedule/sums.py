@@ -3,7 +3,6 @@
 import collections
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -37,7 +36,7 @@ def share_totals(nodes: Sequence[Node], loops: Sequence[Loop], results: Sequence
     loop_of = {meet: i for i, loop in enumerate(loops) for meet in loop.meets}
     for node in nodes:
         if node.kind is Kind.ONCE and type_of(node) == "AddN":
-            leaders: dict[Any, Node] = {}
+            leaders: dict[Hashable, Node] = {}
             for port in list(node.inputs):
                 meet = _behind(port, uses)
                 if meet and meet.guard == node.guard:

@@ -10,8 +10,9 @@ import tensorflow as tf
 from keras_accum._support import messages
 from keras_accum._support.aliases import Logs, Tensor
 from keras_accum.backend.tensorflow.emit.emitter import emit
-from keras_accum.backend.tensorflow.graph.traced_ops import bytes_of
+from keras_accum.backend.tensorflow.graph.traced_ops import ConcreteFunction, bytes_of
 from keras_accum.backend.tensorflow.runtime import distribute
+from keras_accum.backend.tensorflow.runtime.batching import RowCount
 from keras_accum.backend.tensorflow.schedule import findings, peaks
 from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.backend.tensorflow.steps import within_rows
@@ -77,13 +78,13 @@ class Functions:
             any(loop.keeps for loop in program.loops),
         )
 
-    def _written(self, plan: Plan, sizes: Sizes) -> tuple[Any, Any]:
+    def _written(self, plan: Plan, sizes: Sizes) -> tuple[ConcreteFunction, Any]:
         """Returns a function for any number of rows, and the bodies that it has been given."""
         key = (sizes.length, sizes.keep_every) if sizes.length else None
         if key not in plan.functions:
             program, bodies = plan.program, _bodies(plan.program, sizes)
 
-            def step(*tensors: Any) -> Logs:
+            def step(*tensors: tf.Tensor) -> Logs:
                 size = tensors[-1] if self._has_budget else sizes.rows
                 return self._emit(program, tensors, size, bodies)
 
@@ -99,7 +100,7 @@ class Functions:
         self,
         program: Program,
         tensors: Sequence[Tensor],
-        size: Any,
+        size: RowCount | None,
         bodies: within_rows.Bodies | None,
     ) -> Logs:
         """With `bodies`, a micro-batch has one row, and `size` counts positions within that."""

@@ -6,7 +6,6 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -36,7 +35,7 @@ from keras_accum.plan.report import PlanReport
 from keras_accum.window.accumulator import Accumulator
 
 # Returns the tensors that a plan takes, given its signature and the rows of a micro-batch.
-_Inputs = Callable[[Signature, int], Sequence[Any]]
+_Inputs = Callable[[Signature, int], Sequence[Tensor]]
 
 
 class PlannedStep:
@@ -68,7 +67,7 @@ class PlannedStep:
     def for_batch(self, data: Data) -> Planned | Untraceable:
         is_on_replica = distribute.is_on_replica()
 
-        def across_replicas(given: Data) -> Any:
+        def across_replicas(given: Data) -> Callable[[], tuple[Batch, Plan | Untraceable]]:
             with_plan = self._read(given, is_on_replica)
             return lambda: with_plan  # What replicas get back must not look like a nest of tensors.
 
@@ -279,7 +278,9 @@ def _fewest_rows(layout: Layout) -> int:
     return layout.rows if is_one_piece else 1
 
 
-def _cut(signature: Signature, tensors: Sequence[Tensor], size: int, host: str) -> list[list[Any]]:
+def _cut(
+    signature: Signature, tensors: Sequence[Tensor], size: int, host: str
+) -> list[list[Tensor]]:
     """Cuts a held batch into parts of so many rows."""
     (rows,) = signature.counts(tensors, lambda tensor: tensor.shape[0])
     with tf.device(host):

@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Container
-from typing import Any
 
 import tensorflow as tf
 
@@ -17,7 +16,7 @@ from keras_accum.backend.protocol import Untraceable
 from keras_accum.backend.tensorflow.classify import classifier, fixed_rows
 from keras_accum.backend.tensorflow.classify.builder import Target
 from keras_accum.backend.tensorflow.graph import places
-from keras_accum.backend.tensorflow.graph.traced_ops import nested_ops
+from keras_accum.backend.tensorflow.graph.traced_ops import ConcreteFunction, nested_ops
 from keras_accum.backend.tensorflow.runtime import distribute
 from keras_accum.backend.tensorflow.schedule import peaks, scheduler
 from keras_accum.backend.tensorflow.schedule.program import Program
@@ -52,7 +51,7 @@ class Traced:
         self._tracer, self._model, self.signature = tracer, tracer.model, signature
         self._totals, self._may_fix_rows = layout.totals, may_fix_rows
         self._replicas = self._model.distribute_strategy.num_replicas_in_sync
-        self.function: Any = self._trace(signature)
+        self.function: ConcreteFunction = self._trace(signature)
         self._needs_rows = isinstance(self.function, Untraceable)
         if self._needs_rows:
             self.function = self._at_fixed_rows or self.function
@@ -90,7 +89,9 @@ class Traced:
             self.function, self._needs_rows = self._at_fixed_rows, True
         return self._program(fixed)
 
-    def _trace(self, signature: Signature, rows: int | None = None) -> Any:
+    def _trace(
+        self, signature: Signature, rows: int | None = None
+    ) -> ConcreteFunction | Untraceable:
         try:
             return self._tracer.trace(signature, rows)
         except errors.Refused:
@@ -99,7 +100,7 @@ class Traced:
             return Untraceable(error, places.place_of_error(error))
 
     @functools.cached_property
-    def _at_fixed_rows(self) -> Any:
+    def _at_fixed_rows(self) -> ConcreteFunction | Untraceable | None:
         """The step as it is traced for this very batch, or None if its rows are not known."""
         if None in self._totals or not self._totals[0]:
             return None

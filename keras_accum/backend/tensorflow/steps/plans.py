@@ -103,7 +103,9 @@ class Plans:
             return plan
         return self._variant(plan, plan.refused, keep_every)
 
-    def _variant(self, plan: Plan, refused: frozenset[Assumption], keep_every: Any) -> Plan:
+    def _variant(
+        self, plan: Plan, refused: frozenset[Assumption], keep_every: int | str | None
+    ) -> Plan:
         if (key := (refused, keep_every)) not in plan.variants:
             assumed = plan.program.target.refused if refused == plan.refused else refused
             with distribute.scope(self._strategy):

@@ -4,7 +4,7 @@ import concurrent.futures
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import keras
 import tensorflow as tf
@@ -70,7 +70,7 @@ class OnReplicas:
 
         @tf.function(reduce_retracing=True, autograph=False)
         def run(iterator: tf.data.Iterator, count: int, logs: Logs) -> Logs:
-            def body(done: tf.Tensor, logs: Logs) -> Any:
+            def body(done: tf.Tensor, logs: Logs) -> tuple[tf.Tensor, Logs]:
                 batch = iterator.get_next_as_optional()
                 return tf.cond(
                     batch.has_value(),
@@ -103,7 +103,7 @@ def _shared(model: keras.Model, logs: Logs) -> Logs:
     return tf.nest.map_structure(collectives.mean, logs)
 
 
-def joined(outputs: Sequence[Any]) -> Data:
+def joined(outputs: Sequence[Data]) -> Data:
     """Joins several batches' outputs as if they were those of one."""
     if len(outputs) == 1:
         return outputs[0]
@@ -135,7 +135,7 @@ def function_for_replicas(model: keras.Model, phase: str) -> Run | None:
     return function
 
 
-def python_function(method: Any) -> Function | None:
+def python_function(method: Function) -> Function | None:
     """Returns the Python code that a `tf.function` would trace, or None for any other method."""
     python = getattr(method, "python_function", None)
     return python and tf_internals.with_autograph(python)

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from keras_accum._support.aliases import Data
+from keras_accum._support.aliases import Data, Tensor
 from keras_accum.backend.protocol import Untraceable
 from keras_accum.backend.tensorflow.runtime import batching, collectives, distribute
 from keras_accum.backend.tensorflow.trace.signature import Signature, swap, tensors_of, with_shape
@@ -78,7 +78,7 @@ class Batch(NamedTuple):
 
     layout: Layout
     # Those of each replica in this process, one after the other.
-    tensors: list[Any]
+    tensors: list[Tensor]
 
 
 class Reader:
@@ -87,7 +87,7 @@ class Reader:
     def __init__(self, strategy: distribute.Strategy | None) -> None:
         self._strategy = strategy
         self._is_alone = distribute.is_default(strategy)
-        self._known: dict[tuple[Any, ...], Layout] = {}
+        self._known: dict[Hashable, Layout] = {}
         self._latest: Signature | None = None
         # The tensors that the step takes apart along their first axis, so that it has no rows.
         self.swapped: frozenset[int] = frozenset()
@@ -104,7 +104,7 @@ class Reader:
             self.layout(shares), [tensor for share in shares for tensor in tensors_of(share)]
         )
 
-    def shares(self, data: Data, from_replicas: bool = False) -> Sequence[Any]:
+    def shares(self, data: Data, from_replicas: bool = False) -> Sequence[Data]:
         """Returns what each replica in this process gets of the batch, as tensors."""
         pieces = [data] if self._is_alone else self._shares(data, from_replicas)
         if all(isinstance(leaf, batching.TENSORS) for leaf in tf.nest.flatten(pieces)):
@@ -114,7 +114,7 @@ class Reader:
     def layout(self, pieces: Sequence[Data], **fields: bool) -> Layout:
         """Returns the layout of a batch, given its pieces in this process and as `Layout.of`."""
         everyone = self._with_other_workers(pieces)
-        key: tuple[Any, ...] = (
+        key: tuple[object, ...] = (
             *((type(t), t.dtype, t.shape) for share in everyone for t in tensors_of(share)),
         )
         key += tuple(fields.items())
@@ -139,13 +139,13 @@ class Reader:
     def _with_rows_first(self, share: Data) -> Data:
         numbers = itertools.count()
 
-        def one(leaf: Any) -> Any:
+        def one(leaf: Data) -> Data:
             is_swapped = isinstance(leaf, batching.TENSORS) and next(numbers) in self.swapped
             return swap(leaf) if is_swapped else leaf
 
         return tf.nest.map_structure(one, share)
 
-    def _shares(self, data: Data, from_replicas: bool) -> Sequence[Any]:
+    def _shares(self, data: Data, from_replicas: bool) -> Sequence[Data]:
         with distribute.scope(self._strategy):
             shares, count = distribute.local(data), len(distribute.devices())
         if len(shares) == count and (from_replicas or distribute.is_shared_out(data)):
@@ -156,7 +156,7 @@ class Reader:
         edges = [-(-rows * i // count) for i in range(count + 1)]
         return [batching.slice_rows(data, *edges[i : i + 2]) for i in range(count)]
 
-    def _with_other_workers(self, shares: Sequence[Any]) -> Sequence[Any]:
+    def _with_other_workers(self, shares: Sequence[Data]) -> Sequence[Data]:
         """Returns the shapes of all workers' shares, so that all of them make the same plan."""
         if not distribute.has_workers(self._strategy):
             return shares
@@ -167,7 +167,7 @@ class Reader:
         def specs(row: np.ndarray) -> Data:
             remaining = (None if dim < 0 else dim for dim in row.tolist())
 
-            def one(leaf: Any) -> Any:
+            def one(leaf: Data) -> Data:
                 if not isinstance(leaf, batching.TENSORS):
                     return leaf
                 return with_shape(
@@ -179,7 +179,7 @@ class Reader:
         return [specs(row) for row in table]
 
     @functools.cached_property
-    def gather(self) -> Any:
+    def gather(self) -> Callable[[tf.Tensor], tf.Tensor]:
         """Joins all workers' tables of integers. Each has equally many rows for each replica."""
 
         @tf.function(autograph=False, input_signature=[tf.TensorSpec([None, None], "int64")])

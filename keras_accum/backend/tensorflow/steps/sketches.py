@@ -1,13 +1,12 @@
 """Traces functions of a batch to learn something about them, and runs nothing."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_accum._support import batches
-from keras_accum._support.aliases import Data, Step
+from keras_accum._support.aliases import Data, Step, Tensor
 from keras_accum.backend.protocol import Sketch, Untraceable
 from keras_accum.backend.tensorflow.graph import places
 from keras_accum.backend.tensorflow.graph.traced_ops import nested_ops
@@ -40,7 +39,7 @@ def sketch(model: keras.Model, step: Step, piece: Data, copies: int = 1) -> Sket
 
 
 def has_sparse_gradient(model: keras.Model, function: Step, piece: Data) -> bool:
-    gradients: list[Any] = []
+    gradients: list[Tensor] = []
 
     def differentiate(data: Data) -> None:
         with tf.GradientTape() as tape:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -11,6 +10,7 @@ import tensorflow as tf
 from keras_accum._support import hooks, keras_internals
 from keras_accum._support.aliases import Data, Hook, Logs, Step
 from keras_accum._support.settings import Settings
+from keras_accum.backend.tensorflow.graph.traced_ops import ConcreteFunction
 from keras_accum.backend.tensorflow.runtime import keras_on_tf, tf_internals
 from keras_accum.backend.tensorflow.trace import blocks, tracing
 from keras_accum.backend.tensorflow.trace.signature import Signature
@@ -43,7 +43,7 @@ class Tracer:
         self._accumulators, self._for_one_batch = accumulators, for_one_batch
         self.idle: dict[int, tf.Variable] = {}
 
-    def trace(self, signature: Signature, rows: int | None = None) -> Any:
+    def trace(self, signature: Signature, rows: int | None = None) -> ConcreteFunction:
         """Returns the step as a concrete function. `rows` is their number, if it has one."""
         kinds: list[Reason] = []
         hooked = self._hooked()
@@ -77,7 +77,7 @@ class Tracer:
         is_shared = tf_internals.replicas_of(self.model.distribute_strategy) > 1
         return self.settings.pools and is_poolable(layer) and not (is_shared and layer.synchronized)
 
-    def _note_idle(self, accumulator: Accumulator, update: Hook, *arguments: Any) -> None:
+    def _note_idle(self, accumulator: Accumulator, update: Hook, *arguments: Data) -> None:
         for index in accumulator.indices(arguments[1]):
             total = accumulator.window.sums[index]
             self.idle[id(total)] = keras_on_tf.first_copy(total)

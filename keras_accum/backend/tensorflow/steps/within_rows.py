@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_accum._support.aliases import Function
+from keras_accum._support.aliases import Data, Function
 from keras_accum.backend.tensorflow.classify import classifier
 from keras_accum.backend.tensorflow.classify.builder import Target
 from keras_accum.backend.tensorflow.classify.rules import random
@@ -60,7 +60,7 @@ class Bodies:
     def __init__(self, program: Program, length: int, keep_every: int | str) -> None:
         self._outer, self._length, self._keep_every = program, length, keep_every
         self._programs: dict[int, Program] = {}
-        self.part: Any = None
+        self.part: tf.Tensor = None
         runs = collections.Counter(node for loop in program.loops for node in loop.nodes)
         self._repeated_draws = {
             node
@@ -87,7 +87,7 @@ class Bodies:
         }
         inputs = [tf.range(self._length), *(tf.transpose(known[p], o) for p, o in orders.items())]
 
-        def with_positions_first(positions: tf.Tensor, *tensors: tf.Tensor) -> Any:
+        def with_positions_first(positions: tf.Tensor, *tensors: tf.Tensor) -> Data:
             undone = map(tf.transpose, tensors, map(np.argsort, orders.values()))
             return body(known | dict(zip(orders, undone, strict=True)), self._knowing_shapes)
 
@@ -114,7 +114,7 @@ class Bodies:
     def _knowing_shapes(self, instruction: Instruction) -> Instruction:
         """Tells the inner trace the shapes that the outer plan has worked out."""
 
-        def run(*inputs: tf.Tensor) -> Any:
+        def run(*inputs: tf.Tensor) -> Data:
             results = instruction.run(*inputs)
             if not instruction.writes:
                 return results

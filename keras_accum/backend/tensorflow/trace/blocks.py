@@ -8,7 +8,6 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -43,7 +42,7 @@ def marking(
     model: keras.Layer,
     pools: Callable[[keras.Layer], bool] = lambda _: False,
     rows: int | None = None,
-    by_batch: Any = None,
+    by_batch: Data = None,
 ) -> Iterator[list[Reason]]:
     """Gives the model's blocks their edges. It yields a growing list of why each is trusted.
 
@@ -64,7 +63,7 @@ def marking(
             hook = functools.partial(marker.whole_model, model, by_batch)
             stack.enter_context(hooks.intercept(model, "call", hook))
 
-        def handle(mark: str, /, *args: Any, **kwargs: Any) -> Any:
+        def handle(mark: str, /, *args: Data, **kwargs: object) -> Data:
             return marker.block(_OF_MARK[mark], model, *args, **kwargs)
 
         stack.enter_context(marks.handling_functions(handle))
@@ -81,14 +80,14 @@ class _Marker:
         self._inputs: list[tf.Tensor] = []
 
     def whole_model(
-        self, model: keras.Layer, data: Data, call: Function, /, *args: Any, **kwargs: Any
-    ) -> Any:
+        self, model: keras.Layer, data: Data, call: Function, /, *args: object, **kwargs: object
+    ) -> Data:
         """Calls the model as a block whose results may have the rows of any input of the step."""
         has_targets = isinstance(data, tuple | list) and len(data) > 1
         ordered = _parts([data[1] if has_targets else None, data])
         self._inputs = [_with_open_rows(tensor) for tensor in ordered if tensor.shape.rank]
 
-        def opened(*args: Any, **kwargs: Any) -> Any:
+        def opened(*args: object, **kwargs: object) -> Data:
             return _through(_with_open_rows, call(*args, **kwargs))
 
         args, kwargs = _through(_with_open_rows, (args, kwargs)) if self._rows else (args, kwargs)
@@ -101,9 +100,9 @@ class _Marker:
         name: str,
         function: Function,
         /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+        *args: object,
+        **kwargs: object,
+    ) -> Data:
         """Calls the function between edges. `owner` holds the weights that it may use."""
         if trust == Reason.WHOLE:
             with self._seeing_all(name):
@@ -187,7 +186,9 @@ class _Marker:
             return call(inputs, mask=mask)
         moments: list[tf.Tensor] = []
 
-        def note(inputs: Tensor, mask: Tensor, mean: Tensor, variance: Tensor) -> tuple[Any, Any]:
+        def note(
+            inputs: Tensor, mask: Tensor, mean: Tensor, variance: Tensor
+        ) -> tuple[Tensor, Tensor]:
             moments.extend([norm_layers.count(layer, inputs, mask), mean, variance])
             return mean, variance
 
@@ -228,7 +229,7 @@ def _through(edge: _Edge, structure: Data, for_indices: _Edge | None = None) -> 
     The indices of a sparse tensor may have an edge of their own.
     """
 
-    def one(leaf: Any) -> Any:
+    def one(leaf: Data) -> Data:
         if for_indices and isinstance(leaf, tf.SparseTensor):
             return tf.nest.map_structure(
                 lambda part: (for_indices if part is leaf.indices else edge)(part),
@@ -251,7 +252,7 @@ def _enter_weight(stack: contextlib.ExitStack, variable: keras.Variable, enter: 
     """Lets a weight in by an edge, so that its gradient is summed where it leaves by that edge."""
     entered = enter(tf.convert_to_tensor(keras_on_tf.tf_variable(variable)))
 
-    def assign(original: Callable[[Any], Any], value: Any) -> Tensor:
+    def assign(original: Function, value: Tensor) -> Tensor:
         nonlocal entered
         result = original(value)
         entered = enter(tf.convert_to_tensor(keras_on_tf.tf_variable(variable)))

@@ -1,7 +1,6 @@
 """Tells whether two traces of a step compute the same, so that one plan serves both."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
 
@@ -22,7 +21,7 @@ def fingerprint(function: ConcreteFunction) -> Hashable:
 def _of_graph(graph: tf.Graph) -> Hashable:
     numbers = {op: i for i, op in enumerate(graph.get_operations())}
 
-    def sources(tensors: Any) -> Hashable:
+    def sources(tensors: Sequence[tf.Tensor]) -> Hashable:
         return tuple((numbers[tensor.op], tensor.value_index) for tensor in tensors)
 
     ops = tuple((*_of_op(op), sources(op.inputs)) for op in numbers)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -78,7 +77,7 @@ def _picked(
 ) -> tuple[int, int | None] | None:
     """Returns which input has the op's indices, and the length of the axis that they point into."""
 
-    def length(dims: Sequence[int | None], axis: Any = 0) -> int | None:
+    def length(dims: Sequence[int | None], axis: int | None = 0) -> int | None:
         return dims[int(axis or 0)] if dims else None
 
     if op.type in ("GatherV2", "ResourceGather") and op.get_attr("batch_dims"):

@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from keras_accum._support.aliases import Data, Tensor
 from keras_accum.backend.tensorflow.graph.traced_ops import checked
-from keras_accum.backend.tensorflow.runtime.batching import TENSORS, rows_of
+from keras_accum.backend.tensorflow.runtime.batching import TENSORS, RowCount, rows_of
 from keras_accum.plan.errors import Refused
 
 _SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
@@ -38,7 +37,7 @@ class Signature:
         is_by_batch: Whether the model takes each of those as a whole, such as a bag or a graph.
     """
 
-    specs: tuple[Any, ...]
+    specs: tuple[tf.TypeSpec, ...]
     groups: tuple[int | None, ...]
     structure: Data
     swapped: frozenset[int] = frozenset()
@@ -78,12 +77,14 @@ class Signature:
     def group_count(self) -> int:
         return 1 + max(filter(None, self.groups), default=0)
 
-    def counts(self, tensors: Sequence[Tensor], count: Callable[[Any], Any]) -> list[Any]:
+    def counts(
+        self, tensors: Sequence[Tensor], count: Callable[[Tensor], RowCount]
+    ) -> list[RowCount]:
         """Returns the number of rows in each group, going by its first tensor."""
         first_of = dict(reversed(list(zip(self.groups, tensors, strict=True))))
         return [count(first_of[g]) if g in first_of else 1 for g in range(self.group_count)]
 
-    def checked_counts(self, share: Sequence[Tensor]) -> list[Any]:
+    def checked_counts(self, share: Sequence[Tensor]) -> list[RowCount]:
         """Returns a share's rows in each group, once a run has made sure that they can be cut."""
         rows, *others = wanted = self.counts(share, rows_of)
         pairs = [
@@ -107,7 +108,7 @@ class Signature:
         ]
         return dataclasses.replace(self, specs=tuple(specs))
 
-    def arguments(self) -> list[Any]:
+    def arguments(self) -> list[tf.TypeSpec]:
         """Returns the specs of what a plan takes for one replica.
 
         For a held window those are a list for each plain tensor, and each micro-batch's counts.
@@ -148,7 +149,7 @@ class Signature:
             other = dataclasses.replace(other, specs=tuple(specs), groups=self.groups)
         return self.widened(other) == self
 
-    def pack(self, leaves: Sequence[Any]) -> Data:
+    def pack(self, leaves: Sequence[Tensor]) -> Data:
         """Returns the batch as the step gets it."""
         remaining = (swap(leaf) if i in self.swapped else leaf for i, leaf in enumerate(leaves))
         return tf.nest.map_structure(lambda v: next(remaining) if v is ... else v, self.structure)
@@ -164,15 +165,15 @@ def _groups(lengths: Sequence[tuple[int, ...]], has_rows: Sequence[bool]) -> lis
     return [numbers.get(rows, 0) if cut else None for rows, cut in pairs]
 
 
-def _is_tensor(leaf: Any) -> bool:
+def _is_tensor(leaf: Data) -> bool:
     return isinstance(leaf, TENSORS + _SPECS)
 
 
-def tensors_of(data: Data) -> list[Any]:
+def tensors_of(data: Data) -> list[Tensor]:
     return [leaf for leaf in tf.nest.flatten(data) if _is_tensor(leaf)]
 
 
-def _spec(leaf: Any) -> tf.TypeSpec:
+def _spec(leaf: Data) -> tf.TypeSpec:
     spec = leaf if isinstance(leaf, _SPECS) else tf.type_spec_from_value(leaf)
     if spec.shape.rank is None:
         raise Refused(
@@ -182,13 +183,13 @@ def _spec(leaf: Any) -> tf.TypeSpec:
     return spec
 
 
-def _common(specs: Sequence[Any], has_rows: bool) -> tf.TypeSpec:
+def _common(specs: Sequence[tf.TypeSpec], has_rows: bool) -> tf.TypeSpec:
     shapes = [spec.shape.as_list() for spec in specs]
     shape = [dims[0] if len(set(dims)) == 1 else None for dims in zip(*shapes, strict=True)]
     return with_shape(specs[0], [None, *shape[1:]] if has_rows else shape)
 
 
-def with_shape(spec: Any, shape: Sequence[int | None]) -> tf.TypeSpec:
+def with_shape(spec: tf.TypeSpec, shape: Sequence[int | None]) -> tf.TypeSpec:
     if isinstance(spec, tf.RaggedTensorSpec):
         return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
     return type(spec)(shape, spec.dtype)

@@ -1,13 +1,13 @@
 """Traces a step as one device would run it on the whole batch, whatever its number of rows."""
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_accum._support import keras_internals
-from keras_accum._support.aliases import Function, Logs
+from keras_accum._support.aliases import Function, Logs, Step
+from keras_accum.backend.tensorflow.graph.traced_ops import ConcreteFunction
 from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
 from keras_accum.backend.tensorflow.trace.signature import Signature
 
@@ -18,10 +18,10 @@ def uses_xla(model: keras.Model) -> bool:
 
 def trace(
     model: keras.Model,
-    step: Callable[[Any], Any],
+    step: Step,
     signature: Signature,
     needs_another: Callable[[], bool] = lambda: True,
-) -> Any:
+) -> ConcreteFunction:
     """Returns a concrete function of the batch's tensors.
 
     After a trace that has made or built layers, `needs_another` says whether to trace again.
@@ -30,7 +30,7 @@ def trace(
 
     is_creating = False
 
-    def create(next_creator: Function, **options: Any) -> tf.Variable:
+    def create(next_creator: Function, **options: object) -> tf.Variable:
         """At once, which spares the second trace that `tf.function` makes for new variables."""
         nonlocal is_creating
         if is_creating:
@@ -44,7 +44,7 @@ def trace(
         finally:
             is_creating = False
 
-    def traced(*tensors: Any) -> Logs:
+    def traced(*tensors: tf.Tensor) -> Logs:
         with distribute.as_one_device(strategy), tf.variable_creator_scope(create):
             return step(signature.pack(tensors))
 

@@ -1,7 +1,6 @@
 """Finds inputs such as `(2, rows, features)`, whose first axis holds views and not rows."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
@@ -12,7 +11,9 @@ from keras_accum.backend.tensorflow.trace.signature import Signature
 _MOST_VIEWS = 16
 
 
-def taken_apart(function: ConcreteFunction, signature: Signature, counts: Any) -> frozenset[int]:
+def taken_apart(
+    function: ConcreteFunction, signature: Signature, counts: Sequence[int | None]
+) -> frozenset[int]:
     """Returns the inputs that the traced step only takes apart along their first axis.
 
     Either axis may be cut, so this is a guess among right plans. `counts` are the groups' rows.

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Context, Tensor
+from keras_accum._support.aliases import Context, Function, Tensor
 from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
 from keras_accum.backend.tensorflow.window import write_order
 from keras_accum.backend.tensorflow.window.loss_scale import LossScale
@@ -21,7 +21,7 @@ class Accumulator(accumulator.Accumulator, tf.Module):
     def __init__(self, *arguments: Any) -> None:
         tf.Module.__init__(self, name="accumulator")
         super().__init__(*arguments)
-        self._traced_close: Any = None
+        self._traced_close: Function | None = None
         self._was_traced = False
 
     def when_ready(self, gradients: Sequence[Tensor]) -> Context:

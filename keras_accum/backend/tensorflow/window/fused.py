@@ -1,6 +1,6 @@
 """Keras's update formulas as single kernels, which pass over a variable once and need no XLA."""
 
-from typing import Any
+from collections.abc import Callable
 
 import keras
 import numpy as np
@@ -14,7 +14,7 @@ _MOST_ROUNDING = 2e-5
 
 
 def update(
-    optimizer: keras.Optimizer, step: Any, gradient: Tensor, variable: Variable, rate: Tensor
+    optimizer: keras.Optimizer, step: Function, gradient: Tensor, variable: Variable, rate: Tensor
 ) -> bool:
     """Does what the optimizer's `step` would do, if a kernel does the same. Returns whether."""
     if step not in _KERNELS or variable.dtype not in ("float32", "float64"):
@@ -25,7 +25,7 @@ def update(
     if not all(_survives(getattr(optimizer, name), variable.dtype) for name in decays):
         return False
 
-    def number(value: Any) -> tf.Tensor:
+    def number(value: float | Tensor) -> tf.Tensor:
         tensor = tf.convert_to_tensor(value, dtype_hint=variable.dtype)
         tensor = tf.cast(tensor, variable.dtype)
         return tf.reshape(tensor, ()) if tensor.shape.rank else tensor
@@ -42,14 +42,14 @@ def update(
     return kernel(optimizer, number, slot, var=handle, grad=gradient, lr=number(rate))
 
 
-def _survives(decay: Any, dtype: Any) -> bool:
+def _survives(decay: float | keras.Variable, dtype: str) -> bool:
     if not isinstance(decay, int | float):
         return True  # A variable, which has that type already.
     rounded = float(np.array(decay, tf.as_dtype(dtype).as_numpy_dtype))
     return abs(rounded - decay) <= _MOST_ROUNDING * (1 - decay)
 
 
-def _adam(adam: keras.Optimizer, number: Function, slot: Function, **given: Any) -> bool:
+def _adam(adam: keras.Optimizer, number: Function, slot: Function, **given: Tensor) -> bool:
     """Runs Adam's kernel. It serves AdamW too, whose decay Keras applies before the step."""
     if adam.amsgrad:
         return False
@@ -72,7 +72,7 @@ def _adam(adam: keras.Optimizer, number: Function, slot: Function, **given: Any)
     return True
 
 
-def _sgd(sgd: keras.Optimizer, number: Function, slot: Function, **given: Any) -> bool:
+def _sgd(sgd: keras.Optimizer, number: Function, slot: Function, **given: Tensor) -> bool:
     if sgd.momentum:
         tf.raw_ops.ResourceApplyKerasMomentum(
             accum=slot("momentums"),
@@ -87,7 +87,7 @@ def _sgd(sgd: keras.Optimizer, number: Function, slot: Function, **given: Any) -
     return True
 
 
-def _rmsprop(rms: keras.Optimizer, number: Function, slot: Function, **given: Any) -> bool:
+def _rmsprop(rms: keras.Optimizer, number: Function, slot: Function, **given: Tensor) -> bool:
     """Runs RMSprop's kernel. That needs a slot for momentum, which Keras has only if it is used."""
     if not rms.momentum > 0:
         return False
@@ -100,7 +100,7 @@ def _rmsprop(rms: keras.Optimizer, number: Function, slot: Function, **given: An
     return True
 
 
-_KERNELS: dict[Any, tuple[Any, tuple[str, ...]]] = {
+_KERNELS: dict[Function, tuple[Callable[..., bool], tuple[str, ...]]] = {
     keras.optimizers.Adam.update_step: (_adam, ("beta_1", "beta_2")),
     keras.optimizers.SGD.update_step: (_sgd, ()),
     keras.optimizers.RMSprop.update_step: (_rmsprop, ("rho",)),

@@ -2,8 +2,8 @@
 
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+import keras
 import tensorflow as tf
 
 from keras_accum._support.aliases import Tensor
@@ -16,7 +16,9 @@ _factors: weakref.WeakKeyDictionary[tf.Graph, set[tuple[int, str]]] = weakref.We
 
 
 class LossScale(loss_scale.LossScale, tf.Module):
-    def __init__(self, runtime: Runtime, settings: Any, fixed: float | None) -> None:
+    def __init__(
+        self, runtime: Runtime, settings: keras.Optimizer | None, fixed: float | None
+    ) -> None:
         tf.Module.__init__(self, name="loss_scale")
         super().__init__(runtime, settings, fixed)
 

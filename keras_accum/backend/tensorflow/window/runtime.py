@@ -1,13 +1,13 @@
 """The window's `Runtime` on TensorFlow. Its base class says what each method does."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_accum._support.aliases import Context, Tensor, Variable
+from keras_accum._support.aliases import Context, Data, Tensor, Variable
 from keras_accum.backend.tensorflow.runtime import (
     collectives,
     distribute,
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 class Runtime(runtime.Runtime):
     def apply(
-        self, optimizer: keras.Optimizer, gradients: Any, variables: Sequence[Variable]
+        self, optimizer: keras.Optimizer, gradients: Sequence[Tensor], variables: Sequence[Variable]
     ) -> None:
         optimizer.apply_gradients(list(zip(gradients, variables, strict=True)))
 
@@ -57,14 +57,14 @@ class Runtime(runtime.Runtime):
         return distribute.create(self.strategy, make)
 
     def together(self, action: Callable[[], None]) -> None:
-        def across_replicas(started: Any) -> None:
+        def across_replicas(started: Data) -> None:
             # Control dependencies stay behind in the replicas' threads, so a tensor carries them.
             with tf.control_dependencies(distribute.local(started) if distribute.active() else []):
                 action()
 
         distribute.once(across_replicas, tf.constant(0) if distribute.active() else None)
 
-    def first(self, per_replica: Any) -> Any:
+    def first(self, per_replica: Data) -> Data:
         return distribute.local(per_replica)[0]
 
     def evaluate(self, function: Callable[[], tf.Tensor]) -> np.ndarray:

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -101,12 +101,16 @@ def _inverted(parents: Mapping[Op, Sequence[Op]]) -> dict[Op, list[Op]]:
 def _order(ops: Sequence[Op]) -> tuple[dict[Op, list[Op]], set[Op]]:
     """Returns what each op must follow in a `tf.function`, and the ops that write."""
     parents, writes = {}, set()
-    last_write: dict[Any, Op] = {}
-    reads: dict[Any, list[Op]] = collections.defaultdict(list)
+    last_write: dict[int | None, Op] = {}
+    reads: dict[int | None, list[Op]] = collections.defaultdict(list)
     for op in ops:
         earlier = parents[op] = [*(tensor.op for tensor in op.inputs), *op.control_inputs]
-        handles: list[Any] = [id(tensor) for tensor in op.inputs if tensor.dtype == tf.resource]
-        written: list[Any] = list(map(id, tf_internals.written_resources(op))) if handles else []
+        handles: list[int | None] = [
+            id(tensor) for tensor in op.inputs if tensor.dtype == tf.resource
+        ]
+        written: list[int | None] = (
+            list(map(id, tf_internals.written_resources(op))) if handles else []
+        )
         if not handles and op.op_def.is_stateful:
             handles = written = [None]
         elif written and op.op_def.is_stateful and op.type not in op_table.LOOKUPS:

@@ -90,7 +90,7 @@ def either_items(options: Sequence[Items | None]) -> Items:
     return Items(known[0].length if is_fixed else None, item, known[0].along_rows)
 
 
-def form(value: Value | None) -> Any:
+def form(value: Value | None) -> object:
     """Returns all that must agree between the items of a list, beside their sizes."""
     if value is None:
         return None

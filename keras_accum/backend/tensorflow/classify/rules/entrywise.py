@@ -238,7 +238,7 @@ def _largest(call: Call, integers: Value) -> Dim | None:
         return last if is_bound else None
     if (length := call.builder.known(("indices into", integers))) is not None:
         return length - 1
-    return integers.source and _largest_result(call, integers.source, integers)
+    return _largest_result(call, integers.source, integers) if integers.source else None
 
 
 def _largest_result(call: Call, source: TracedOp, integers: Value) -> Dim | None:

@@ -6,13 +6,13 @@ micro-batch: `range(rows)`, the result of `where`, and what is made from those.
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from keras_accum._support.aliases import Function, Tensor
-from keras_accum.backend.tensorflow.classify.axes import by_axes, moved
+from keras_accum.backend.tensorflow.classify.axes import Names, by_axes, moved
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import AS_BATCH, IN_LOOP, is_contiguous
 from keras_accum.backend.tensorflow.classify.endings import meet_op, row_op
@@ -253,7 +253,7 @@ def scatter_nd(call: Call) -> list[Value]:
     target = [*(f"t{i}" for i in range(depth)), *rest]
     if not is_new:
         return by_axes(call, [target, [*of_indices, None], [*of_indices, *rest]], [target])
-    inputs: list[list[Any]] = [[*of_indices, None], [*of_indices, *rest], target]
+    inputs: list[Names] = [[*of_indices, None], [*of_indices, *rest], target]
     return by_axes(call, inputs, [target], shape_inputs=[2], way="Sum")
 
 
@@ -273,7 +273,7 @@ def where(call: Call) -> list[Value]:
     return [result.pointing(Pointer(mask.rows, 1 if mask.rank > 1 else None))]
 
 
-def _selection(call: Call, mask: Value, count: Function, key: Any = None) -> Dim:
+def _selection(call: Call, mask: Value, count: Function, key: Hashable = None) -> Dim:
     """Returns the rows that are left if each segment of the mask keeps `count(its entries)`."""
     rows, width, tensor = mask.rows, sizes.product(mask.dims[1:]), call.views.part(mask)
     segments = sizes.segments_of(rows) or ()

@@ -162,7 +162,9 @@ def get_item(call: Call) -> list[Value]:
         raise Unproven
     if items.item and items.item.pointer:  # `map_fn` over the rows' numbers.
         return [call.views.of_entries(call.views.entries(call.inputs[1]), items.item.dtype)]
-    return single_rows.one_row(call, items.item and items.item.shape, [call.inputs[0].inside])
+    return single_rows.one_row(
+        call, items.item.shape if items.item else None, [call.inputs[0].inside]
+    )
 
 
 def _index(call: Call) -> Port:

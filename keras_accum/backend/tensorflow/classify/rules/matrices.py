@@ -6,7 +6,6 @@ On a pair they are written out as reductions and comparisons, which can be cut a
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import tensorflow as tf
 
@@ -137,7 +136,9 @@ _REWRITES = {
 def ahead_of(rules: Mapping[str, Rule]) -> dict[str, Rule]:
     """Returns rules that take pairs, and leave all other tensors to the given ones."""
 
-    def either(rewrite: Callable[[Call], list[Value] | None], usual: Rule, call: Call) -> Any:
+    def either(
+        rewrite: Callable[[Call], list[Value] | None], usual: Rule, call: Call
+    ) -> list[Value]:
         return rewrite(call) or usual(call)
 
     return {

@@ -1,7 +1,5 @@
 """Matrix products and linear algebra. A product over the rows, as for a gradient, is a meet."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.axes import by_axes, right_aligned
@@ -24,7 +22,7 @@ def matmul(call: Call) -> list[Value]:
 def einsum(call: Call) -> list[Value]:
     before, after = call.attribute("equation").decode().split("->")
 
-    def names(text: str, rank: int) -> list[Any]:
+    def names(text: str, rank: int) -> list[int]:
         head, dots, tail = text.partition("...")
         middle = right_aligned(rank - len(head + tail)) if dots else []
         return [*map(ord, head), *middle, *map(ord, tail)]

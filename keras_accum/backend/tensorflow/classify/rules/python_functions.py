@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -41,10 +40,10 @@ class _Tapes:
 
     def __init__(self, call: Call, function: Function) -> None:
         self._call, self._function = call, function
-        self._tapes: dict[int, Any] = {}
+        self._tapes: dict[int, tuple[tf.GradientTape, list[tf.Tensor], list[tf.Tensor]]] = {}
         self._tickets = itertools.count()
 
-    def _run(self, call: Call, function: Any, ports: Sequence[Port], *more: tf.DType) -> Port:
+    def _run(self, call: Call, function: Function, ports: Sequence[Port], *more: tf.DType) -> Port:
         dtypes = [*(tensor.dtype for tensor in call.outputs), *more]
         action = lambda *inputs: tf.py_function(function, inputs, dtypes)  # noqa: E731
         fields = {"outputs": len(dtypes), "is_repeatable": False, "is_effect": True}
@@ -53,7 +52,7 @@ class _Tapes:
     def forward(self, ports: Sequence[Port]) -> Port:
         dtypes = [tensor.dtype for tensor in self._call.outputs]
 
-        def taped(*inputs: tf.Tensor) -> list[Any]:
+        def taped(*inputs: tf.Tensor) -> list[tf.Tensor]:
             with tf.GradientTape() as tape:
                 tape.watch([tensor for tensor in inputs if tensor.dtype.is_floating])
                 results = tf.nest.flatten(self._function(*inputs))

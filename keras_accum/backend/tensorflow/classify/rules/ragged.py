@@ -4,9 +4,8 @@ A loop has the splits of its micro-batch, counted from its own first entry.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any
 
 import tensorflow as tf
 
@@ -55,13 +54,13 @@ def _side(call: Call, port: Port, known: RowSplits, side: str) -> Value:
 
 
 def slice_splits(
-    call: Call, known: RowSplits, kind: str, begin: Any, end: Any, stride: Any
+    call: Call, known: RowSplits, kind: str, begin: Dim | None, end: Dim | None, stride: Dim
 ) -> list[Value]:
     value = call.inputs[0]
     if kind == "index" and begin in (0, -1) and not call.op.outputs[0].shape.rank:
         number = entries_array(known.entries if begin else 0)
         return [call.views.of_entries(number, value.dtype, call)]
-    sides = {(1, None): "ends", (None, -1): "starts", (0, -1): "starts"}
+    sides: dict[Hashable, str] = {(1, None): "ends", (None, -1): "starts", (0, -1): "starts"}
     if kind != "range" or stride != 1 or (begin, end) not in sides or call.type == "Slice":
         raise Unproven
     port = call.builder.row(call.copy, *map(call.views.part_as_batch, call.inputs))

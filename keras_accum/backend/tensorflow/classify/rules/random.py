@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import tensorflow as tf
 
@@ -103,7 +103,7 @@ def _counter(neighbours: Iterable[tf.Variable]) -> tf.Variable:
         return tf.Variable(0, dtype="int64", trainable=False)
 
 
-def _axis(dims: Sequence[Any]) -> int:
+def _axis(dims: Sequence[Dim]) -> int:
     growing = sizes.growing_axes(dims)
     if len(growing) != 1 or not sizes.segments_of(dims[growing[0]]):
         raise Unproven

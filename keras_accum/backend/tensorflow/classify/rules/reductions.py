@@ -3,16 +3,15 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.axes import by_axes
+from keras_accum.backend.tensorflow.classify.axes import Names, by_axes
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import AS_BATCH, WHOLE
 from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules.shapes import was_broadcast
-from keras_accum.backend.tensorflow.classify.values import Value
+from keras_accum.backend.tensorflow.classify.values import Shape, Value
 from keras_accum.backend.tensorflow.graph.totals import Pooled, Reduced, wide
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
@@ -56,7 +55,7 @@ def _sum(tensor: tf.Tensor, axes: Sequence[int], keeps: bool) -> tf.Tensor:
     return tf.reduce_sum(tf.cast(tensor, wide(tensor.dtype)), axes, keepdims=keeps)
 
 
-def _mean(call: Call, axes: list[int], ports: list[Port], shape: Any) -> list[Value]:
+def _mean(call: Call, axes: list[int], ports: list[Port], shape: Shape) -> list[Value]:
     value, builder, dtype = call.inputs[0], call.builder, call.inputs[0].dtype
     count = sizes.product(value.dims[axis] for axis in axes)
     result = Value(dtype, tuple(shape), source=call)
@@ -123,7 +122,7 @@ def bias_add_grad(call: Call) -> list[Value]:
 def bincount(call: Call) -> list[Value]:
     values, _, weights = call.inputs
     length = call.sizes(1)[0]
-    names: list[Any] = list(range(values.rank))
+    names: Names = list(range(values.rank))
     inputs = [names, None, None if weights.shape == (0,) else names]
     if call.type == "DenseBincount" and values.rank == 2:
         inputs = [axes and [0, None] for axes in inputs]

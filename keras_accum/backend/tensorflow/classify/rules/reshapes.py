@@ -14,7 +14,7 @@ from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import IN_LOOP
 from keras_accum.backend.tensorflow.classify.endings import row_op
 from keras_accum.backend.tensorflow.classify.notation import table
-from keras_accum.backend.tensorflow.classify.values import Pair, Pointer, Value
+from keras_accum.backend.tensorflow.classify.values import Pair, PartialShape, Pointer, Value
 from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.backend.tensorflow.graph.traced_ops import Substitute
 from keras_accum.plan import sizes
@@ -169,7 +169,7 @@ def _divided(elements: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
     return elements // tf.maximum(width, 1)
 
 
-def _for_micro_batch(target: Sequence[Dim], shape: Sequence[Any], axis: int) -> list[Dim]:
+def _for_micro_batch(target: Sequence[Dim], shape: PartialShape, axis: int) -> list[Dim]:
     """Returns the shape to ask for in a loop. A constant one lets TensorFlow infer more."""
     dims = [written if dim is None else dim for written, dim in zip(target, shape, strict=True)]
     if all(isinstance(dim, int) and dim > 0 for i, dim in enumerate(dims) if i != axis):
@@ -177,7 +177,7 @@ def _for_micro_batch(target: Sequence[Dim], shape: Sequence[Any], axis: int) -> 
     return dims
 
 
-def _pointer_after(value: Value, shape: Sequence[Any]) -> Pointer | None:
+def _pointer_after(value: Value, shape: PartialShape) -> Pointer | None:
     """A pointer in one column stays one only if the columns stay on the last axis."""
     pointer = value.pointer
     if not pointer or pointer.axis is None:

@@ -2,14 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import tensorflow as tf
 
+from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify import pairs
-from keras_accum.backend.tensorflow.classify.axes import by_axes, moved, right_aligned
+from keras_accum.backend.tensorflow.classify.axes import Names, by_axes, moved, right_aligned
 from keras_accum.backend.tensorflow.classify.call import Call, Rule
 from keras_accum.backend.tensorflow.classify.counting import AS_BATCH, IN_LOOP, WHOLE, View
 from keras_accum.backend.tensorflow.classify.endings import row_op
@@ -34,7 +34,7 @@ from keras_accum.plan.sizes import Dim
 # Taking shapes
 
 
-def _of_shape(function: Any) -> Rule:
+def _of_shape(function: Function) -> Rule:
     def rule(call: Call) -> list[Value]:
         return [
             call.views.of_entries(entries_array(function(value.dims)), tensor.dtype, call)
@@ -102,12 +102,16 @@ def concat_offset(call: Call) -> list[Value]:
 # Changing them
 
 
-def _moving(call: Call, before: Sequence[Any], after: Sequence[Any], **options: Any) -> list[Value]:
-    return by_axes(call, [before], [after], pointers=moved(call, [0], before, after), **options)
+def _moving(
+    call: Call, before: Names, after: Names, lengths: Mapping[str, Dim] | None = None
+) -> list[Value]:
+    return by_axes(
+        call, [before], [after], pointers=moved(call, [0], before, after), lengths=lengths
+    )
 
 
 def expand_dims(call: Call) -> list[Value]:
-    names: list[Any] = list(range(call.inputs[0].rank))
+    names: Names = list(range(call.inputs[0].rank))
     (axis,) = call.axes(1, len(names) + 1)
     return _moving(call, names, [*names[:axis], "n", *names[axis:]], lengths={"n": 1})
 
@@ -290,7 +294,7 @@ def range_(call: Call) -> list[Value]:
 
 
 def one_hot(call: Call) -> list[Value]:
-    names: list[Any] = list(range(call.inputs[0].rank))
+    names: Names = list(range(call.inputs[0].rank))
     axis = call.attribute("axis") % (len(names) + 1)
     lengths = {"d": call.sizes(1)[0]}
     return by_axes(call, [names], [[*names[:axis], "d", *names[axis:]]], lengths=lengths)

@@ -12,7 +12,13 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import tensorflow as tf
 
-from keras_accum.backend.tensorflow.classify.axes import Pointers, by_axes, moved, same_pointer
+from keras_accum.backend.tensorflow.classify.axes import (
+    Names,
+    Pointers,
+    by_axes,
+    moved,
+    same_pointer,
+)
 from keras_accum.backend.tensorflow.classify.call import Call, Rule
 from keras_accum.backend.tensorflow.classify.counting import IN_LOOP, WHOLE
 from keras_accum.backend.tensorflow.classify.endings import row_op
@@ -26,7 +32,7 @@ from keras_accum.plan.nodes import Port
 from keras_accum.plan.sizes import Dim
 
 
-def _but(rank: int, axis: int, name: Any = None) -> list[Any]:
+def _but(rank: int, axis: int, name: str | None = None) -> Names:
     return [name if i == axis else i for i in range(rank)]
 
 
