@@ -12,8 +12,8 @@ from keras_accum._support.messages import Messages
 from keras_accum.backend import backend
 from keras_accum.backend.protocol import Planned
 from keras_accum.layers import model_state
-from keras_accum.training import methods
 from keras_accum.training.counting import Filling
+from keras_accum.window.accumulator import accumulator_of, is_wrapper
 from keras_accum.window.held import Held
 from keras_accum.window.variables import as_int
 
@@ -27,6 +27,8 @@ class HostBatch(NamedTuple):
 class _Window(NamedTuple):
     batches: tuple[HostBatch, ...]
     filling: Filling
+    # Finding them takes a walk through the whole model, so that is done once for each window.
+    optimizers: Sequence[keras.Optimizer]
 
 
 class Holder(Held):
@@ -63,10 +65,10 @@ class Holder(Held):
 
     def begin(self, batch: HostBatch, filling: Filling, reason: str | None) -> None:
         """Opens a window, of which this will be the first batch."""
-        self._window = _Window((), filling)
+        self._window = _Window((), filling, self._optimizers())
         if self._phase != "train":
             return
-        for accumulator in methods.accumulators(self._model):
+        for accumulator in map(accumulator_of, filter(is_wrapper, self._window.optimizers)):
             with accumulator.runtime.scope():
                 accumulator.updated.assign(0)
         if reason and not self._messages.has_told("held"):
@@ -84,7 +86,8 @@ class Holder(Held):
         `while_reading(run, count)` is to call `run`, and to read so many batches meanwhile.
         """
         assert self._window
-        window = _Window((*self.batches, batch), self._window.filling.after(batch.pieces))
+        filling = self._window.filling.after(batch.pieces)
+        window = self._window._replace(batches=(*self.batches, batch), filling=filling)
         if window.filling.is_full:
             self._close(window, while_reading)
         else:
@@ -93,14 +96,14 @@ class Holder(Held):
 
     def _close(self, window: _Window, while_reading: Callable[..., Logs]) -> None:
         """Runs the window, which is what is held, with or without one more batch."""
-        earlier, progress, snapshot = self._window, self._progress(), None
+        earlier, progress, snapshot = self._window, _progress(window.optimizers), None
         try:
             self.drop()
             planned = self.plan(_pieces_of(window.batches))
             snapshot = backend.snapshot(planned.at_risk)
             self.latest = while_reading(planned.run, len(window.batches))
         except BaseException as error:
-            if self._progress() != progress:
+            if _progress(self._optimizers()) != progress:
                 raise
             if snapshot:
                 snapshot.restore()
@@ -113,18 +116,18 @@ class Holder(Held):
                 )
             raise
 
-    def _progress(self) -> list[int] | None:
-        """Returns the optimizers' counts of updates, or None if a failed step has lost them."""
-        accumulators = methods.accumulators(self._model) if self._phase == "train" else []
-        if any(accumulator.has_lost_state() for accumulator in accumulators):
-            return None
-        optimizers = (
-            model_state.objects_of_type(self._model, keras.Optimizer)
-            if self._phase == "train"
-            else []
-        )
-        counters = [*(o.iterations for o in optimizers), *(each.skipped for each in accumulators)]
-        return list(map(as_int, counters))
+    def _optimizers(self) -> list[keras.Optimizer]:
+        is_training = self._phase == "train"
+        return model_state.objects_of_type(self._model, keras.Optimizer) if is_training else []
+
+
+def _progress(optimizers: Sequence[keras.Optimizer]) -> list[int] | None:
+    """Returns the optimizers' counts of updates, or None if a failed step has lost them."""
+    accumulators = list(map(accumulator_of, filter(is_wrapper, optimizers)))
+    if any(accumulator.has_lost_state() for accumulator in accumulators):
+        return None
+    counters = [*(each.iterations for each in optimizers), *(each.skipped for each in accumulators)]
+    return list(map(as_int, counters))
 
 
 def _pieces_of(held: Sequence[HostBatch]) -> list[Data]:

@@ -54,7 +54,7 @@ class Window:
                 else:
                     total = per_replica(name, shape, dtype, **layout)
             self.sums.append(total)
-        self.seen = keras.Variable("zeros", [len(variables)], COUNT, trainable=False, name="seen")
+        self.seen = keras.Variable("zeros", (len(variables),), COUNT, trainable=False, name="seen")
 
     def state(self) -> list[keras.Variable]:
         scalars = [self.pending, self.length, self.rows, self.weight]

@@ -58,7 +58,9 @@ def step_of(model, data):
 
 
 def test_it_loads_no_other_backend():
-    loaded = run_python("-c", "import sys, keras_accum; print(*sys.modules)")
+    built = "keras_accum.AccumulatingOptimizer('sgd', 2).build([keras.Variable(1.0)])"
+    loaded = run_python("-c", f"import sys, keras, keras_accum; {built}; print(*sys.modules)")
+    assert "tensorflow" not in loaded.split()
     assert set(re.findall(r"keras_accum\.backend\.(\w+)", loaded)) == {"protocol", "jax"}
 
 

@@ -1,6 +1,6 @@
 """Keras's update formulas as single kernels, which pass over a variable once and need no XLA."""
 
-from collections.abc import Callable
+from typing import Any
 
 import keras
 import numpy as np
@@ -100,7 +100,7 @@ def _rmsprop(rms: keras.Optimizer, number: Function, slot: Function, **given: Te
     return True
 
 
-_KERNELS: dict[Function, tuple[Callable[..., bool], tuple[str, ...]]] = {
+_KERNELS: dict[Function, tuple[Any, tuple[str, ...]]] = {
     keras.optimizers.Adam.update_step: (_adam, ("beta_1", "beta_2")),
     keras.optimizers.SGD.update_step: (_sgd, ()),
     keras.optimizers.RMSprop.update_step: (_rmsprop, ("rho",)),
