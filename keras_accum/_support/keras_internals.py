@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 import traceback
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -311,16 +312,21 @@ def _building_both(model: keras.Model, twin: keras.Model) -> Hook:
 
 
 def clone_in_the_making(model: keras.Model) -> keras.Model | None:
-    """Returns the clone, if it is `clone_model` that asks the model for its compile config."""
+    """Returns the clone, if it is `clone_model` that asks the model for its compile config.
+
+    Keras gives no other way to it: the clone has a plain class, and may not be built for a long
+    time. If this ever finds none, Keras's `compile` refuses the config, so no clone trains wrongly.
+    """
     frames = (frame for frame, _ in traceback.walk_stack(None))
     caller = next(
         frame
         for frame in frames
-        if frame.f_locals.get("self") is not model and frame.f_globals["__name__"] != __name__
+        if frame.f_locals.get("self") is not model and frame.f_globals is not globals()
     )
-    if caller.f_globals["__name__"] != "keras.src.models.cloning":
+    if caller.f_globals is not inspect.unwrap(keras.models.clone_model).__globals__:
         return None
-    return caller.f_locals.get("cloned_model", caller.f_locals.get("new_model"))
+    models = (value for value in caller.f_locals.values() if isinstance(value, keras.Model))
+    return next((each for each in models if not each.compiled), None)
 
 
 def set_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
