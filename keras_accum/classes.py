@@ -34,8 +34,8 @@ class _Saved:
             "class_name": cls.__name__,
             "registered_name": None if is_public else keras.saving.get_registered_name(cls),
         }
-        if (standing := cast(AccumulationMixin, self)._accumulate_options).named():
-            origin["standing"] = standing.get_config()
+        if (options := cast(AccumulationMixin, self)._accumulate_options).named():
+            origin["standing"] = options.get_config()
         _unread_part(config := plain.get_config())[_CONFIG_KEY] = origin
         return config
 
@@ -62,12 +62,12 @@ class _Saved:
         if not origin:
             return copy_with_mixin(_without_mixin(cast(Any, cls)).from_config(config))
         checks.readable_format(origin.pop("format_version", None))
-        standing = (
+        options = (
             Settings.from_config(saved) if (saved := origin.pop("standing", None)) else Settings()
         )
         model = keras.saving.deserialize_keras_object({**origin, "config": config}, custom_objects)
         add_mixin(model)
-        model._accumulate_options = standing
+        model._accumulate_options = options
         return model
 
     def __reduce__(self) -> Any:

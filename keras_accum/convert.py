@@ -34,11 +34,11 @@ def accumulate(model: keras.Model, **options: Any) -> keras.Model:
     checks.is_model(model)
     cls, settings = model.__class__, Settings(**checked_names("accumulate", options))
     if options and isinstance(model, AccumulationMixin):
-        standing = compiling.settings_of(model)
-        standing = standing if standing.size_option else model._accumulate_options
-        if standing.accumulation_steps and (accumulator := main_accumulator(model)):
-            standing = dataclasses.replace(standing, accumulation_steps=accumulator.next_length())
-        settings = standing.overridden(options)
+        earlier = compiling.settings_of(model)
+        earlier = earlier if earlier.size_option else model._accumulate_options
+        if earlier.accumulation_steps and (accumulator := main_accumulator(model)):
+            earlier = dataclasses.replace(earlier, accumulation_steps=accumulator.next_length())
+        settings = earlier.overridden(options)
     if settings.size_option:
         checks.require_stream_or_trace(settings.hold_batches)
     if settings.memory_limit:

@@ -137,7 +137,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         fit, training = super().fit, self._current_training()
         if training is None:
             return fit(*args, **kwargs)
-        call = _Call(fit, args, kwargs)
+        call = _Arguments(fit, args, kwargs)
         call["x"] = feeding.copying(call["x"])
         ours = epochs.Fitting(training, epochs.listed(call["callbacks"]))
         with (
@@ -150,7 +150,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         evaluate, training = super().evaluate, self._current_training()
         if training is None or training.settings.split:
             return evaluate(*args, **kwargs)
-        call = _Call(evaluate, args, kwargs)
+        call = _Arguments(evaluate, args, kwargs)
         call["x"], wants_dict, call["return_dict"] = (
             feeding.copying(call["x"]),
             call["return_dict"],
@@ -251,7 +251,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         config = dict(config)
         saved = dict(config.pop("accumulation", None) or {})
         # The saved optimizer has its window already, whose length may have changed since.
-        with compiling.without_standing(self):
+        with compiling.without_accumulate_options(self):
             self._compile_as_saved(config)
         if saved:
             self._accumulate_as_saved(saved)
@@ -259,8 +259,8 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
     def _accumulate_as_saved(self, saved: Config) -> None:
         checks.readable_format(saved.pop("format_version", None))
         marks.restore(self, {name: saved.pop(name, ()) for name in marks.MARKS})
-        if standing := saved.pop("standing", None):
-            self._accumulate_options = Settings.from_config(standing)
+        if options := saved.pop("standing", None):
+            self._accumulate_options = Settings.from_config(options)
         is_for_option = saved.pop("wrapped_for_option", False)
         settings = Settings.from_config(saved)
         if settings.accumulation_steps and isinstance(self.optimizer, AccumulatingOptimizer):
@@ -286,7 +286,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
             self.optimizer.build(self.trainable_variables)
 
 
-class _Call:
+class _Arguments:
     """A call of `fit` or `evaluate` whose arguments can be read and changed by their names."""
 
     def __init__(self, method: Run, args: Sequence[object], kwargs: Config) -> None:

@@ -142,6 +142,6 @@ def _refresh(model: keras.Model, layers: Sequence[keras.Layer]) -> None:
     fitted = [layer for layer in layers if isinstance(layer, keras.layers.Normalization)]
     for layer in fitted:
         layer.finalize_state()
-    for holder in keras_internals.all_layers(model) if fitted else ():
-        if isinstance(holder, keras.Model):
-            keras_internals.forget_traces(holder)
+    for owner in keras_internals.all_layers(model) if fitted else ():
+        if isinstance(owner, keras.Model):
+            keras_internals.forget_traces(owner)

@@ -7,7 +7,7 @@ take turns mid-step, so each thread sees only its own hooks.
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from keras_accum._support import scoped
@@ -28,7 +28,7 @@ def intercept(target: object, name: str, hook: Hook, of: type | None = None) -> 
     With `of`, the hook stands in for that base class's member, which `super()` leads to.
     """
     member = name, of
-    with scoped.holding((id(target), member), hook):
+    with scoped.setting((id(target), member), hook):
         try:
             _reclass(target, list.append, member)
             yield
@@ -39,6 +39,22 @@ def intercept(target: object, name: str, hook: Hook, of: type | None = None) -> 
 def replacing(target: object, name: str, function: Function) -> Context:
     """Like `intercept`, for a function that has no use for the original."""
     return intercept(target, name, lambda _, /, *args, **kwargs: function(*args, **kwargs))
+
+
+def intercept_each(
+    targets: Iterable[object], name: str, hook: Hook, of: type | None = None
+) -> Context:
+    """Like `intercept`, for several objects. The hook gets the object ahead of the original."""
+    return together(*(intercept(each, name, functools.partial(hook, each), of) for each in targets))
+
+
+@contextlib.contextmanager
+def together(*blocks: Context) -> Iterator[None]:
+    """Enters all of these blocks in order, as nested `with` statements would."""
+    with contextlib.ExitStack() as stack:
+        for block in blocks:
+            stack.enter_context(block)
+        yield
 
 
 def own_class(target: object) -> Any:

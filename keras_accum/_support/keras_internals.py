@@ -6,7 +6,7 @@ import functools
 import inspect
 import traceback
 import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import keras
@@ -188,18 +188,18 @@ def visiting_compiled_losses(
 def attributes_of_type(layer: keras.Layer, kind: type[T]) -> list[T]:
     """Returns the objects of a kind among a layer's attributes, apart from its compiled losses."""
     seen: dict[int, object] = {}
+    containers = dict, list, tuple
 
-    def visit(value: Data) -> None:
-        is_container = isinstance(value, dict | list | tuple)
-        if (is_container or isinstance(value, kind)) and id(value) not in seen:
-            seen[id(value)] = value
-            if is_container:
-                for item in value.values() if isinstance(value, dict) else value:
-                    visit(item)
+    def visit(values: Iterable[object]) -> None:
+        for value in [v for v in values if isinstance(v, (kind, containers))]:
+            if id(value) not in seen:
+                seen[id(value)] = value
+                if isinstance(value, containers) and value:
+                    visit(value.values() if isinstance(value, dict) else value)
 
-    for name, value in vars(layer).items():
-        if name != "_compile_loss" and not name.startswith("_self_"):
-            visit(value)
+    visit(
+        [v for k, v in vars(layer).items() if k != "_compile_loss" and not k.startswith("_self_")]
+    )
     return [value for value in seen.values() if isinstance(value, kind)]
 
 

@@ -13,7 +13,7 @@ _thread = threading.local()
 
 
 @contextlib.contextmanager
-def holding(key: Hashable, value: object) -> Iterator[None]:
+def setting(key: Hashable, value: object) -> Iterator[None]:
     """Within the block, `current(key)` gives this value in place of any outer one."""
     values, outer = vars(_thread).setdefault("values", {}), current(key)
     values[key] = value

@@ -5,7 +5,9 @@ A *step* here is a function of a batch that reads and assigns Keras variables, a
 "train", "test" or "predict".
 """
 
+import abc
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -24,9 +26,10 @@ from keras_accum._support.aliases import (
     Tensor,
     Variable,
 )
-from keras_accum._support.messages import Messages
+from keras_accum._support.messages import Messages, OurBug
 from keras_accum._support.settings import Settings
 from keras_accum.layers.snapshot import Snapshot
+from keras_accum.plan.errors import Refused
 from keras_accum.plan.fitting import Budget, Sizes
 from keras_accum.plan.outline import HardCodedNumber, Outline
 from keras_accum.plan.report import Finding, Place, PlanReport
@@ -41,6 +44,16 @@ class Untraceable(NamedTuple):
 
     error: Exception
     place: Place
+
+
+def traced(trace: Callable[[], T], place_of: Callable[[Exception], Place]) -> T | Untraceable:
+    """Returns what `trace` does, or why the user's code has failed in it."""
+    try:
+        return trace()
+    except (Refused, OurBug):
+        raise
+    except Exception as error:
+        return Untraceable(error, place_of(error))
 
 
 class Sketch(NamedTuple):
@@ -65,7 +78,7 @@ class Planned(NamedTuple):
         report: What there is to tell of the plan.
         at_risk: The variables that the run may have changed if it fails before any update.
         constants: Returns the numbers in the step that may count rows or replicas.
-        is_whole: Whether the batch fits into the memory that there is without being cut.
+        is_uncut: Whether the batch fits into the memory that there is without being cut.
         needs_stacking: Whether it would fail on pieces that differ in their lengths.
     """
 
@@ -73,45 +86,34 @@ class Planned(NamedTuple):
     report: PlanReport | None = None
     at_risk: Sequence[Variable] = ()
     constants: Callable[[], Sequence[HardCodedNumber]] = list
-    is_whole: bool = False
+    is_uncut: bool = False
     needs_stacking: bool = False
-
-
-class PlannedStep(Protocol):
-    """The plans of one step, which are made as its batches call for them."""
-
-    def for_batch(self, data: Data) -> Planned | Untraceable:
-        """Plans the large batch as Keras feeds it."""
-
-    def for_window(self, pieces: Sequence[Data], by_batch: bool) -> Planned | Untraceable:
-        """Plans pieces in host memory as one batch. With `by_batch`, the model runs on each."""
-
-    def explain(self, data: Data) -> PlanReport | Untraceable:
-        """Reports on the plan for one batch, and runs nothing."""
 
 
 class Planner:
     """What the plans of one compiled model share, such as the size of micro-batch.
 
+    Args:
+        free_memory: Returns the bytes that one device has left, if it can tell.
+
     Attributes:
-        planned_step: The backend's class, which takes a planner and the arguments of `plans_for`.
         stated_size: The size that the user has given, if any.
         budget: Chooses sizes by memory, if the settings ask for that.
     """
 
-    planned_step: Callable[..., PlannedStep]
-
-    def __init__(self, model: keras.Model, settings: Settings, messages: Messages) -> None:
+    def __init__(
+        self,
+        model: keras.Model,
+        settings: Settings,
+        messages: Messages,
+        free_memory: Callable[[], int | None],
+    ) -> None:
         self.model, self.settings, self.messages = model, settings, messages
         size = settings.micro_batch_size
         self.stated_size = size if isinstance(size, int) else None
         self.budget: Budget | None = None
         if settings.has_budget:
-            self.budget = Budget(settings.memory_limit, settings.keeps, self.free_memory)
-
-    def free_memory(self) -> int | None:
-        """Returns the bytes that one device has left, if it can tell."""
-        raise NotImplementedError
+            self.budget = Budget(settings.memory_limit, settings.keeps, free_memory)
 
     @property
     def micro_batch_size(self) -> int | None:
@@ -125,20 +127,35 @@ class Planner:
             is_as_stated = self.settings.micro_batch_size != "auto" and sizes.rows >= rows
             self.messages.announce(None if is_as_stated and not sizes.length else news)
 
-    def plans_for(
-        self,
-        phase: str,
-        step: Step,
-        accumulators: Sequence[Accumulator],
-        is_eager: bool,
-        more_state: Sequence[keras.Variable] = (),
-    ) -> PlannedStep:
-        """Returns the plans of a step, within which these `accumulators` update at once.
 
-        If it `is_eager`, its Python must run anew for each batch. `more_state` lists variables of
-        ours that it assigns.
-        """
-        return self.planned_step(self, phase, step, accumulators, is_eager, more_state)
+@dataclasses.dataclass(eq=False)
+class PlannedStep(abc.ABC):
+    """The plans of one step, which are made as its batches call for them.
+
+    Attributes:
+        accumulators: Those that update at once within the step.
+        is_eager: Whether the step's Python must run anew for each batch.
+        more_state: The variables of ours that it assigns.
+    """
+
+    planner: Planner
+    phase: str
+    step: Step
+    accumulators: Sequence[Accumulator]
+    is_eager: bool
+    more_state: Sequence[keras.Variable] = ()
+
+    @abc.abstractmethod
+    def for_batch(self, data: Data) -> Planned | Untraceable:
+        """Plans the large batch as Keras feeds it."""
+
+    @abc.abstractmethod
+    def for_window(self, pieces: Sequence[Data], by_batch: bool) -> Planned | Untraceable:
+        """Plans pieces in host memory as one batch. With `by_batch`, the model runs on each."""
+
+    @abc.abstractmethod
+    def explain(self, data: Data) -> PlanReport | Untraceable:
+        """Reports on the plan for one batch, and runs nothing."""
 
 
 class RowWiseProof(Protocol):
@@ -166,6 +183,8 @@ class Backend(Protocol):
     python_callback: str = ""
     # The class that owns an optimizer's window.
     accumulator_type: type[Accumulator] = Accumulator
+    # The class that plans a step. A backend that `can_trace` gives a subclass.
+    planned_step: Callable[..., PlannedStep] = PlannedStep
     # The class that keeps the values of variables, to put them back.
     snapshot: type[Snapshot] = Snapshot
     # The framework's own variables, which a model may hold beside Keras's.

@@ -139,7 +139,7 @@ def _as_one_batch(
     choice, count = paths.choose(data), 1
     if choice.path is Path.HELD:
         length = settings.accumulation_steps or max(counting.lengths(settings, paths.applied))  # type: ignore[type-var]
-        count = counting.Filling(model, settings, length).after([data]).expected_batches
+        count = counting.Filling.of(model, settings, length).after([data]).expected_batches
     rows = -(-batches.most_rows(data) // backend.data_replicas(model))
     across = {"accumulation_steps": None, "samples_per_update": None, "hold_batches": "auto"}
     changes: Any = {**across, "partial_window": "flush", "micro_batch_size": rows}

@@ -1,6 +1,5 @@
 """Measures the moments of a model's normalisation layers over a data set, one batch at a time."""
 
-import contextlib
 import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from keras import ops
 from keras_accum._support import batches, keras_internals
 from keras_accum._support.aliases import Data, Hook, Tensor
 from keras_accum._support.dtypes import wide
-from keras_accum._support.graphs import reach
+from keras_accum._support.iteration import reach
 from keras_accum.backend import backend
 from keras_accum.backend.protocol import Sketch
 from keras_accum.layers import model_state
@@ -20,7 +19,7 @@ from keras_accum.plan.outline import Term
 from keras_accum.statistics import moments, norm_layers
 
 
-class _Call(NamedTuple):
+class _Observation(NamedTuple):
     """One call of a layer. Only a `Normalization` has its `outputs` noted."""
 
     layer: keras.Layer
@@ -92,24 +91,22 @@ def moments_over(
     return pooled
 
 
-def _observe(model: keras.Model, data: Data) -> list[_Call]:
+def _observe(model: keras.Model, data: Data) -> list[_Observation]:
     """Calls the model with BatchNormalization in training mode. Nothing is assigned."""
     calls = []
 
     def fitted(layer: keras.Layer, original: Hook, inputs: Tensor) -> Tensor:
         measured = _moments(inputs, keras_internals.normalized_axes(layer))
-        calls.append(_Call(layer, measured, original(inputs)))
+        calls.append(_Observation(layer, measured, original(inputs)))
         return calls[-1].outputs
 
-    def normalising(layer: keras.Layer, inputs: Tensor, mask: Tensor, *of_batch: Tensor) -> Tensor:
-        calls.append(_Call(layer, _moments(inputs, *norm_layers.positions(layer, inputs, mask))))
-        return of_batch
+    def normalising(layer: keras.Layer, inputs: Tensor, mask: Tensor, *_: Tensor) -> None:
+        calls.append(
+            _Observation(layer, _moments(inputs, *norm_layers.positions(layer, inputs, mask)))
+        )
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(model_state.observing(model, fitted))
-        for layer in norm_layers.batch_norms(model):
-            stack.enter_context(norm_layers.watching(layer, functools.partial(normalising, layer)))
-        x = keras.utils.unpack_x_y_sample_weight(data)[0]
+    x, layers = keras.utils.unpack_x_y_sample_weight(data)[0], norm_layers.batch_norms(model)
+    with model_state.observing(model, fitted), norm_layers.watching(layers, normalising):
         keras_internals.call_model(model, x, training=False)
     return calls
 

@@ -75,8 +75,7 @@ class Trials:
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(backend.for_comparing(model))
-            for layer in noise_layers(model):
-                stack.enter_context(model_state.in_mode(layer, training=False))
+            stack.enter_context(model_state.in_mode(noise_layers(model), training=False))
             if self._used is None:  # With stand-ins of their own, which no trial then changes.
                 with self._stand_ins(1):
                     self._used = _used_by_step(model, batches[0])

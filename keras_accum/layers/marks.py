@@ -1,14 +1,13 @@
 """`row_wise` and `whole_batch`, by which users tell the plan what no graph can show."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import keras
 
 from keras_accum._support import hooks, keras_internals, scoped
-from keras_accum._support.aliases import Context, Function
+from keras_accum._support.aliases import Context, Data, Function
 
 T = TypeVar("T")
 ROW_WISE, WHOLE_BATCH = MARKS = ("row_wise", "whole_batch")
@@ -66,19 +65,17 @@ def mark_of(layer: keras.Layer) -> str | None:
 
 def handling_functions(handler: Function) -> Context:
     """Within the block, a marked function calls `handler(mark, name, function, *args)` instead."""
-    return scoped.holding(handling_functions, handler)
+    return scoped.setting(handling_functions, handler)
 
 
-@contextlib.contextmanager
-def handling_all(model: keras.Layer, handler: Function) -> Iterator[None]:
+def handling_all(model: keras.Layer, handler: Function) -> Context:
     """Like `handling_functions`, and the same goes for the calls of the model's marked layers."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(handling_functions(handler))
-        for layer in keras_internals.all_layers(model):
-            if mark := mark_of(layer):
-                call = functools.partial(handler, mark, layer.name)
-                stack.enter_context(hooks.intercept(layer, "call", call))
-        yield
+
+    def call(layer: keras.Layer, /, *args: object, **kwargs: object) -> Data:
+        return handler(mark_of(layer), layer.name, *args, **kwargs)
+
+    marked = filter(mark_of, keras_internals.all_layers(model))
+    return hooks.together(handling_functions(handler), hooks.intercept_each(marked, "call", call))
 
 
 def on_whole_batch(model: keras.Model, callback: Callable[[str], None]) -> Context:

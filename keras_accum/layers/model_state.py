@@ -1,17 +1,16 @@
 """Finds a model's state, and holds it still while the model runs."""
 
 import contextlib
-import functools
 import random
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import keras
 import numpy as np
 
-from keras_accum._support import keras_internals
-from keras_accum._support.aliases import Data, Function, Tensor
-from keras_accum._support.hooks import intercept
+from keras_accum._support import hooks, keras_internals
+from keras_accum._support.aliases import Context, Data, Function, Tensor
+from keras_accum.statistics.norm_layers import batch_norms
 
 T = TypeVar("T")
 
@@ -31,9 +30,7 @@ def frozen(variables: Iterable[keras.Variable]) -> Iterator[list[keras.Variable]
             written.append(variable)
         return value
 
-    with contextlib.ExitStack() as stack:
-        for variable in variables:
-            stack.enter_context(intercept(variable, "assign", functools.partial(ignore, variable)))
+    with hooks.intercept_each(variables, "assign", ignore):
         yield written
 
 
@@ -55,30 +52,28 @@ def build_quietly(model: keras.Model, x: Data) -> None:
             keras_internals.call_model(model, x, training=False)
 
 
-def in_mode(layer: keras.Layer, training: bool) -> contextlib.AbstractContextManager[None]:
-    """Within the block, the layer gets this `training`, whatever its caller passes."""
+def in_mode(layers: Iterable[keras.Layer], training: bool) -> Context:
+    """Within the block, the layers get this `training`, whatever their callers pass."""
 
-    def call(original: Function, *args: object, **kwargs: object) -> Any:
+    def call(_: keras.Layer, original: Function, *args: object, **kwargs: object) -> Data:
         return original(*args, **{**kwargs, "training": training})
 
-    return intercept(layer, "call", call)
+    return hooks.intercept_each(layers, "call", call)
 
 
-@contextlib.contextmanager
-def observing(model: keras.Model, watch: Function) -> Iterator[None]:
+def observing(model: keras.Model, watch: Function) -> Context:
     """Within the block, unfrozen BatchNormalization is in training mode, and nothing is assigned.
 
     `watch(layer, original, inputs)` stands in for the call of each `Normalization` that is fitted.
     """
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(frozen(all_variables(model)))
-        for layer in keras_internals.all_layers(model):
-            if isinstance(layer, keras.layers.Normalization):
-                if layer.input_mean is None and not layer.invert:
-                    stack.enter_context(intercept(layer, "call", functools.partial(watch, layer)))
-            elif isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
-                stack.enter_context(in_mode(layer, training=True))
-        yield
+    layers = keras_internals.all_layers(model)
+    adapted = [layer for layer in layers if isinstance(layer, keras.layers.Normalization)]
+    fitted = [layer for layer in adapted if layer.input_mean is None and not layer.invert]
+    return hooks.together(
+        frozen(all_variables(model)),
+        hooks.intercept_each(fitted, "call", watch),
+        in_mode([layer for layer in batch_norms(model) if layer.trainable], training=True),
+    )
 
 
 def seeds(model: keras.Model) -> list[keras.Variable]:
@@ -88,10 +83,8 @@ def seeds(model: keras.Model) -> list[keras.Variable]:
 
 def objects_of_type(model: keras.Model, kind: type[T], nested: bool = True) -> list[T]:
     """Returns the objects of this kind that the model holds, or with `nested` any of its layers."""
-    holders = keras_internals.all_layers(model) if nested else [model]
-    objects = [
-        item for holder in holders for item in keras_internals.attributes_of_type(holder, kind)
-    ]
+    layers = keras_internals.all_layers(model) if nested else [model]
+    objects = [item for layer in layers for item in keras_internals.attributes_of_type(layer, kind)]
     return list({id(item): item for item in objects}.values())
 
 

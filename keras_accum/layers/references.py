@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import keras
 
 from keras_accum._support import keras_internals
-from keras_accum._support.graphs import reach
+from keras_accum._support.iteration import reach
 
 
 def leading_to(original: keras.Model, copy: keras.Model) -> list[str]:
@@ -25,14 +25,14 @@ def _leads_to(start: object, target: keras.Model) -> bool:
     objects = {id(start): start}
 
     def neighbours(key: int) -> list[int]:
-        referents = list(_held_by(objects[key]))
+        referents = list(_referents(objects[key]))
         objects.update(zip(map(id, referents), referents, strict=True))
         return list(map(id, referents))
 
     return id(target) in reach([id(start)], neighbours)
 
 
-def _held_by(value: object) -> Iterable[object]:
+def _referents(value: object) -> Iterable[object]:
     """Returns what a container, a closure or a method holds. Other objects are not looked into."""
     if isinstance(value, dict | list | tuple):
         return value.values() if isinstance(value, dict) else value
@@ -48,7 +48,7 @@ def _held_by(value: object) -> Iterable[object]:
 
 def model_with(optimizer: keras.Optimizer) -> keras.Model:
     """Returns the model that was compiled with this optimizer, which Keras does not tell it."""
-    holders = gc.get_referrers(optimizer)
-    holders += gc.get_referrers(*(holder for holder in holders if type(holder) is dict))
-    models = (holder for holder in holders if issubclass(type(holder), keras.Model))
+    referrers = gc.get_referrers(optimizer)
+    referrers += gc.get_referrers(*(referrer for referrer in referrers if type(referrer) is dict))
+    models = (referrer for referrer in referrers if issubclass(type(referrer), keras.Model))
     return next(model for model in models if vars(model).get("optimizer") is optimizer)

@@ -23,7 +23,7 @@ class Total:
     shape: StaticShape = ()
     buffer: int | None = None
     # The error for parts whose shapes do not fit, where that can happen.
-    complaint: str | None = None
+    shape_error: str | None = None
     # Whether the result has all rows of its parts.
     is_join = False
 

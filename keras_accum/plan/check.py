@@ -42,10 +42,10 @@ def check(
     _check_order(traced, run.times)
 
 
-def _demand(holds: bool, node: Node | None, complaint: str) -> None:
+def _demand(holds: bool, node: Node | None, invariant: str) -> None:
     if not holds:
         name = getattr(node and node.origin, "name", None)
-        raise BrokenPlan(f"{complaint}, at `{name}`" if name else complaint)
+        raise BrokenPlan(f"{invariant}, at `{name}`" if name else invariant)
 
 
 class _Run:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from keras_accum._support.graphs import reach
+from keras_accum._support.iteration import reach
 from keras_accum.plan.nodes import Kind, Loop, Node, Port
 from keras_accum.plan.schedule import row_parents
 
@@ -190,10 +190,10 @@ class _Planner:
         return True
 
     def is_affordable(self, kept: Collection[Port]) -> bool:
-        budget = _MOST_WORK * sum(node.work for node in self.home)
+        allowed = _MOST_WORK * sum(node.work for node in self.home)
         for loop in range(len(self.meets)):
             nodes, _ = self.cone(self.wanted(loop), kept, loop)
-            if (budget := budget - sum(node.work for node in nodes)) < 0:
+            if (allowed := allowed - sum(node.work for node in nodes)) < 0:
                 return False
         return True
 
@@ -291,7 +291,7 @@ def _choose(boundaries: Sequence[_Boundary], keep_every: int | str) -> Sequence[
     if isinstance(keep_every, int):
         return boundaries[:-1:keep_every]
 
-    def within(budget: float) -> list[int] | None:
+    def within(allowed: float) -> list[int] | None:
         """Each segment must fit beside the inputs of itself and of those before it."""
         # For each boundary, the fewest bytes of inputs up to it, and the boundaries that take them.
         routes: dict[int, tuple[float, list[int]]] = {0: (0.0, [0])}
@@ -299,7 +299,7 @@ def _choose(boundaries: Sequence[_Boundary], keep_every: int | str) -> Sequence[
             fitting = [
                 (stored, route)
                 for i, (stored, route) in routes.items()
-                if stored + end.waiting_before - boundaries[i].waiting_before <= budget
+                if stored + end.waiting_before - boundaries[i].waiting_before <= allowed
             ]
             if fitting:
                 stored, route = min(fitting, key=lambda option: option[0])

@@ -14,7 +14,7 @@ class Allocation(NamedTuple):
     origin: Origin | None = None
 
 
-class Moment(NamedTuple):
+class Event(NamedTuple):
     """What one op reads and makes, by keys for its tensors.
 
     A result that shares the memory of another tensor has that one's key in place of an allocation.
@@ -26,27 +26,27 @@ class Moment(NamedTuple):
     may_overwrite: Iterable[Hashable] = ()
 
 
-def at_peak(moments: Sequence[Moment]) -> list[Allocation]:
+def at_peak(events: Sequence[Event]) -> list[Allocation]:
     """Returns the tensors that are alive when they take the most memory, largest first.
 
-    A tensor lives from the moment that makes it to the last one that reads it.
+    A tensor lives from the op that makes it to the last one that reads it.
     """
     owners: dict[Hashable, Hashable] = {}
     sizes: dict[Hashable, Allocation] = {}
     spans: dict[Hashable, list[int]] = {}
-    for now, moment in enumerate(moments):
-        for key in (owners.get(key) for key in moment.reads):
+    for now, event in enumerate(events):
+        for key in (owners.get(key) for key in event.reads):
             if key in spans:
                 spans[key][1] = now
-        for key in spans.keys() & map(owners.get, moment.may_overwrite):
+        for key in spans.keys() & map(owners.get, event.may_overwrite):
             spans[key][1] = now - 1
-        for key, made in moment.makes.items():
+        for key, made in event.makes.items():
             if key in owners:
                 continue
             owners[key] = key if isinstance(made, Allocation) else owners.get(made)
             if isinstance(made, Allocation):
                 sizes[key], spans[key] = made, [now, now]
-    changes = [0.0] * (len(moments) + 1)
+    changes = [0.0] * (len(events) + 1)
     for key, (first, last) in spans.items():
         changes[first] += sizes[key].size
         changes[last + 1] -= sizes[key].size

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, Protocol
 
-from keras_accum._support.graphs import reach
+from keras_accum._support.iteration import reach
 from keras_accum.plan.actions import Action, Total
 
 

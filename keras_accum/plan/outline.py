@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from keras_accum._support.graphs import reach
+from keras_accum._support.iteration import reach
 from keras_accum.plan.report import Place
 
 

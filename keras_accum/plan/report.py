@@ -5,7 +5,7 @@ import enum
 import os
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from rich import filesize
 
@@ -30,19 +30,18 @@ class Place(NamedTuple):
 
     @classmethod
     def innermost(
-        cls, frames: Iterable[tuple[str, int, str]], libraries: tuple[str, ...]
-    ) -> "Place":
+        cls, frames: Iterable[traceback.FrameSummary], libraries: tuple[str, ...]
+    ) -> Self:
         """Returns the last of these places that lies neither in our folder nor in a library's."""
-        places = [cls(*frame) for frame in frames]
+        places = [cls(frame.filename, frame.lineno or 0, frame.name) for frame in frames]
         outside = [place for place in places if not place.file.startswith((OUR_FOLDER, "<"))]
         # A replica's thread has none of the user's frames, and Keras's say more than ours.
         of_user = [place for place in outside if not place.file.startswith(libraries)]
         return (of_user or outside or places or [cls("?", 0, "?")])[-1]
 
     @classmethod
-    def of_error(cls, error: BaseException, libraries: tuple[str, ...]) -> "Place":
-        frames = traceback.extract_tb(error.__traceback__)
-        return cls.innermost([(f.filename, f.lineno or 0, f.name) for f in frames], libraries)
+    def of_error(cls, error: BaseException, libraries: tuple[str, ...]) -> Self:
+        return cls.innermost(traceback.extract_tb(error.__traceback__), libraries)
 
 
 class Reason(enum.StrEnum):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from keras_accum._support.graphs import reach
+from keras_accum._support.iteration import reach
 from keras_accum.plan.nodes import Kind, Loop, Node
 
 

@@ -42,37 +42,43 @@ def check_poolable(layers: Iterable[keras.layers.BatchNormalization]) -> None:
 
 @contextlib.contextmanager
 def watching(
-    layer: keras.layers.BatchNormalization,
-    on_moments: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]],
-    on_update: Hook = lambda assign, value: value,
+    layers: Iterable[keras.layers.BatchNormalization],
+    on_moments: Callable[[keras.Layer, Tensor, Tensor, Tensor, Tensor], object],
+    on_update: Callable[[keras.Layer], object] = lambda _: None,
 ) -> Iterator[None]:
-    """Shows a layer's moments to the caller, and holds back its own update of the statistics.
+    """Shows the layers' moments to the caller, and drops their own updates of the statistics.
 
-    Every mode that pools moments gets them here. The layer may be built within the block.
+    Every mode that pools moments gets them here. A layer may be built within the block.
 
     Args:
-        layer: The layer, whose own code still does the normalising.
-        on_moments: Gets the inputs, their mask, their mean and their variance at each call in
-            training mode. It returns the mean and the variance that the layer is to use.
-        on_update: Is called as `on_update(assign, value)` in place of each assignment to a moving
-            statistic. By default the assignment is dropped.
+        layers: Their own code still does the normalising.
+        on_moments: Gets the layer, its inputs, their mask, their mean and their variance, at each
+            call in training mode.
+        on_update: Gets the layer in place of each assignment to one of its moving statistics.
     """
-    is_held = False
+    frozen: set[keras.Layer] = set()
 
-    def hold_updates() -> None:
-        nonlocal is_held
-        if layer.moving_mean is not None and not is_held:
-            is_held = True
+    def drop(layer: keras.Layer, _: Hook, value: Tensor) -> Tensor:
+        on_update(layer)
+        return value
+
+    def freeze(layer: keras.Layer) -> None:
+        if layer.moving_mean is not None and layer not in frozen:
+            frozen.add(layer)
             for variable in statistics(layer):
-                stack.enter_context(intercept(variable, "assign", on_update))
+                stack.enter_context(intercept(variable, "assign", functools.partial(drop, layer)))
 
-    def measure(original: Hook, inputs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        hold_updates()
-        return on_moments(inputs, mask, *original(inputs, mask))
+    def measure(layer: keras.Layer, original: Hook, inputs: Tensor, mask: Tensor) -> Data:
+        freeze(layer)
+        on_moments(layer, inputs, mask, *(of_batch := original(inputs, mask)))
+        return of_batch
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(keras_internals.intercept_moments(layer, measure))
-        hold_updates()
+        for layer in layers:
+            stack.enter_context(
+                keras_internals.intercept_moments(layer, functools.partial(measure, layer))
+            )
+            freeze(layer)
         yield
 
 
@@ -88,7 +94,7 @@ def capture(
     check_poolable(layers)
     calls: list[LayerCall] = []
 
-    def on_moments(layer: keras.Layer, inputs: Tensor, mask: Tensor, *of_batch: Tensor) -> Data:
+    def on_moments(layer: keras.Layer, inputs: Tensor, mask: Tensor, *of_batch: Tensor) -> None:
         packed = export(moments.pack(count(layer, inputs, mask), *map(ops.stop_gradient, of_batch)))
         if packed is None:
             raise ValueError(
@@ -97,21 +103,16 @@ def capture(
                 "freeze it, or pass `hold_batches=True`."
             )
         calls.append(LayerCall(layer, packed))
-        return of_batch
 
-    def on_update(layer: keras.Layer, _: Hook, value: Tensor) -> Tensor:
+    def on_update(layer: keras.Layer) -> None:
         if not any(call.layer is layer for call in calls):
             raise ValueError(
                 f"Layer '{layer.name}' changes its moving statistics without going through "
                 "BatchNormalization's own `call`, so they cannot be pooled over batches. Call "
                 "`super().call(...)` in it, or pass `hold_batches=True`."
             )
-        return value
 
-    with contextlib.ExitStack() as stack:
-        for layer in layers:
-            hooks = (functools.partial(hook, layer) for hook in (on_moments, on_update))
-            stack.enter_context(watching(layer, *hooks))
+    with watching(layers, on_moments, on_update):
         yield calls
 
 

@@ -157,13 +157,13 @@ def _was_made_for_options(model: keras.Model, accumulator: Accumulator) -> bool:
 
 
 @contextlib.contextmanager
-def without_standing(model: keras.Model) -> Iterator[None]:
+def without_accumulate_options(model: keras.Model) -> Iterator[None]:
     """Within the block, `compile` does not see the options that `accumulate` has set."""
-    standing, model._accumulate_options = model._accumulate_options, Settings()
+    options, model._accumulate_options = model._accumulate_options, Settings()
     try:
         yield
     finally:
-        model._accumulate_options = standing
+        model._accumulate_options = options
 
 
 def step_function(model: keras.Model, phase: str, inherited: Function, force: bool) -> Run:

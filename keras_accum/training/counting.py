@@ -1,6 +1,7 @@
 """How much a batch holds, and when a window of them is full."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import keras
 
@@ -46,38 +47,43 @@ def check_countable(model: keras.Model, piece: Data) -> None:
 
 
 def lengths(settings: Settings, accumulators: Sequence[Accumulator]) -> set[int | None]:
-    """Returns the batches in these wrappers' next windows. None stands for a budget of samples."""
+    """Returns the batches in these wrappers' next windows. None is for `samples_per_update`."""
     of_wrappers = {None if each.sized_by else each.next_length() for each in accumulators}
     return of_wrappers or {settings.accumulation_steps}
 
 
-class Filling:
-    """Counts the batches of one window in Python.
+class Filling(NamedTuple):
+    """How full a window is, counted in Python.
 
-    Args:
-        length: The number of batches at which it is full, unless the `settings` have a budget.
+    Attributes:
+        needed: The number of batches at which it is full, or of samples.
+        by_samples: The model whose `count_samples` counts, unless batches are counted.
+        amounts: What each batch so far has counted.
     """
 
-    def __init__(self, model: keras.Model, settings: Settings, length: int | None) -> None:
-        self._model, self._budget = model, settings.samples_per_update
-        self._needed = self._budget or length or 1
-        self._amounts: tuple[int, ...] = ()
+    needed: int
+    by_samples: keras.Model | None = None
+    amounts: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, model: keras.Model, settings: Settings, length: int | None) -> "Filling":
+        """Returns an empty window of `length` batches, or of the settings' number of samples."""
+        needed = settings.samples_per_update
+        return cls(needed, model) if needed else cls(length or 1)
 
     def after(self, pieces: Sequence[Data]) -> "Filling":
         """Returns the count with one more batch."""
-        amount = 1
-        if self._budget:
-            counts = [round(float(samples(self._model, piece))) for piece in pieces]
-            amount = backend.sum_over_workers(self._model, counts)
-        filling = object.__new__(Filling)
-        vars(filling).update(vars(self), _amounts=(*self._amounts, amount))
-        return filling
+        amount, model = 1, self.by_samples
+        if model is not None:
+            counts = [round(float(samples(model, piece))) for piece in pieces]
+            amount = backend.sum_over_workers(model, counts)
+        return self._replace(amounts=(*self.amounts, amount))
 
     @property
     def is_full(self) -> bool:
-        return sum(self._amounts) >= self._needed
+        return sum(self.amounts) >= self.needed
 
     @property
     def expected_batches(self) -> int:
         """How many batches like those so far fill a window."""
-        return -(-self._needed * len(self._amounts) // max(sum(self._amounts), 1))
+        return -(-self.needed * len(self.amounts) // max(sum(self.amounts), 1))

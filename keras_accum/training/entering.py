@@ -11,7 +11,8 @@ from keras_accum._support.aliases import Config, Data, Function, Logs, Run
 from keras_accum._support.settings import OPTIONS
 from keras_accum.backend import backend
 from keras_accum.training import compiling, methods
-from keras_accum.training.training import PHASES, Training
+from keras_accum.training.phase import PHASES
+from keras_accum.training.training import Training
 
 
 def _entering(phase: str, method: Function) -> Any:
@@ -111,7 +112,7 @@ def _compiling(method: Function) -> Any:
         if not (options or settings.named()):
             return method(self, *args, **kwargs)
         # The mixin's own `compile` may run within this one, and must not apply them a second time.
-        with compiling.without_standing(self):
+        with compiling.without_accumulate_options(self):
             if not takes_any:
                 others = {name: value for name, value in kwargs.items() if name not in options}
                 return compiling.compile_with(self, method.__get__(self), settings, args, others)

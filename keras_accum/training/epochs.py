@@ -13,7 +13,7 @@ from keras_accum._support.aliases import Logs, Tensor
 from keras_accum.backend import backend
 from keras_accum.optimizer import AccumulatingOptimizer
 from keras_accum.training import methods
-from keras_accum.training.runner import Phase
+from keras_accum.training.phase import Phase
 from keras_accum.training.training import Training
 from keras_accum.window.accumulator import accumulator_of
 from keras_accum.window.saving import Position, saved_state_of

@@ -4,7 +4,6 @@ Keras calls the inner layer once for each frame, so its trace has no such axis, 
 number of frames. Where that layer is proved row-wise, one call on all frames gives the same.
 """
 
-import contextlib
 import functools
 from typing import Any
 
@@ -47,20 +46,11 @@ class FoldingFrames:
         return not RowWise(inner, Settings(), self._phase, with_loss=False).why_not(rows)
 
     def __call__(self, data: Data) -> Logs:
-        with contextlib.ExitStack() as stack:
-            for layer, frame in self._frames.items():
-                call = functools.partial(self._folded, layer, frame)
-                stack.enter_context(hooks.intercept(layer, "call", call))
+        with hooks.intercept_each(self._frames, "call", self._folded):
             return self._step(data)
 
-    def _folded(
-        self,
-        layer: keras.Layer,
-        frame: tuple[int, ...] | None,
-        call: Hook,
-        inputs: Tensor,
-        **options: Any,
-    ) -> Tensor:
+    def _folded(self, layer: keras.Layer, call: Hook, inputs: Tensor, **options: Any) -> Tensor:
+        frame = self._frames[layer]
         shape, dtype = tuple(inputs.shape), keras.backend.standardize_dtype(inputs.dtype)
         is_masked = options.get("mask") is not None and keras_internals.takes_mask(layer.layer)
         if is_masked or shape[2:] != frame or dtype != layer.compute_dtype:

@@ -13,7 +13,7 @@ from keras_accum.backend import backend
 from keras_accum.backend.protocol import Planned
 from keras_accum.layers import model_state
 from keras_accum.training.counting import Filling
-from keras_accum.window.accumulator import accumulator_of, is_wrapper
+from keras_accum.window.accumulator import accumulators_of
 from keras_accum.window.held import Held
 from keras_accum.window.variables import as_int
 
@@ -24,7 +24,7 @@ class HostBatch(NamedTuple):
     pieces: Sequence[Data]
 
 
-class _Window(NamedTuple):
+class _HeldWindow(NamedTuple):
     batches: tuple[HostBatch, ...]
     filling: Filling
     # Finding them takes a walk through the whole model, so that is done once for each window.
@@ -41,7 +41,7 @@ class Holder(Held):
 
     def __init__(self, model: keras.Model, messages: Messages, phase: str) -> None:
         self._model, self._messages, self._phase = model, messages, phase
-        self._window: _Window | None = None
+        self._window: _HeldWindow | None = None
         self.plan: Callable[[Sequence[Data]], Planned]
         self.latest: Logs | None = None
 
@@ -65,10 +65,10 @@ class Holder(Held):
 
     def begin(self, batch: HostBatch, filling: Filling, reason: str | None) -> None:
         """Opens a window, of which this will be the first batch."""
-        self._window = _Window((), filling, self._optimizers())
+        self._window = _HeldWindow((), filling, self._optimizers())
         if self._phase != "train":
             return
-        for accumulator in map(accumulator_of, filter(is_wrapper, self._window.optimizers)):
+        for accumulator in accumulators_of(self._window.optimizers):
             with accumulator.runtime.scope():
                 accumulator.updated.assign(0)
         if reason and not self._messages.has_told("held"):
@@ -94,16 +94,16 @@ class Holder(Held):
             self._window = window
         return self.latest
 
-    def _close(self, window: _Window, while_reading: Callable[..., Logs]) -> None:
+    def _close(self, window: _HeldWindow, while_reading: Callable[..., Logs]) -> None:
         """Runs the window, which is what is held, with or without one more batch."""
-        earlier, progress, snapshot = self._window, _progress(window.optimizers), None
+        earlier, counts, snapshot = self._window, _update_counts(window.optimizers), None
         try:
             self.drop()
             planned = self.plan(_pieces_of(window.batches))
             snapshot = backend.snapshot(planned.at_risk)
             self.latest = while_reading(planned.run, len(window.batches))
         except BaseException as error:
-            if _progress(self._optimizers()) != progress:
+            if _update_counts(self._optimizers()) != counts:
                 raise
             if snapshot:
                 snapshot.restore()
@@ -121,9 +121,9 @@ class Holder(Held):
         return model_state.objects_of_type(self._model, keras.Optimizer) if is_training else []
 
 
-def _progress(optimizers: Sequence[keras.Optimizer]) -> list[int] | None:
+def _update_counts(optimizers: Sequence[keras.Optimizer]) -> list[int] | None:
     """Returns the optimizers' counts of updates, or None if a failed step has lost them."""
-    accumulators = list(map(accumulator_of, filter(is_wrapper, optimizers)))
+    accumulators = accumulators_of(optimizers)
     if any(accumulator.has_lost_state() for accumulator in accumulators):
         return None
     counters = [*(each.iterations for each in optimizers), *(each.skipped for each in accumulators)]

@@ -9,10 +9,8 @@ from keras import ops
 
 from keras_accum._support import batches, hooks, keras_internals
 from keras_accum._support.aliases import Data, Logs, Step, Tensor, Variable
-from keras_accum._support.messages import Messages
-from keras_accum._support.settings import Settings
 from keras_accum.backend import backend
-from keras_accum.backend.protocol import Planned, PlannedStep, Planner, Sketch, Untraceable
+from keras_accum.backend.protocol import Planned, PlannedStep, Sketch, Untraceable
 from keras_accum.layers import marks
 from keras_accum.plan import outline
 from keras_accum.plan.errors import Refused
@@ -20,6 +18,7 @@ from keras_accum.plan.report import PlanReport
 from keras_accum.statistics.norm_layers import batch_norms
 from keras_accum.training import constants, methods, stacking
 from keras_accum.training.frames import FoldingFrames
+from keras_accum.training.phase import Phase
 from keras_accum.window.accumulator import Accumulator
 
 
@@ -34,24 +33,18 @@ class LargeBatch:
         accepted: The report on the last plan that has passed the checks here.
     """
 
-    def __init__(
-        self,
-        model: keras.Model,
-        settings: Settings,
-        messages: Messages,
-        planner: Planner,
-        phase: str,
-        step: Step,
-        is_eager: bool,
-    ) -> None:
-        self._model, self._settings, self._messages = model, settings, messages
-        self._phase, self._as_written, self._is_eager = phase, step, is_eager
+    def __init__(self, phase: Phase, step: Step, is_eager: bool) -> None:
+        model, settings, name = phase.model, phase.settings, phase.name
+        self._model, self._settings, self._phase = model, settings, phase
+        self._as_written, self._is_eager = step, is_eager
         # In split mode, any other wrapper keeps a window of its own.
         main = list(filter(None, [methods.main_accumulator(model)]))
         accumulators = main if settings.split else methods.accumulators(model)
-        self._accumulators = accumulators if phase == "train" else []
-        self._folding = FoldingFrames(model, phase, self._step)
-        self._plans = planner.plans_for(phase, self._folding, self._accumulators, is_eager)
+        self._accumulators = accumulators if name == "train" else []
+        self._folding = FoldingFrames(model, name, self._step)
+        self._plans = backend.planned_step(
+            phase.planner(), name, self._folding, self._accumulators, is_eager
+        )
         self.accepted: PlanReport | None = None
         self._constants: dict[int, list[outline.HardCodedNumber]] = {}
         if settings.split:
@@ -62,7 +55,7 @@ class LargeBatch:
         planned = self._prepared().for_batch(data)
         if isinstance(planned, Untraceable):
             return self._unplanned(planned, backend.pieces(self._model, data))
-        if self.accepted is None and self._phase == "train" and not self._settings.has_budget:
+        if self.accepted is None and self._phase.name == "train" and not self._settings.has_budget:
             self._tell_if_uncut(backend.pieces(self._model, data))
         return self._accept(planned)
 
@@ -96,7 +89,7 @@ class LargeBatch:
 
     @functools.cached_property
     def stacking(self) -> stacking.Stacking:
-        return stacking.Stacking(self._model, self._settings, self._phase, self._step)
+        return stacking.Stacking(self._phase, self._step)
 
     def _accept(self, planned: Planned) -> Planned:
         if planned.report and planned.report is not self.accepted:
@@ -105,10 +98,10 @@ class LargeBatch:
             # A plan that has been chosen to fit leaves no memory to act on.
             of_memory = () if self._settings.has_budget else planned.report.memory_notices()
             for key, text in (*of_memory, *planned.report.time_notices()):
-                self._messages.notice(text, key)
+                self._phase.messages.notice(text, key)
             if self._is_eager:
-                self._messages.notice(
-                    f"`{self._phase}_step` runs eagerly, so it is traced anew for each batch, "
+                self._phase.messages.notice(
+                    f"`{self._phase.name}_step` runs eagerly, so it is traced anew for each batch, "
                     "which is slow. For speed, use `fit` without `run_eagerly`."
                 )
             self.accepted = planned.report
@@ -118,7 +111,7 @@ class LargeBatch:
         """Looks at the first batch alone, since a short last one need not be cut."""
         size, rows = self._settings.micro_batch_size, batches.row_counts(pieces)
         if isinstance(size, int) and None not in rows and 0 < max(rows, default=0) <= size:
-            self._messages.notice(
+            self._phase.messages.notice(
                 f"`micro_batch_size={size}` saves no memory, because a device gets only "
                 f"{max(rows)} rows of the batch. Give `fit` the large batch."
             )
@@ -171,9 +164,8 @@ class LargeBatch:
 
     def _unplanned(self, why: Untraceable, pieces: Sequence[Data]) -> Planned:
         """Returns the step's run on the whole batch, as it is written."""
-        problem = (
-            f"`{self._phase}_step` cannot be traced at {why.place} ({type(why.error).__name__})"
-        )
+        cause = type(why.error).__name__
+        problem = f"`{self._phase.name}_step` cannot be traced at {why.place} ({cause})"
         advice = (
             f"Use `keras.ops.cond` for an `if` on tensors, and put NumPy code into "
             f"{backend.python_callback} within a function that is marked `keras_accum.row_wise`. "
@@ -190,8 +182,8 @@ class LargeBatch:
 
         def run() -> Logs:
             whole = backend.as_tensors(batches.stacked(pieces, backend.concatenate))
-            logs = backend.compiled(self._model, self._phase, self._step, is_eager=True)(whole)
-            self._messages.notice(
+            logs = backend.compiled(self._model, self._phase.name, self._step, is_eager=True)(whole)
+            self._phase.messages.notice(
                 f"{problem}, so it runs on the whole batch and no memory is saved. {advice}",
                 "no trace",
             )

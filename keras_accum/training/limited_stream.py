@@ -32,10 +32,10 @@ class LimitedStream:
             backend.sketch(stream.model, stream, data)  # It makes the stream's variables.
             (folding := FoldingFrames(stream.model, stream.phase, stream)).prove()
             given = stream.phase, folding, (), self._is_eager, stream.more_state()
-            self._plans = self._planner.plans_for(*given)
+            self._plans = backend.planned_step(self._planner, *given)
         if isinstance(planned := self._plans.for_batch(data), Untraceable):
             raise Refused(
                 f"`{stream.phase}_step` cannot be traced at {planned.place}, so no plan can keep "
                 "to `memory_limit`. Change that line, or leave the limit out."
             ) from planned.error
-        return self._compiled(data) if planned.is_whole else planned.run()
+        return self._compiled(data) if planned.is_uncut else planned.run()

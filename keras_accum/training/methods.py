@@ -9,12 +9,12 @@ from keras_accum._support.aliases import Context, Data, Logs, Run, Step
 from keras_accum._support.settings import Settings
 from keras_accum.backend import backend
 from keras_accum.layers import model_state
-from keras_accum.window.accumulator import Accumulator, accumulator_of, is_wrapper
+from keras_accum.window.accumulator import Accumulator, accumulator_of, accumulators_of, is_wrapper
 
 
 def running(model: keras.Model) -> Context:
     """Within the block, the model's step methods run as they are written."""
-    return scoped.holding((running, id(model)), True)
+    return scoped.setting((running, id(model)), True)
 
 
 def is_running(model: keras.Model) -> bool:
@@ -52,7 +52,7 @@ def wrappers(model: keras.Model, nested: bool = True) -> list[keras.Optimizer]:
 
 
 def accumulators(model: keras.Model) -> list[Accumulator]:
-    return list(map(accumulator_of, wrappers(model)))
+    return accumulators_of(wrappers(model))
 
 
 def main_accumulator(model: keras.Model) -> Accumulator | None:

@@ -11,11 +11,11 @@ import keras
 
 from keras_accum._support import hooks, keras_internals
 from keras_accum._support.aliases import Data, Step, Tensor
-from keras_accum._support.settings import Settings
 from keras_accum.backend import backend
 from keras_accum.backend.protocol import Sketch, Untraceable
 from keras_accum.layers import model_state
 from keras_accum.training import counting, methods
+from keras_accum.training.phase import Phase
 from keras_accum.training.row_wise import RowWise
 from keras_accum.window.accumulator import Accumulator, accumulator_of, is_wrapper
 
@@ -41,13 +41,12 @@ class Paths:
         applied: The wrappers whose window the step fills.
     """
 
-    def __init__(
-        self, model: keras.Model, settings: Settings, phase: str, step: Step, can_pool: bool = True
-    ) -> None:
-        self._model, self._settings, self._phase, self._step = model, settings, phase, step
-        self._can_pool, self._is_own = can_pool, methods.has_own_step(model, phase)
+    def __init__(self, phase: Phase, step: Step, can_pool: bool = True) -> None:
+        self._model = model = phase.model
+        self._settings, self._phase, self._step = phase.settings, phase.name, step
+        self._can_pool, self._is_own = can_pool, methods.has_own_step(model, phase.name)
         self._sketch: Sketch | Untraceable | None = None
-        self._word: str | None = None
+        self._reason_in_step: str | None = None
         self.applied: Sequence[Accumulator] = list(filter(None, [methods.main_accumulator(model)]))
 
     def choose(self, data: Data) -> Choice:
@@ -58,7 +57,7 @@ class Paths:
             return Choice(Path.STREAMED, "`hold_batches=False` asks for that")
         if settings.hold_batches is True:
             return Choice(Path.HELD, "`hold_batches=True` asks for that")
-        if reason := self._authors_word(data):
+        if reason := self._reason_to_stream(data):
             return Choice(Path.STREAMED, reason)
         if self._is_own:
             return Choice(Path.HELD, f"the model has its own `{self._phase}_step`")
@@ -82,19 +81,22 @@ class Paths:
             with uses.noting(self._model), model_state.keeping_pythons_generators():
                 piece = backend.pieces(self._model, data)[0]
                 self._sketch = backend.sketch(self._model, self._step, piece)
-            self._word, self.applied = uses.authors_word(), list(uses.applies) or self.applied
+            self._reason_in_step, self.applied = (
+                uses.reason_to_stream(),
+                list(uses.applies) or self.applied,
+            )
         return self._sketch
 
-    def _authors_word(self, data: Data) -> str | None:
+    def _reason_to_stream(self, data: Data) -> str | None:
         """Returns what shows that the step was written to be streamed, if anything does."""
         if self._is_own and self._phase == "train":
             self.sketch(data)
             if len(self.applied) > 1 and len(counting.lengths(self._settings, self.applied)) > 1:
                 return "its optimizers have windows of different lengths"
-        return self._word or self._word_of_model
+        return self._reason_in_step or self._reason_in_model
 
     @functools.cached_property
-    def _word_of_model(self) -> str | None:
+    def _reason_in_model(self) -> str | None:
         for layer in keras_internals.all_layers(self._model):
             if isinstance(layer, keras.layers.RNN) and layer.stateful:
                 return f"the layer '{layer.name}' is stateful"
@@ -108,7 +110,7 @@ class _Uses:
 
     def __init__(self) -> None:
         self.applies = collections.Counter[Accumulator]()
-        self._words: list[str] = []
+        self._reasons: list[str] = []
         self._applies_plain = False
 
     def noting(self, model: keras.Model) -> contextlib.ExitStack:
@@ -120,20 +122,20 @@ class _Uses:
             accumulator = accumulator_of(optimizer)
             stack.enter_context(accumulator.redirected(functools.partial(self._apply, accumulator)))
             for name in ("flush", "reset"):
-                note = functools.partial(self._words.append, f"it calls `{name}`")
+                note = functools.partial(self._reasons.append, f"it calls `{name}`")
                 stack.enter_context(hooks.replacing(accumulator, name, note))
         return stack
 
     def _apply(self, accumulator: Accumulator, _: object, __: object, weight: Tensor) -> None:
         self.applies[accumulator] += 1
-        self._words += ["it passes `weight` to its optimizer"] * (weight is not None)
+        self._reasons += ["it passes `weight` to its optimizer"] * (weight is not None)
 
     def _apply_plain(self, *_: object, **__: object) -> None:
         self._applies_plain = True
 
-    def authors_word(self) -> str | None:
+    def reason_to_stream(self) -> str | None:
         # A wrapper of the user's own counts calls of `apply`, and a plain optimizer counts to one.
         counts = [n for accumulator, n in self.applies.items() if not accumulator.is_for_option]
         if counts and (self._applies_plain or max(counts) > 1):
             return "its optimizers have windows of different lengths"
-        return next(iter(self._words), None)
+        return next(iter(self._reasons), None)

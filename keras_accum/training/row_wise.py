@@ -6,14 +6,13 @@ weighted mean of the batches' gradients. In any doubt the answer is no, which on
 """
 
 import contextlib
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import keras
 from keras import ops
 
 from keras_accum._support import batches, hooks, keras_internals
-from keras_accum._support.aliases import Data, Hook, Tensor
+from keras_accum._support.aliases import Context, Data, Hook, Tensor
 from keras_accum._support.settings import Settings
 from keras_accum.backend import backend
 from keras_accum.backend.protocol import Untraceable
@@ -90,8 +89,7 @@ class RowWise:
                 return batches.tensors_in(y_pred)
             return [*self._of_losses(x, y, y_pred, weights), *self._of_metrics(y, y_pred)]
 
-    @contextlib.contextmanager
-    def _watching_layers(self) -> Iterator[None]:
+    def _watching_layers(self) -> Context:
         export, base = backend.exporter(), keras.layers.BatchNormalization
         is_shared = backend.runtime(self._model).replicas_in_all > 1
 
@@ -111,12 +109,10 @@ class RowWise:
         def on_mark(name: str) -> None:
             self._refuse(f"'{name}' is marked `whole_batch`")
 
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(marks.on_whole_batch(self._model, on_mark))
-            for layer in norm_layers.batch_norms(self._model):
-                hook = functools.partial(normalise, layer)
-                stack.enter_context(hooks.intercept(layer, "call", hook, of=base))
-            yield
+        return hooks.together(
+            marks.on_whole_batch(self._model, on_mark),
+            hooks.intercept_each(norm_layers.batch_norms(self._model), "call", normalise, base),
+        )
 
     def _of_losses(self, x: Data, y: Data, y_pred: Data, weights: Data) -> list[Tensor]:
         calls: list[losses.LossCall] = []

@@ -1,59 +1,27 @@
 """Leads the batches of one phase to their path."""
 
-import dataclasses
 import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Protocol
 
-import keras
 import numpy as np
 
 from keras_accum._support import batches
 from keras_accum._support.aliases import Data, Logs, Run, Step
-from keras_accum._support.messages import Messages
-from keras_accum._support.settings import Settings
 from keras_accum.backend import backend
-from keras_accum.backend.protocol import Planner, Sketch
+from keras_accum.backend.protocol import Sketch
 from keras_accum.plan.errors import Refused
 from keras_accum.training import counting, methods
-from keras_accum.training.holding import Holder, HostBatch
+from keras_accum.training.holding import HostBatch
 from keras_accum.training.large_batch import LargeBatch
 from keras_accum.training.limited_stream import LimitedStream
-from keras_accum.training.loss_log import LossLog
 from keras_accum.training.paths import Choice, Path, Paths
+from keras_accum.training.phase import Phase
 from keras_accum.training.reading import Backlog
 from keras_accum.training.stream import Stream
 from keras_accum.window.accumulator import Accumulator
 from keras_accum.window.variables import as_int
-
-
-class Epoch(Protocol):
-    """A pass of `fit` or `evaluate` that is under way."""
-
-    # How many batches are still to come, if that is known.
-    batches_left: int | None
-
-    def count(self, batches: int, logs: Logs) -> Logs:
-        """Is told of batches that have run. Returns their logs, or newer ones if the pass ends."""
-
-
-@dataclasses.dataclass
-class Phase:
-    """What all runners of one phase share.
-
-    Attributes:
-        name: "train", "test" or "predict".
-        epoch: The pass that is under way. Outside one, each test batch is a window by itself.
-        filling: The count of the test window that is being streamed.
-    """
-
-    name: str
-    holder: Holder
-    log: LossLog
-    epoch: Epoch | None = None
-    filling: counting.Filling | None = None
 
 
 class Runner:
@@ -66,30 +34,20 @@ class Runner:
         choice: The path that was last chosen.
     """
 
-    def __init__(
-        self,
-        model: keras.Model,
-        settings: Settings,
-        messages: Messages,
-        planner: Callable[[], Planner],
-        phase: Phase,
-        method: Run,
-        is_by_hand: bool = False,
-    ) -> None:
-        self._model, self._settings, self._messages = model, settings, messages
-        self._planner, self._phase = planner, phase
+    def __init__(self, phase: Phase, method: Run, is_by_hand: bool = False) -> None:
+        self._phase, self._settings = phase, phase.settings
+        self._model = model = phase.model
         self._step = methods.as_written(model, phase.name, method)
         # A step that returns the model's state has no room in that for state of ours.
-        self._has_room = not (is_by_hand and "state" in backend.step_arguments)
-        self._is_inline = is_by_hand and (backend.is_in_users_function() or not self._has_room)
+        self._can_add_state = not (is_by_hand and "state" in backend.step_arguments)
+        self._is_inline = is_by_hand and (backend.is_in_users_function() or not self._can_add_state)
         self._is_eager = (model.run_eagerly or is_by_hand) and not self._is_inline
-        self.paths = Paths(model, settings, phase.name, self._step, self._has_room)
+        self.paths = Paths(phase, self._step, self._can_add_state)
         self._accumulator = methods.main_accumulator(model) if phase.name == "train" else None
         self._streams: dict[tuple[str | None, bool], Step] = {}
         self.choice = Choice(Path.SPLIT)
         self._stream_in_use: Step | None = None
-        self._backlogs: weakref.WeakKeyDictionary[Iterator[Data], Backlog]
-        self._backlogs = weakref.WeakKeyDictionary()
+        self._backlogs = weakref.WeakKeyDictionary[Iterator[Data], Backlog]()
 
     def feed(self, data: Data, read_ahead: Callable[[int], None] | None = None) -> Logs:
         """Runs one batch, and returns the logs."""
@@ -140,8 +98,7 @@ class Runner:
 
     @functools.cached_property
     def large_batch(self) -> LargeBatch:
-        given = self._model, self._settings, self._messages, self._planner()
-        return LargeBatch(*given, self._phase.name, self._step, self._is_eager)
+        return LargeBatch(self._phase, self._step, self._is_eager)
 
     def _choose(self, data: Data) -> Choice:
         """Like `Paths.choose`, but a window that is open goes on as it has begun."""
@@ -213,14 +170,14 @@ class Runner:
 
     def _new_filling(self) -> counting.Filling:
         if self._phase.name != "train" and not self._phase.epoch:
-            return counting.Filling(self._model, Settings(), 1)
+            return counting.Filling(1)
         length, *others = counting.lengths(self._settings, self.paths.applied)
         if others:
             raise Refused(
                 "`hold_batches=True` needs one window for all optimizers, but theirs differ in "
                 "length. Give them the same `steps`, or leave them unwrapped."
             )
-        return counting.Filling(self._model, self._settings, length)
+        return counting.Filling.of(self._model, self._settings, length)
 
     def _before_any_update(self, piece: Data) -> Logs:
         """Nothing has been measured. Callers of `train_on_batch` unpack its logs, and get NaN."""
@@ -257,9 +214,11 @@ class Runner:
     def _new_stream(self, weighing: str | None, needs_shapes: bool) -> Step:
         model, name = self._model, self._phase.name
         log = (
-            self._phase.log if self._has_room and (name == "train" or not self._is_inline) else None
+            self._phase.log
+            if self._can_add_state and (name == "train" or not self._is_inline)
+            else None
         )
-        stream = Stream(model, self._settings, name, self._step, log, self._has_room, weighing)
+        stream = Stream(model, self._settings, name, self._step, log, self._can_add_state, weighing)
         if self._is_inline:
             return stream
         compiled = backend.compiled(
@@ -267,7 +226,7 @@ class Runner:
         )
         if self._settings.memory_limit is None:
             return compiled
-        return LimitedStream(stream, compiled, self._messages, self._is_eager)
+        return LimitedStream(stream, compiled, self._phase.messages, self._is_eager)
 
     def _former_weighing(self, data: Data, choice: Choice) -> str | None:
         """Returns how a window was weighed that an earlier release has begun, if that differs."""

@@ -1,7 +1,5 @@
 """Decides what a held window's batches are together, or refuses them with the reason."""
 
-import contextlib
-import functools
 from collections.abc import Sequence
 
 import keras
@@ -9,7 +7,6 @@ import numpy as np
 
 from keras_accum._support import batches, keras_internals
 from keras_accum._support.aliases import Data, Step
-from keras_accum._support.settings import Settings
 from keras_accum.backend import backend
 from keras_accum.backend.protocol import Sketch
 from keras_accum.plan import outline
@@ -17,6 +14,7 @@ from keras_accum.plan.errors import Refused
 from keras_accum.plan.report import Place
 from keras_accum.statistics import norm_layers
 from keras_accum.training import methods
+from keras_accum.training.phase import Phase
 from keras_accum.training.row_wise import RowWise
 
 STREAM_INSTEAD = "pass `hold_batches=False`, which averages the batches' own gradients"
@@ -29,10 +27,10 @@ class Stacking:
     differ and the backend's plans need one length.
     """
 
-    def __init__(self, model: keras.Model, settings: Settings, phase: str, step: Step) -> None:
-        self._model, self._settings, self._phase, self._step = model, settings, phase, step
-        self._is_own = methods.has_own_step(model, phase)
-        self._forward_pass = RowWise(model, settings, phase, with_loss=False)
+    def __init__(self, phase: Phase, step: Step) -> None:
+        self._model, self._settings, self._phase = phase.model, phase.settings, phase.name
+        self._step, self._is_own = step, methods.has_own_step(phase.model, phase.name)
+        self._forward_pass = RowWise(phase.model, phase.settings, phase.name, with_loss=False)
         # The verdicts so far, by the tensors that have as many rows as each tensor has.
         self._are_wholes: dict[tuple[int, ...], bool] = {}
 
@@ -46,11 +44,11 @@ class Stacking:
         if backend.plans_any_lengths or not batches.differ_in_length(pieces):
             return False
         if reason := self.why_not_apart(pieces):
-            pooling = ', `batch_norm="pooled"`' if self._normalises(pieces[0]) else ""
+            pooling = ', pass `batch_norm="pooled"`' if self._normalises(pieces[0]) else ""
             raise Refused(
                 f"The batches of this window differ in length, so they cannot be stacked, and the "
                 f"model cannot run on each by itself, because {reason}. Pad all batches to one "
-                f"length{pooling and ', pass' + pooling[1:]}, or {STREAM_INSTEAD}."
+                f"length{pooling}, or {STREAM_INSTEAD}."
             )
         return True
 
@@ -118,16 +116,9 @@ class Stacking:
     def _normalises(self, piece: Data) -> list[str]:
         """Returns the layers that would normalise by the whole batch."""
         names: list[str] = []
-
-        def note(layer: keras.Layer, _: Data, __: Data, *moments: Data) -> Data:
-            names.append(layer.name)
-            return moments
-
         layers = [layer for layer in norm_layers.batch_norms(self._model) if layer.trainable]
         if layers and not self._settings.pools:
-            with contextlib.ExitStack() as stack:
-                for layer in layers:
-                    stack.enter_context(norm_layers.watching(layer, functools.partial(note, layer)))
+            with norm_layers.watching(layers, lambda layer, *_: names.append(layer.name)):
                 backend.sketch(self._model, self._forward, piece)
         return names
 

@@ -66,7 +66,7 @@ class Stream:
     weighing: str | None = None
 
     def __call__(self, data: Data) -> Logs:
-        return _Batch(self, data).run()
+        return _StreamedBatch(self, data).run()
 
     @functools.cached_property
     def is_stock(self) -> bool:
@@ -98,7 +98,7 @@ class Stream:
         return [*moments, *(self.log.variables if self.log else [])]
 
 
-class _Batch:
+class _StreamedBatch:
     """One replica's run of the step."""
 
     def __init__(self, stream: Stream, data: Data) -> None:
@@ -113,9 +113,9 @@ class _Batch:
         self._are_means_over_rows = True
         self._entries: dict[keras.Metric, Entry] = {}
         self._calls: list[norm_layers.LayerCall] = []
-        self._host = stream.accumulators[0] if stream.accumulators else None
+        self._main = stream.accumulators[0] if stream.accumulators else None
         # On JAX, the step itself cannot read the window's variables.
-        self._once = self._host.window.once_per_window() if self._host else 1.0
+        self._once = self._main.window.once_per_window() if self._main else 1.0
 
     def run(self) -> Logs:
         with contextlib.ExitStack() as stack:
@@ -125,7 +125,7 @@ class _Batch:
             if self._stream.phase == "train":
                 stack.enter_context(marks.on_whole_batch(self._model, _refuse_mark))
                 stack.enter_context(intercept(self._model, "losses", self._with_regularizers))
-            if self._host and self._stream.pools:
+            if self._main and self._stream.pools:
                 layers = norm_layers.batch_norms(self._model)
                 self._calls = stack.enter_context(norm_layers.capture(layers, self._export))
             self._hooks = stack
@@ -135,22 +135,22 @@ class _Batch:
 
     def _run_keras_step(self) -> Logs:
         """Its `apply` waits until the metrics have run, so that a failure changes nothing."""
-        host, applied = self._host, []
+        main, applied = self._main, []
         if self._stream.log:
             self._track(keras_internals.loss_trackers(self._model)[0])
-        if host:
-            self._share = self._share_of_window(host)
-            self._hooks.enter_context(host.redirected(lambda *given: applied.append(given)))
+        if main:
+            self._share = self._share_of_window(main)
+            self._hooks.enter_context(main.redirected(lambda *given: applied.append(given)))
             self._hooks.enter_context(intercept(self._model.optimizer, "scale_loss", self._scaled))
         logs = self._stream.step(self._data)
         self._hooks.close()
         log = self._log_to_correct()
         for gradients, variables, _ in applied:
-            assert host
-            weight = self._weight(host)
+            assert main
+            weight = self._weight(main)
             factor = None if self._share is None else _divisor(weight) / self._share
             on_close = log.close if log else None
-            self._add(host, gradients, variables, weight, factor, self._add_the_rest, on_close)
+            self._add(main, gradients, variables, weight, factor, self._add_the_rest, on_close)
         if not applied:
             self._add_the_rest()
         if log and isinstance(logs, dict):
@@ -166,8 +166,8 @@ class _Batch:
         """Adds what Keras's step has for the window beside its gradients."""
         if log := self._log_to_correct():
             log.add([self._entries[t] for t in keras_internals.loss_trackers(self._model)])
-        if self._host:
-            self._host.window.moments.add(self._calls)
+        if self._main:
+            self._main.window.moments.add(self._calls)
 
     def _run_own_step(self) -> Logs:
         """It may go on after an update, so the moments take their step when it has ended."""
@@ -177,9 +177,9 @@ class _Batch:
             self._hooks.enter_context(accumulator.window.moments.waiting())
         logs = self._stream.step(self._data)
         self._hooks.close()
-        if self._host and self._calls:
-            self._host.window.moments.add(self._calls)
-            self._host.commit_moments_if_closed()
+        if self._main and self._calls:
+            self._main.window.moments.add(self._calls)
+            self._main.commit_moments_if_closed()
         return logs
 
     # Weighing
@@ -203,11 +203,11 @@ class _Batch:
     def _weight_of(self, call: losses.LossCall) -> Weight | None:
         if not call.is_mean:
             # A loss that the step holds by itself may be divided by a count of the step's own.
-            is_held = any(
+            is_attribute = any(
                 call.loss is k for k in keras_internals.attributes_of_type(self._model, keras.Loss)
             )
             is_sum = not losses.averages(call.loss)
-            return _OF_A_SUM if is_sum and (self._stream.is_stock or not is_held) else None
+            return _OF_A_SUM if is_sum and (self._stream.is_stock or not is_attribute) else None
         count = call.divisor()
         if not (call.masks or call.is_weighted_mean):
             return Weight(count, count)
@@ -235,7 +235,7 @@ class _Batch:
         count = sum(weight.regularizer is not None for weight in self._model.trainable_weights)
         if not (count and self._weights):
             return terms
-        weight = self._weight(self._host)
+        weight = self._weight(self._main)
         if weight.amount is weight.divisor is not None:
             return terms
         amount = self._once if weight.amount is None else weight.amount
@@ -252,14 +252,14 @@ class _Batch:
         is_scaled = accumulator.loss_scale.enabled or any(map(is_overwritten, self._model.weights))
         if not (is_scaled or dtypes & {"float16", "bfloat16"}):
             return None
-        if budget := self._stream.settings.samples_per_update:
+        if needed := self._stream.settings.samples_per_update:
             samples = ops.cast(counting.samples(self._model, self._data), wide())
-            return ops.clip(samples / budget, 1 / budget, 1.0)
+            return ops.clip(samples / needed, 1 / needed, 1.0)
         return 1 / (ops.cast(accumulator.steps(), wide()) * self._runtime.replicas)
 
     def _scaled(self, scale_loss: Hook, loss: Tensor) -> Tensor:
         """In 32 bits the weight rides on the loss, which saves a pass over each gradient."""
-        weight = self._weight(self._host)
+        weight = self._weight(self._main)
         if weight.amount is None and self._share is not None:
             self._share = ops.ones((), wide())
         factor = weight.divisor if self._share is None else self._share
@@ -298,12 +298,12 @@ class _Batch:
             factor = ops.sign(self._rows) * (1.0 if factor is None else factor)
             count = None if count is None else ops.sign(self._rows) * count
         is_full = None
-        if budget := accumulator.sized_by and self._stream.settings.samples_per_update:
+        if needed := accumulator.sized_by and self._stream.settings.samples_per_update:
             samples = ops.round(ops.cast(counting.samples(self._model, self._data), wide()))
             total = self._runtime.total(ops.cast(samples, COUNT))
 
             def is_full() -> Tensor:
-                return window.rows.assign_add(total) >= budget
+                return window.rows.assign_add(total) >= needed
 
         with accumulator.when_ready(gradients):
             added = accumulator.add(gradients, variables, accumulator.unscaling(gradients, factor))

@@ -10,13 +10,9 @@ from keras_accum._support.aliases import Data, Logs, Run
 from keras_accum._support.messages import Messages
 from keras_accum._support.settings import Settings
 from keras_accum.backend import backend
-from keras_accum.backend.protocol import Planner
 from keras_accum.training import methods
-from keras_accum.training.holding import Holder
-from keras_accum.training.loss_log import LossLog
-from keras_accum.training.runner import Phase, Runner
-
-PHASES = ("train", "test", "predict")
+from keras_accum.training.phase import PHASES, Phase
+from keras_accum.training.runner import Runner
 
 
 class Training:
@@ -28,15 +24,13 @@ class Training:
     """
 
     def __init__(self, model: keras.Model, settings: Settings, is_silent: bool = False) -> None:
-        self.model, self.settings, self._messages = model, settings, Messages(is_silent)
+        self.model, self.settings, messages = model, settings, Messages(is_silent)
         self.optimizer: keras.Optimizer | None = getattr(model, "optimizer", None)
+        self._planner = functools.cache(lambda: backend.planner(model, settings, messages))
         self.phases = {
-            name: Phase(name, Holder(model, self._messages, name), LossLog(model, runtime))
-            for name in PHASES
-            for runtime in [backend.runtime(model)]
+            name: Phase(name, model, settings, messages, self._planner) for name in PHASES
         }
         self._by_hand: dict[Hashable, Run] = {}
-        self._planner = functools.cache(self._new_planner)
         if settings.memory_limit:
             checks.require_trace("`memory_limit`")
         if settings.split and backend.can_trace:
@@ -49,8 +43,7 @@ class Training:
     def runner(self, phase: str, method: Run, is_by_hand: bool = False) -> Runner:
         if phase == "train":
             checks.require_stream_or_trace(self.settings.hold_batches)
-        given = self.model, self.settings, self._messages, self._planner
-        return Runner(*given, self.phases[phase], method, is_by_hand)
+        return Runner(self.phases[phase], method, is_by_hand)
 
     def function(self, phase: str) -> Run | None:
         """Returns what Keras is to call for each batch, or None if its own function will do.
@@ -91,9 +84,6 @@ class Training:
         if not backend.can_trace:
             return phase == "predict" or self.settings.hold_batches is not False
         return phase == "predict" and not (self.settings.split or self.settings.memory_limit)
-
-    def _new_planner(self) -> Planner:
-        return backend.planner(self.model, self.settings, self._messages)
 
     def reset_logs(self) -> None:
         """Forgets what the open windows have logged, as Keras does with its metrics."""

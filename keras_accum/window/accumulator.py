@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import keras
 import numpy as np
@@ -262,7 +262,7 @@ class Accumulator:
             self.count_step(added)
             self.runtime.when((is_full or reached_steps)(), close)
 
-        self.runtime.together(across_replicas)
+        self.runtime.once_in_order(across_replicas)
 
     def commit_moments_if_closed(self) -> None:
         """After a step within which the moments were `waiting`, does what its update left out."""
@@ -272,7 +272,7 @@ class Accumulator:
             runtime.when(ops.equal(self.skip_streak, 0), lambda: runtime.each(moments.commit))
             runtime.each(moments.clear)
 
-        runtime.together(lambda: runtime.when(ops.equal(self.window.pending, 0), finish))
+        runtime.once_in_order(lambda: runtime.when(ops.equal(self.window.pending, 0), finish))
 
     # Updating
 
@@ -466,3 +466,8 @@ def is_wrapper(optimizer: keras.Optimizer) -> bool:
 
 def accumulator_of(optimizer: keras.Optimizer) -> Accumulator:
     return optimizer._accumulator
+
+
+def accumulators_of(optimizers: Iterable[keras.Optimizer]) -> list[Accumulator]:
+    """Returns those of the wrappers among these optimizers."""
+    return [accumulator_of(optimizer) for optimizer in optimizers if is_wrapper(optimizer)]

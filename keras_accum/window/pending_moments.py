@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import keras
@@ -11,6 +10,7 @@ from keras import ops
 
 from keras_accum._support.aliases import Tensor
 from keras_accum._support.dtypes import wide
+from keras_accum._support.iteration import spans
 from keras_accum.statistics import moments
 from keras_accum.statistics.norm_layers import LayerCall, take_step
 from keras_accum.window.runtime import Runtime
@@ -62,8 +62,7 @@ class PendingMoments:
         """Gives each layer one momentum step per call, the same on every replica."""
         for row in () if self._is_waiting else self.rows:
             pooled = self._pooled(row)
-            edges = itertools.pairwise(itertools.accumulate(self._widths(), initial=0))
-            for layer, (start, stop) in zip(self._layers(), edges, strict=True):
+            for layer, (start, stop) in zip(self._layers(), spans(self._widths()), strict=True):
                 if layer.trainable:
                     take_step(layer, *ops.unstack(pooled[:, start:stop]))
 

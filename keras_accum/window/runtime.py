@@ -48,7 +48,7 @@ class Runtime:
         """Waits for all replicas, and calls the function across them."""
         return function()
 
-    def together(self, action: Callable[[], None]) -> None:
+    def once_in_order(self, action: Callable[[], None]) -> None:
         """Like `once`, and the action's ops also wait for all that the replicas' ops wait for."""
         action()
 
@@ -96,7 +96,7 @@ class Runtime:
         """Adds to the variable in place."""
         variable.assign_add(amount)
 
-    def beside(self, variable: Variable) -> Context:
+    def on_device_of(self, variable: Variable) -> Context:
         """Puts new ops and variables on this variable's device."""
         return contextlib.nullcontext()
 

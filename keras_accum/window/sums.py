@@ -48,7 +48,7 @@ class Window:
             name = getattr(variable, "path", variable.name).replace("/", "_") + "_accumulator"
             shape, dtype = variable.shape, "float64" if variable.dtype == "float64" else "float32"
             layout = keras_internals.layout_of(variable)
-            with self.runtime.beside(variable):
+            with self.runtime.on_device_of(variable):
                 if is_overwritten(variable):
                     total = keras.Variable("zeros", shape, dtype, trainable=False, name=name)
                 else:
@@ -99,7 +99,7 @@ class Window:
                 factor = ops.cast(ops.divide_no_nan(1.0, divisor), dtype)
                 totals = runtime.exchange([values[i] for i in group])
                 for i, total in zip(group, totals, strict=True):
-                    with runtime.beside(self.sums[i]):
+                    with runtime.on_device_of(self.sums[i]):
                         values[i] = total * factor
         return [ops.cast(value, v.dtype) for value, v in zip(values, variables, strict=True)]
 
@@ -107,7 +107,7 @@ class Window:
         """Empties the window. `means` is what `mean` gave this replica, if it has been called."""
         taken = dict(zip(map(id, self.sums), means, strict=False))
         for variable in self.state():
-            with self.runtime.beside(variable):
+            with self.runtime.on_device_of(variable):
                 self._set_to_zero(variable, taken.get(id(variable)))
         self.moments.clear()
 

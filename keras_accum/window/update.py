@@ -1,15 +1,13 @@
 """One call of the inner optimizer, on a gradient that all replicas share."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 import keras
 from keras import ops
 
-from keras_accum._support import keras_internals
-from keras_accum._support.aliases import Function, Tensor, Variable
-from keras_accum._support.hooks import intercept
+from keras_accum._support import hooks, keras_internals
+from keras_accum._support.aliases import Context, Function, Tensor, Variable
 from keras_accum.window.runtime import Runtime
 from keras_accum.window.variables import is_overwritten
 
@@ -88,14 +86,10 @@ def run_inner(
         )
         step() if had_one is None else runtime.when(had_one, step, undo_decay)
 
-    @contextlib.contextmanager
-    def hooked() -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for leaf in leaves(optimizer):
-                hook = functools.partial(update_step, leaf)
-                stack.enter_context(intercept(leaf, "update_step", hook))
-                stack.enter_context(keras_internals.averages_overwrite_locally(leaf))
-            yield
+    def hooked() -> Context:
+        averages = map(keras_internals.averages_overwrite_locally, leaves(optimizer))
+        steps = hooks.intercept_each(leaves(optimizer), "update_step", update_step)
+        return hooks.together(steps, *averages)
 
     def apply(gradients: Sequence[Tensor]) -> None:
         with hooked(), runtime.already_summed():

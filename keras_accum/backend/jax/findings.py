@@ -29,7 +29,7 @@ def finder(model: keras.Model) -> Callable[..., Finding]:
     """Returns a function that leads an op back to its layer and line."""
     layers = {layer.name for layer in keras_internals.all_layers(model)[1:]}
     # An op's own frames end where its trace began.
-    stack = [(f.filename, f.lineno or 0, f.name) for f in traceback.extract_stack()]
+    stack = traceback.extract_stack()
 
     def finding(op: Op, kind: Reason = Reason.WHOLE, size: float = 0) -> Finding:
         place = place_of(op, stack)
@@ -40,9 +40,13 @@ def finder(model: keras.Model) -> Callable[..., Finding]:
     return finding
 
 
-def place_of(op: Op, stack: Sequence[tuple[str, int, str]] = ()) -> Place:
+def place_of(op: Op, stack: Sequence[traceback.FrameSummary] = ()) -> Place:
     # JAX reuses the trace of a jitted function, so only the outermost frames are this call's.
     return Place.innermost([*stack, *internals.frames_of(op.sources[0])], LIBRARIES)
+
+
+def place_of_error(error: Exception) -> Place:
+    return Place.of_error(error, LIBRARIES)
 
 
 def report_on(model: keras.Model, step: Scheduled, named: Mapping[str, Named]) -> PlanReport:
@@ -104,7 +108,7 @@ def _is_joined(port: Port) -> bool:
 
 def _between_loops(step: Scheduled) -> list[memory.Allocation]:
     """Guesses at the most that the plan has of all rows at once: kept, joined or run whole."""
-    program, grows, moments = step.program, _growing(step), list[memory.Moment]()
+    program, grows, events = step.program, _growing(step), list[memory.Event]()
     # A loop may restore a tensor that an earlier one has kept, so its key names that loop.
     keys: dict[Port, Hashable] = {}
 
@@ -112,9 +116,9 @@ def _between_loops(step: Scheduled) -> list[memory.Allocation]:
         read, made = [keys.get(port) for port in reads], {}
         for port in makes:
             if (value := program.lowered.meaning[port][0]) in grows:
-                keys[port] = port, len(moments)
+                keys[port] = port, len(events)
                 made[keys[port]] = memory.Allocation(value.bytes, value.op)
-        moments.append(memory.Moment(read, made))
+        events.append(memory.Event(read, made))
 
     for nodes, loop in [*((loop.before, loop) for loop in program.loops), (program.rest, None)]:
         for node in nodes:
@@ -125,7 +129,7 @@ def _between_loops(step: Scheduled) -> list[memory.Allocation]:
             reads += [port for port in loop.reads if port not in loop.frees]
             on_device = [port for port in loop.keeps if port not in program.on_host]
             add(reads, [*on_device, *map(Port, loop.meets)])
-    return memory.at_peak(moments)
+    return memory.at_peak(events)
 
 
 def _growing(step: Scheduled) -> set[Value]:
@@ -144,7 +148,7 @@ def _growing(step: Scheduled) -> set[Value]:
 
 def _at_peak(step: Scheduled) -> list[memory.Allocation]:
     """Guesses at the tensors that grow and are alive at the peak of the step as it was traced."""
-    grows, moments = _growing(step), []
+    grows, events = _growing(step), []
     for op in step.graph.ops:
         sources = {value for value in op.ins if value in grows}
         makes: dict[Hashable, memory.Allocation | Hashable] = {
@@ -152,5 +156,5 @@ def _at_peak(step: Scheduled) -> list[memory.Allocation]:
         }
         if op.name in _FUSED and len(sources) == 1:
             makes = dict.fromkeys(makes, *sources)
-        moments.append(memory.Moment(op.ins, makes))
-    return memory.at_peak(moments)
+        events.append(memory.Event(op.ins, makes))
+    return memory.at_peak(events)

@@ -11,14 +11,16 @@ from jax.experimental import multihost_utils
 from jax.extend.core import get_opaque_trace_state
 
 from keras_accum._support.aliases import Context, Data, Run, Step
+from keras_accum._support.messages import Messages
+from keras_accum._support.settings import Settings
 from keras_accum.backend.jax import devices, internals
 from keras_accum.backend.jax.scopes import is_stateless
 from keras_accum.backend.jax.steps import sketches
 from keras_accum.backend.jax.steps import state as states
-from keras_accum.backend.jax.steps.planner import Planner
+from keras_accum.backend.jax.steps.planner import PlannedStep
 from keras_accum.backend.jax.steps.proof import RowWiseProof
 from keras_accum.backend.jax.window import Accumulator, Runtime
-from keras_accum.backend.protocol import Backend
+from keras_accum.backend.protocol import Backend, Planner
 
 T = TypeVar("T")
 
@@ -34,10 +36,13 @@ class JaxBackend(Backend):
     is_in_users_function = staticmethod(is_stateless)
     sketch = staticmethod(sketches.sketch)
     row_wise_proof = staticmethod(RowWiseProof)
-    planner = staticmethod(Planner)
+    planned_step = PlannedStep
 
     def runtime(self, owner: keras.Model | keras.Optimizer) -> Runtime:
         return Runtime()
+
+    def planner(self, model: keras.Model, settings: Settings, messages: Messages) -> Planner:
+        return Planner(model, settings, messages, lambda: devices.free_memory())
 
     def data_replicas(self, model: keras.Model) -> int:
         return devices.replicas()

@@ -5,6 +5,7 @@ import inspect
 import sys
 import types
 from collections.abc import Iterator, Sequence
+from traceback import FrameSummary
 from typing import Any
 
 import jax
@@ -70,7 +71,9 @@ def is_of_trace(tracer: jax.core.Tracer, state: Any) -> bool:
     return tracer._trace is state._trace_ref()
 
 
-def frames_of(source: Any) -> list[tuple[str, int, str]]:
-    """Returns the file, line and function of each call that led to an op, outermost first."""
-    frames = source.traceback.frames if source.traceback else []
-    return [(frame.file_name, frame.line_num, frame.function_name) for frame in frames[::-1]]
+def frames_of(source: Any) -> list[FrameSummary]:
+    """Returns the calls that led to an op, outermost first."""
+    frames = source.traceback.frames[::-1] if source.traceback else []
+    return [
+        FrameSummary(f.file_name, f.line_num, f.function_name, lookup_line=False) for f in frames
+    ]

@@ -78,12 +78,12 @@ class Plan:
             names = (op for op in graph.all_ops() if op.name == "name")
             forms = {op.params["name"]: op.ins[0].rows for op in names}
             is_as_assumed = all(forms.get(k, v.form) == v.form for k, v in blocks.named.items())
-            if (is_as_assumed and cutting == assumed) or (cutting.is_whole and self.sizes.length):
+            if (is_as_assumed and cutting == assumed) or (cutting.is_uncut and self.sizes.length):
                 break
         return blocks.named
 
     def _schedule(self, graph: Graph, cutting: Cutting) -> Scheduled:
-        if cutting.is_whole and self.sizes.length:
+        if cutting.is_uncut and self.sizes.length:
             return within_rows.schedule(graph, self._inputs, self.sizes)
         scheduled = make_program(graph, cutting, self.sizes.keep_every)
         for each in scheduled.all() if self.sizes.length else ():
@@ -114,7 +114,7 @@ def _find_rows(graph: Graph, inputs: Sequence[Value], size: int) -> Cutting:
     axes = {value: int(_has_views(graph, value)) for value in inputs if value.shape and value.size}
     counts = [value.shape[axis] for value, axis in axes.items()]
     cutting = Cutting.of(counts, size, devices.replicas())
-    for value, axis in () if cutting.is_whole else axes.items():
+    for value, axis in () if cutting.is_uncut else axes.items():
         if cutting.fits(form := Along(axis, (value.shape[axis],))):
             value.rows = form
     return cutting

@@ -32,18 +32,18 @@ RunBody = Callable[[Run, Sequence[jax.Array], Sequence[jax.Array]], Sequence[jax
 
 
 class _OnHost(NamedTuple):
-    """Kept tensors in host memory, micro-batch by micro-batch.
+    """A kept tensor in host memory, micro-batch by micro-batch.
 
     A scan stacks the parts as its results, and a later one takes them as its inputs. That is the
     form in which XLA moves one part at a time, as it does for `jax.checkpoint`.
 
     Attributes:
-        stacked: For each tensor, the parts of all micro-batches of the usual size.
-        last: For each, the part of a shorter last micro-batch, or None if there is none.
+        stacked: The parts of all micro-batches of the usual size.
+        last: The part of a shorter last micro-batch, or None if there is none.
     """
 
-    stacked: Sequence[jax.Array]
-    last: Sequence[jax.Array | None]
+    stacked: jax.Array
+    last: jax.Array | None
 
 
 def _taken(rows: Sequence[Node]) -> dict[Port, Port]:
@@ -115,7 +115,7 @@ class Scan:
                     taken[port], self.totals[port] = key, free.pop(key).reshape(aval.shape)
         return taken
 
-    def run(self, known: dict[Port, jax.Array], zero: jax.Array) -> jax.Array:
+    def run(self, known: dict[Port, jax.Array | _OnHost], zero: jax.Array) -> jax.Array:
         """Adds the results to what is `known`.
 
         It takes and returns a zero that XLA cannot foresee. Otherwise XLA would make the buffers
@@ -124,14 +124,14 @@ class Scan:
         forms = [self.meaning[port][1] for port in self.sliced]
         wholes = [jnp.asarray(known[port]) for port in self.sliced.values()]
         arranged = list(map(self._by_device, wholes, forms))
-        waiting = _OnHost(*([known[port][i] for port in self.from_host] for i in (0, 1)))
+        waiting = [known[port] for port in self.from_host]
         on_device, outs = self._on_device, [form for _, form in self.results.values()]
         if self.mesh_axis:
             specs = [[*map(self._spec, forms)], jax.P(self.mesh_axis), jax.P(), jax.P()]
             results = [*map(self._spec, outs)], jax.P(self.mesh_axis), jax.P()
             on_device = devices.on_each(on_device, [self.mesh_axis], specs, results)
         totals, kept, zero = on_device(arranged, waiting, [known[p] for p in self.shared], zero)
-        known.update(zip(self.to_host, zip(*kept, strict=True), strict=True))
+        known.update(zip(self.to_host, kept, strict=True))
         for port, form, total in zip(self.results, outs, totals, strict=True):
             if isinstance(form, Combined):
                 self.totals[port] = total = form.value(total) if self.mesh_axis else total
@@ -158,10 +158,10 @@ class Scan:
     def _on_device(
         self,
         arranged: Sequence[jax.Array],
-        waiting: _OnHost,
+        waiting: Sequence[_OnHost],
         shared: Sequence[jax.Array],
         zero: jax.Array,
-    ) -> tuple[list[jax.Array], _OnHost, jax.Array]:
+    ) -> tuple[list[jax.Array], list[_OnHost], jax.Array]:
         size, units = self.cutting.size, self.cutting.units // self.cutting.devices
         shares = dict(zip(self.sliced, arranged, strict=True))
 
@@ -179,16 +179,17 @@ class Scan:
             for port, (_, form) in self.results.items()
         ]
         carry = zero, totals, self._read_ahead(totals, MicroBatch(zero, size, units))
-        (done, totals, ahead), stacked = lax.scan(step, carry, waiting.stacked, length=count)
+        (done, totals, ahead), stacked = lax.scan(step, carry, [w.stacked for w in waiting], count)
         last: Sequence[jax.Array | None] = [None] * len(stacked)
         if left:
             # It starts where the loop says that it has ended, so that it reuses the loop's memory.
             part, ahead = MicroBatch(done, left, units), self._last_rows(ahead, left)
-            totals, last = self._add_part(part, shares, ahead, waiting.last, shared, totals)
+            from_host = [each.last for each in waiting]
+            totals, last = self._add_part(part, shares, ahead, from_host, shared, totals)
         if self.mesh_axis:
             pairs = zip(totals, self.results.values(), strict=True)
             totals = [t[None] if isinstance(form, Combined) else t for t, (_, form) in pairs]
-        return totals, _OnHost(stacked, last), done - count * size
+        return totals, list(map(_OnHost, stacked, last)), done - count * size
 
     def _add_part(
         self,

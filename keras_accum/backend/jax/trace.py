@@ -5,10 +5,9 @@ rows turn out to lie elsewhere than was assumed, the step is traced again.
 """
 
 import collections
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -57,18 +56,15 @@ class Blocks:
         self.named: dict[str, Named] = {}
         self._calls: collections.Counter[str] = collections.Counter()
         # Within a marked call, no other block begins.
-        self._is_within = cutting.is_whole
+        self._is_within = cutting.is_uncut
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        base = keras.layers.BatchNormalization
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(marks.handling_all(self._model, self._marked))
-            for layer in norm_layers.batch_norms(self._model) if self._pools else ():
-                if not marks.mark_of(layer):
-                    call = functools.partial(self._pooled, layer)
-                    stack.enter_context(hooks.intercept(layer, "call", call, of=base))
-            yield
+    def active(self) -> Context:
+        layers = norm_layers.batch_norms(self._model) if self._pools else ()
+        unmarked = [layer for layer in layers if not marks.mark_of(layer)]
+        return hooks.together(
+            marks.handling_all(self._model, self._marked),
+            hooks.intercept_each(unmarked, "call", self._pooled, keras.layers.BatchNormalization),
+        )
 
     def _name(self, title: str, x: jax.Array, default: Named) -> tuple[jax.Array, Along | None]:
         """Returns the tensor with a name in the trace, and its form as far as that is known."""

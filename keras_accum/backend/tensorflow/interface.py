@@ -14,7 +14,7 @@ from keras_accum.backend.protocol import Backend
 from keras_accum.backend.tensorflow.runtime import batching, distribute, keras_on_tf, strategies
 from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
 from keras_accum.backend.tensorflow.steps import runner, sketches
-from keras_accum.backend.tensorflow.steps.planner import Planner
+from keras_accum.backend.tensorflow.steps.planner import PlannedStep, Planner
 from keras_accum.backend.tensorflow.steps.proof import RowWiseProof
 from keras_accum.backend.tensorflow.steps.shares import Reader
 from keras_accum.backend.tensorflow.trace.signature import plain_tensors
@@ -52,7 +52,7 @@ class TensorFlowBackend(Backend):
     sketch = staticmethod(sketches.sketch)
     has_sparse_gradient = staticmethod(sketches.has_sparse_gradient)
     row_wise_proof = staticmethod(RowWiseProof)
-    planner = staticmethod(Planner)
+    planner, planned_step = staticmethod(Planner), PlannedStep
 
     def runtime(self, owner: keras.Model | keras.Optimizer) -> Runtime:
         return Runtime(strategies.of(owner))
@@ -145,7 +145,9 @@ class TensorFlowBackend(Backend):
 
 class _RunningTotal:
     def __init__(self, shape: Sequence[int]) -> None:
-        self._total = distribute.afresh(lambda: tf.Variable(tf.zeros(shape, "float64"), False))
+        self._total = distribute.in_new_thread(
+            lambda: tf.Variable(tf.zeros(shape, "float64"), False)
+        )
 
     def add(self, tensor: Tensor) -> None:
         self._total.assign_add(tf.cast(tensor, "float64"))

@@ -529,4 +529,4 @@ def test_a_tracer_knows_its_trace():
 
 def test_the_frames_of_an_op():
     (equation,) = jax.make_jaxpr(lambda x: jax.lax.sin(x))(1.0).eqns
-    assert __file__ in [file for file, _, _ in internals.frames_of(equation.source_info)]
+    assert __file__ in [frame.filename for frame in internals.frames_of(equation.source_info)]

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from keras_accum._support.aliases import Function
-from keras_accum._support.graphs import reach
+from keras_accum._support.iteration import reach
 from keras_accum.backend.jax.classify.axes import alike
 from keras_accum.backend.jax.classify.table import Link, axes_of, linked, resizing
 from keras_accum.backend.jax.graph.forms import Combined, MicroBatch

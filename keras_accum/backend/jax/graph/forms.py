@@ -121,7 +121,7 @@ class Cutting(NamedTuple):
         return cls(rows, units // merged, size // merged, devices)
 
     @property
-    def is_whole(self) -> bool:
+    def is_uncut(self) -> bool:
         """Whether each device has a single micro-batch."""
         return self.size * self.devices >= self.units
 

@@ -6,7 +6,6 @@ Each part is compiled once for each shape.
 """
 
 import collections
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
@@ -17,7 +16,8 @@ import keras
 import numpy as np
 
 from keras_accum._support import batches, hooks, keras_internals
-from keras_accum._support.aliases import Data, Hook, Logs, Step
+from keras_accum._support.aliases import Context, Data, Hook, Logs, Step
+from keras_accum._support.iteration import spans
 from keras_accum.backend.jax import devices, internals
 from keras_accum.backend.jax.scopes import InnerScope
 from keras_accum.backend.jax.steps import state as states
@@ -62,12 +62,10 @@ class ByBatch:
             whole = _stacked(outputs), devices.to_devices((rows, *_stacked(targets)))
             if self._accumulator:
                 gradients = self._compiled[self._differentiate](whole)
-                edges = [np.cumsum([0, *map(len, column)]) for column in zip(*outputs, strict=True)]
+                stretches = [spans(map(len, column)) for column in zip(*outputs, strict=True)]
                 for i, x in enumerate(xs):
-                    part = [
-                        g if g is None else g[e[i] : e[i + 1]]
-                        for g, e in zip(gradients, edges, strict=True)
-                    ]
+                    pairs = zip(gradients, stretches, strict=True)
+                    part = [g if g is None else g[slice(*span[i])] for g, span in pairs]
                     self._compiled[self._backward]((devices.to_devices(x), seeds[i], part))
             return self._compiled[self._finish]((*whole, [each[1] for each in results]))
         except BaseException:
@@ -141,14 +139,14 @@ class ByBatch:
         with hooks.replacing(self._model, "call", call), self._without_inputs():
             return self._step(data)
 
-    def _without_inputs(self) -> contextlib.ExitStack:
+    def _without_inputs(self) -> Context:
         def hook(name: str, original: Hook, x: Data = None, *args: object, **kwargs: object) -> Any:
             return original(_Missing(name), *args, **kwargs)
 
-        stack = contextlib.ExitStack()
-        for name in ("compute_loss", "compute_metrics"):
-            stack.enter_context(hooks.intercept(self._model, name, functools.partial(hook, name)))
-        return stack
+        names = "compute_loss", "compute_metrics"
+        return hooks.together(
+            *(hooks.intercept(self._model, n, functools.partial(hook, n)) for n in names)
+        )
 
 
 class _Missing:

@@ -11,10 +11,10 @@ import jax
 import keras
 import numpy as np
 
-from keras_accum._support import batches, keras_internals, messages
-from keras_accum._support.aliases import Data, Logs, Run, Step, Variable
+from keras_accum._support import batches, keras_internals
+from keras_accum._support.aliases import Data, Function, Logs, Run, Variable
 from keras_accum.backend import protocol
-from keras_accum.backend.jax import devices
+from keras_accum.backend.jax import devices, findings
 from keras_accum.backend.jax.planning import Plan
 from keras_accum.backend.jax.scopes import is_stateless
 from keras_accum.backend.jax.steps import sketches
@@ -25,7 +25,6 @@ from keras_accum.plan import outline
 from keras_accum.plan.errors import Refused
 from keras_accum.plan.fitting import Estimate, Sizes
 from keras_accum.plan.report import PlanReport
-from keras_accum.window.accumulator import Accumulator
 
 # How many shapes of batches keep their compiled plans.
 _MOST_SHAPES = 32
@@ -60,27 +59,20 @@ class _Compiled:
         return Estimate(peak, resident, plan.largest(), plan.lengths_to_cut(), has_kept)
 
 
-class PlannedStep:
-    def __init__(
-        self,
-        planner: protocol.Planner,
-        phase: str,
-        step: Step,
-        accumulators: Sequence[Accumulator],
-        is_eager: bool,
-        more_state: Sequence[keras.Variable] = (),
-    ) -> None:
-        self._planner, self._model, self._phase = planner, planner.model, phase
-        self._step, self._accumulators, self._is_eager = step, accumulators, is_eager
-        self._variables = [*states.flat(states.variables_of(planner.model, phase)), *more_state]
-        self._plans: collections.OrderedDict[Hashable, _Compiled | Untraceable]
-        self._plans = collections.OrderedDict()
+class PlannedStep(protocol.PlannedStep):
+    def __post_init__(self) -> None:
+        self._model = self.planner.model
+        self._variables = [
+            *states.flat(states.variables_of(self._model, self.phase)),
+            *self.more_state,
+        ]
+        self._plans = collections.OrderedDict[Hashable, _Compiled | Untraceable]()
 
     def for_batch(self, data: Data) -> Planned | Untraceable:
-        return self._planned(data, self._planner.stated_size)
+        return self._planned(data, self.planner.stated_size)
 
     def for_window(self, pieces: Sequence[Data], by_batch: bool) -> Planned | Untraceable:
-        if by_batch and self._planner.settings.memory_limit:
+        if by_batch and self.planner.settings.memory_limit:
             raise Refused(
                 "The model must run on each batch of this window by itself, and `memory_limit` "
                 "cannot cut those further. Give all batches one length and inputs that stack, or "
@@ -93,15 +85,14 @@ class PlannedStep:
         return self._planned(window, -(-most // devices.replicas()))
 
     def explain(self, data: Data) -> PlanReport | Untraceable:
-        if isinstance(chosen := self._chosen(data, self._planner.stated_size), Untraceable):
+        if isinstance(chosen := self._chosen(data, self.planner.stated_size), Untraceable):
             return chosen
         sizes, report, estimate = chosen.plan.sizes, chosen.plan.report, chosen.estimate
+        unsplit, _ = _account(states.pure(self._variables, self.step), self._arguments(data))
         memory = dataclasses.replace(
             report.memory,
             peak=int(estimate.needed),
-            unsplit_peak=_account(states.pure(self._variables, self._step), self._arguments(data))[
-                0
-            ],
+            unsplit_peak=unsplit,
             micro_batch_size=sizes.rows,
             largest=estimate.largest,
             within_row=(sizes.part, sizes.length) if sizes.part and sizes.length else None,
@@ -110,13 +101,13 @@ class PlannedStep:
 
     @functools.cached_property
     def _by_batch(self) -> ByBatch:
-        return ByBatch(self._model, self._phase, self._step, next(iter(self._accumulators), None))
+        return ByBatch(self._model, self.phase, self.step, next(iter(self.accumulators), None))
 
     def _planned(self, data: Data, size: int | None) -> Planned | Untraceable:
         leaves, structure = jax.tree.flatten(data)
         key = structure, size, *((leaf.shape, leaf.dtype) for leaf in leaves)
         chosen = self._plans.pop(key, None)
-        if chosen is None or self._is_eager or is_stateless():
+        if chosen is None or self.is_eager or is_stateless():
             chosen = self._chosen(data, size)
         if not is_stateless():
             self._plans[key] = chosen
@@ -127,7 +118,7 @@ class PlannedStep:
         sizes, rows = chosen.plan.sizes, min(size or math.inf, _rows_per_device(data))
 
         def run() -> Logs:
-            self._planner.announce(sizes, int(rows), self._phase)
+            self.planner.announce(sizes, int(rows), self.phase)
             return states.run_on(self._variables, chosen.function, data)
 
         is_uncut = sizes.rows >= rows and not sizes.length
@@ -135,30 +126,24 @@ class PlannedStep:
 
     def _chosen(self, data: Data, size: int | None) -> _Compiled | Untraceable:
         """Returns the plan for micro-batches of up to this size, or less if memory is short."""
-        budget, rows = self._planner.budget, _rows_per_device(data)
-
-        @functools.cache
-        def compiled(sizes: Sizes) -> Any:
-            plan = self._plan(data, sizes)
-            if isinstance(plan, Untraceable):
-                return plan
-            return _Compiled(plan, self._variables, self._arguments(data), self._phase)
-
+        budget, rows = self.planner.budget, _rows_per_device(data)
+        compiled: Function = functools.cache(functools.partial(self._compiled, data))
         if budget is None:
-            return compiled(Sizes(size or rows, self._planner.settings.keep_every))
-        most = Sizes(min(size or rows, rows), self._planner.settings.keeps[0])
+            return compiled(Sizes(size or rows, self.planner.settings.keep_every))
+        most = Sizes(min(size or rows, rows), self.planner.settings.keeps[0])
         if isinstance(compiled(most), Untraceable):
             return compiled(most)
         return compiled(budget.choose(most.rows, lambda sizes: compiled(sizes).estimate))
 
-    def _plan(self, data: Data, sizes: Sizes | int) -> Plan | Untraceable:
-        step, settings = states.pure(self._variables, self._step), self._planner.settings
-        try:
-            return Plan(self._model, step, self._arguments(data), sizes, settings, self._idle())
-        except (Refused, messages.OurBug):
-            raise
-        except Exception as error:
-            return sketches.untraceable(error)
+    def _compiled(self, data: Data, sizes: Sizes) -> _Compiled | Untraceable:
+        step, arguments = states.pure(self._variables, self.step), self._arguments(data)
+        plan = protocol.traced(
+            lambda: Plan(self._model, step, arguments, sizes, self.planner.settings, self._idle()),
+            findings.place_of_error,
+        )
+        if isinstance(plan, Untraceable):
+            return plan
+        return _Compiled(plan, self._variables, arguments, self.phase)
 
     def _arguments(self, data: Data) -> tuple[Data, Data]:
         """Returns the shapes, types and shardings of the step's arguments."""
@@ -177,15 +162,8 @@ class PlannedStep:
         """
         if devices.mesh() or is_stateless():
             return []
-        sums = {id(total) for each in self._accumulators for total in each.window.sums}
+        sums = {id(total) for each in self.accumulators for total in each.window.sums}
         return [i for i, variable in enumerate(self._variables) if id(variable) in sums]
-
-
-class Planner(protocol.Planner):
-    planned_step = PlannedStep
-
-    def free_memory(self) -> int | None:
-        return devices.free_memory()
 
 
 def _rows_per_device(data: Data) -> int:

@@ -12,7 +12,7 @@ import jax
 import keras
 
 from keras_accum._support.aliases import Data, Step
-from keras_accum._support.graphs import reach
+from keras_accum._support.iteration import reach
 from keras_accum.backend.jax import findings
 from keras_accum.backend.jax.classify import control, spreading
 from keras_accum.backend.jax.graph.forms import Along, Cutting

@@ -11,13 +11,12 @@ from jax.extend.core import ClosedJaxpr
 
 from keras_accum._support import batches
 from keras_accum._support.aliases import Data, Step
+from keras_accum.backend import protocol
 from keras_accum.backend.jax import devices, findings
 from keras_accum.backend.jax.graph.ops import Graph, Op, Value
 from keras_accum.backend.jax.steps import state as states
 from keras_accum.backend.protocol import Sketch, Untraceable
-from keras_accum.plan.errors import Refused
 from keras_accum.plan.outline import Outline, Role, Term
-from keras_accum.plan.report import Place
 
 # For each role, the primitives that have it and those of their inputs that matter.
 _TABLE = {
@@ -53,18 +52,9 @@ def trace(model: keras.Model, step: Step, data: Data) -> Traced | Untraceable:
     """Traces the step as a `pure` function of all the model's state."""
     variables = states.flat(states.variables_of(model))
     values = [jax.ShapeDtypeStruct(variable.shape, variable.dtype) for variable in variables]
-    try:
-        make = jax.make_jaxpr(states.pure(variables, step), return_shape=True)
-        closed, (results, _) = make(values, data)
-    except Refused:
-        raise
-    except Exception as error:
-        return untraceable(error)
-    return Traced(closed, results)
-
-
-def untraceable(error: Exception) -> Untraceable:
-    return Untraceable(error, Place.of_error(error, findings.LIBRARIES))
+    make = jax.make_jaxpr(states.pure(variables, step), return_shape=True)
+    made = protocol.traced(lambda: make(values, data), findings.place_of_error)
+    return made if isinstance(made, Untraceable) else Traced(made[0], made[1][0])
 
 
 def sketch(model: keras.Model, step: Step, piece: Data, copies: int = 1) -> Sketch | Untraceable:

@@ -20,9 +20,8 @@ from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify import pairs
 from keras_accum.backend.tensorflow.classify.call import Call, Shapes
 from keras_accum.backend.tensorflow.classify.counting import IN_LOOP, WHOLE
-from keras_accum.backend.tensorflow.classify.endings import meet_op, row_op
+from keras_accum.backend.tensorflow.classify.endings import meet_op, row_op, run_whole
 from keras_accum.backend.tensorflow.classify.values import Pair, Pointer, Value
-from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
@@ -167,7 +166,7 @@ class _Named:
             return self._as_meet(name, ports, shapes)
         axes = [names.index(name) for names in outputs]
         values = row_op(call, ports, shapes, axes, self.action, is_heavy=self.is_heavy)
-        return [*map(Value.pointing, values, results), *values[len(results) :]]
+        return [*map(Value.with_pointer, values, results), *values[len(results) :]]
 
     def _shapes_if_cut(self, name: Hashable, rows: Dim) -> Shapes:
         """These hold only if all inputs can be cut alike. If not, the rows may be broadcast."""
@@ -259,7 +258,7 @@ class _Named:
                 return op.cut_pairs((op.outputs[index] or ())[axis], rows)[index]
 
         return [
-            replace(value, source=self.call).knowing(
+            replace(value, source=self.call).with_facts(
                 Pair(work + value.inside.node.work, functools.partial(recut, i))
                 if Pair.of(value) and value.inside
                 else None

@@ -108,7 +108,7 @@ class Builder:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self._memories: dict[type, Any] = {}
+        self._rule_states: dict[type, Any] = {}
         # For each op, the line at which its rule last gave up. It is kept only for debugging.
         self._gave_up: dict[tf.Operation, traceback.FrameSummary] = {}
         self.nodes: list[Node] = []
@@ -122,9 +122,9 @@ class Builder:
         self._cache: collections.ChainMap[Hashable, Any] = collections.ChainMap()
         self._undo: list[Callable[[], object]] = []
 
-    def memory(self, kind: type[T]) -> T:
+    def state_of(self, kind: type[T]) -> T:
         """Returns the one object of a kind, in which a family of rules keeps what it has seen."""
-        return self._memories.setdefault(kind, kind())
+        return self._rule_states.setdefault(kind, kind())
 
     # Changes that a failed rule takes back
 
@@ -180,7 +180,7 @@ class Builder:
 
     def meet(self, total: Total, *inputs: Port) -> Port:
         if self.target.is_held and self.origin is not None and None in total.shape:
-            total.complaint = _UNSTACKABLE.format(places.place_of(self.origin))
+            total.shape_error = _UNSTACKABLE.format(places.place_of(self.origin))
         return self.add(Kind.MEET, total, inputs, is_verbatim=False)
 
     def compute(self, action: Action, *inputs: Port, **fields: Any) -> Port:
@@ -214,7 +214,7 @@ class Builder:
         """Has each run check `holds(*ports)`, and go on with another plan if it does not hold.
 
         Raises `Unproven` where no check can be made, or one has failed before. The options and
-        the result are those of `demand`.
+        the result are those of `require`.
         """
         assert self.origin is not None
         assumption = Assumption(claim, self.origin.type, places.place_of(self.origin))
@@ -226,9 +226,9 @@ class Builder:
         verdict = self.compute(holds, *ports)
         if self.target.has_workers and verdict.node.kind is Kind.ROW:  # All must fail together.
             verdict = self.meet(Reduced("All", tf.bool, ()), verdict)
-        return self.demand(message, verdict, **options)
+        return self.require(message, verdict, **options)
 
-    def demand(
+    def require(
         self, message: str, verdict: Port, guarding: Port | None = None, guards_shapes: bool = True
     ) -> Port:
         """Has each run fail with the message unless the verdict is true.

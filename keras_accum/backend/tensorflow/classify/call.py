@@ -1,6 +1,6 @@
 """One op of the traced step, as its rule sees it.
 
-A rule ends in one of three ways: `endings.row_op`, `endings.meet_op` or `whole.run_whole`.
+A rule ends in one of three ways: `row_op`, `meet_op` or `run_whole`, all in `endings.py`.
 """
 
 import contextlib
@@ -75,7 +75,7 @@ class Call(TracedOp):
         self.outputs, self.makes_pairs, self.is_rewritten = op.outputs, False, scope.is_rewritten
         self.copy: Function = Copy(op, scope.must_compile)
 
-    def anew(self, inputs: list[Value]) -> "Call":
+    def untouched(self, inputs: list[Value]) -> "Call":
         """Returns a call of the same op that no rule has touched."""
         return Call(self.op, inputs, self.scope, self.state, self._visit)
 
@@ -102,7 +102,7 @@ class Call(TracedOp):
         return rank
 
     @contextlib.contextmanager
-    def only(self, output: int) -> Iterator[None]:
+    def only_result(self, output: int) -> Iterator[None]:
         """Within the block, the call acts as if the op had just this one result."""
         copy, outputs = self.copy, self.outputs
         self.copy, self.outputs = (
@@ -114,7 +114,7 @@ class Call(TracedOp):
         finally:
             self.copy, self.outputs = copy, outputs
 
-    def weigh(self, node: Node, values: Sequence[Value], is_heavy: bool = False) -> None:
+    def estimate_costs(self, node: Node, values: Sequence[Value], is_heavy: bool = False) -> None:
         """Gives a row op its guesses at memory and work, by which loops decide what to keep."""
         # What has no known rank may be of any size, as cuDNN's reserve space is. Nor may a pair be
         # kept, or memory would grow with the square of the rows.

@@ -10,16 +10,16 @@ from dataclasses import replace
 import tensorflow as tf
 
 from keras_accum._support import messages
-from keras_accum._support.graphs import reach
+from keras_accum._support.iteration import reach
 from keras_accum.backend.tensorflow.classify import fixed_rows, inputs, rule_table
 from keras_accum.backend.tensorflow.classify.builder import Builder, Note, Target
 from keras_accum.backend.tensorflow.classify.call import Call, Scope
+from keras_accum.backend.tensorflow.classify.endings import run_whole
 from keras_accum.backend.tensorflow.classify.fold import fold
 from keras_accum.backend.tensorflow.classify.rules import blocks
 from keras_accum.backend.tensorflow.classify.state import State
 from keras_accum.backend.tensorflow.classify.values import TracedOp, Value, as_numbers
 from keras_accum.backend.tensorflow.classify.views import Views
-from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.backend.tensorflow.graph import markers, op_table, places
 from keras_accum.backend.tensorflow.graph.traced_ops import ConcreteFunction
 from keras_accum.backend.tensorflow.trace.signature import Signature
@@ -29,12 +29,13 @@ from keras_accum.plan.nodes import Kind, Node, Port
 from keras_accum.plan.sizes import RowGroup
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Classified:
     """A step as nodes, each of which is a row op, a meet, or one that runs once.
 
     Attributes:
-        function: The traced step.
+        function: The traced step, whose ops the nodes copy.
+        signature: The batches that it serves.
         nodes: All nodes that the rules have made, in an order in which they could run.
         roots: Those that must run, though no result needs them.
         returned: The value of each tensor that the step returns, and `results` its port.
@@ -145,7 +146,7 @@ class _Classifier:
         except Exception as error:
             if not isinstance(error, Unproven):
                 self._tell_of_bug(op)
-            call = call.anew(inputs)
+            call = call.untouched(inputs)
             results = run_whole(call)
         if self.builder.target.is_within_row and not self.builder.is_dry_run:
             results = self._cut_again(call, results)
@@ -176,7 +177,7 @@ class _Classifier:
         is_new = [value.pointer and not value.absolute and value.inside for value in results]
         if not any(is_new) or not any(value.absolute for value in inputs):
             return results
-        numbers = _by_rule(call.anew([as_numbers(v) if v.absolute else v for v in inputs]))
+        numbers = _by_rule(call.untouched([as_numbers(v) if v.absolute else v for v in inputs]))
         return [
             value if not new else replace(value, absolute=self.views.aligned(plain, value))
             for value, plain, new in zip(results, numbers, is_new, strict=True)

@@ -146,7 +146,7 @@ class Counting:
         self._members[result] = ours | theirs
         return result
 
-    def ragged(
+    def uneven_group(
         self, count: Lazy, typical: float = 1.0, selected_from: Dim | None = None
     ) -> RowGroup:
         """Makes a group of rows whose number in each micro-batch the data decides."""
@@ -157,11 +157,11 @@ class Counting:
             typical=typical,
             is_dry_run=self.builder.is_dry_run,
             count=count,
-            offset=self.lazily(lambda: self.running(count())),
+            offset=self.lazily(lambda: self.earlier_sum(count())),
             selected_from=selected_from,
         )
 
-    def even(self, total: Dim) -> RowGroup:
+    def even_group(self, total: Dim) -> RowGroup:
         """Makes a group of rows for a whole tensor, which is to be shared out evenly again."""
         builder, batch = self.builder, self.batch
 
@@ -323,7 +323,7 @@ class Counting:
     def _sum(self, count: Port) -> Port:
         return self.builder.meet(Reduced("Sum", tf.int32, ()), count)
 
-    def running(self, count: Port, dtype: tf.DType = tf.int32) -> Port:
+    def earlier_sum(self, count: Port, dtype: tf.DType = tf.int32) -> Port:
         """Returns the sum of a number over all earlier micro-batches."""
         builder = self.builder
         counts = builder.meet(Joined(dtype, [None]), builder.row(lambda n: n[None], count))
@@ -337,7 +337,7 @@ class Counting:
 
         def start() -> Port:
             if self.varies(segment.inner):
-                return self.running(length)
+                return self.earlier_sum(length)
             return self.builder.row(
                 tf.multiply, segment.group.offset(), self.of(segment.inner, IN_LOOP)
             )

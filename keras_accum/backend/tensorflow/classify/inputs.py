@@ -19,19 +19,18 @@ from keras_accum.plan.sizes import Dim, Size
 def values(views: Views, signature: Signature) -> list[Value]:
     """Returns one value for each plain tensor that the batch consists of."""
     numbers, inputs = itertools.count(), []
-    readers = [_Reader(views, group, numbers) for group in range(signature.group_count)]
-    for spec, group in zip(signature.specs, signature.groups, strict=True):
-        reader = readers[group or 0]
-        if group is None:
-            parts = tf.nest.flatten(spec, expand_composites=True)
-            inputs += [reader.shared(part) for part in parts]
+    groups = [_InputGroup(views, number, numbers) for number in range(signature.group_count)]
+    for spec, number in zip(signature.specs, signature.groups, strict=True):
+        group = groups[number or 0]
+        if number is None:
+            inputs += map(group.shared, tf.nest.flatten(spec, expand_composites=True))
         elif isinstance(spec, tf.RaggedTensorSpec):
-            inputs += reader.ragged(spec)
+            inputs += group.ragged(spec)
         elif isinstance(spec, tf.SparseTensorSpec):
-            inputs += reader.sparse(spec)
+            inputs += group.sparse(spec)
         else:
-            share = reader.next()
-            inputs.append(reader.part(share, spec.dtype, reader.rows, spec.shape[1:], *reader.span))
+            share = group.next()
+            inputs.append(group.part(share, spec.dtype, group.rows, spec.shape[1:], *group.span))
     return inputs
 
 
@@ -41,7 +40,7 @@ def _window(tensor: tf.Tensor, start: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     return tf.slice(tensor, tf.stack(begin), tf.stack(size))
 
 
-class _Reader:
+class _InputGroup:
     """Reads the inputs that have one group of rows. `numbers` counts all plain tensors."""
 
     def __init__(self, views: Views, group: int, numbers: Iterator[int]) -> None:
@@ -56,7 +55,7 @@ class _Reader:
 
     def shared(self, spec: tf.TensorSpec) -> Value:
         port = self.builder.given(Kind.ONCE, "input", next(self._numbers))
-        return self.views.complete(Value(spec.dtype, tuple(spec.shape), whole=port))
+        return self.views.with_symbols(Value(spec.dtype, tuple(spec.shape), whole=port))
 
     def length(self, measure: Function, share: Port) -> Dim:
         """Makes a size for a length of the share. Replicas and held batches may differ in it."""
@@ -86,7 +85,7 @@ class _Reader:
 
         node = self.builder.row(span, edges, outputs=2).node
         count = Port(node, 1)
-        return Size.of(self.counting.ragged(lambda: count, 8)), (Port(node, 0), count)
+        return Size.of(self.counting.uneven_group(lambda: count, 8)), (Port(node, 0), count)
 
     def ragged(self, spec: tf.RaggedTensorSpec) -> list[Value]:
         flat, rows, splits = self.next(), self.rows, []

@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.call import Rule
+from keras_accum.backend.tensorflow.classify.endings import run_whole
 from keras_accum.backend.tensorflow.classify.rules import (
     branches,
     effects,
@@ -22,7 +23,6 @@ from keras_accum.backend.tensorflow.classify.rules import (
     slices,
     sparse,
 )
-from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.backend.tensorflow.runtime import tf_internals
 
 _FAMILIES = (

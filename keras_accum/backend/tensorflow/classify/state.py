@@ -84,7 +84,9 @@ class State:
         variable = tf_internals.variable_behind(tensor)
         port = self.builder.given(Kind.ONCE, "capture", len(self.captures))
         self.builder.append(self.captures, tensor if variable is None else variable)
-        value = self.views.complete(Value(tensor.dtype, refined(None, tensor, None), whole=port))
+        value = self.views.with_symbols(
+            Value(tensor.dtype, refined(None, tensor, None), whole=port)
+        )
         if variable is not None:
             self.builder.put(self.variables, value, variable)
         return value
@@ -114,7 +116,7 @@ class State:
             read = functools.partial(_read, dtype=dtype)
             port = self.builder.once(read, handle.whole, is_read=True)
             self.order(port.node, reads=[handle])
-            value = self.views.complete(Value(dtype, shape, whole=port))
+            value = self.views.with_symbols(Value(dtype, shape, whole=port))
             self.remember(handle, value)
         return value
 

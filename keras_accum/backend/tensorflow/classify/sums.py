@@ -64,7 +64,7 @@ def combined(
     if any(map(sizes.grows, value.dims)) or sizes.axes_of_rows(value.dims) > 1:
         builder.note(Reason.WHOLE, whole, [value])
     is_of_pairs = call.makes_pairs or any(map(Pair.of, call.inputs))
-    value = call.shared_out(call.views.complete(value), is_of_pairs)
+    value = call.shared_out(call.views.with_symbols(value), is_of_pairs)
     # A pair's sum is small, and what follows from it may not be.
     return replace(value, wholeness=Wholeness.CHEAP) if is_of_pairs and value.ran_whole else value
 
@@ -72,7 +72,7 @@ def combined(
 def _as_sum_of(call: Call, value: Value, parts: Sequence[Port]) -> Value:
     is_uneven = call.builder.target.is_held and call.counting.varies(*value.dims)
     must_wait = is_uneven and len(parts) == 1 and value.dtype.is_floating
-    return value.knowing(SumOverRows(parts), Unsummed(parts[0]) if must_wait else None)
+    return value.with_facts(SumOverRows(parts), Unsummed(parts[0]) if must_wait else None)
 
 
 def on_each_part(call: Call, shapes: Shapes) -> list[Value] | None:
@@ -83,7 +83,7 @@ def on_each_part(call: Call, shapes: Shapes) -> list[Value] | None:
     pairs = zip(unsummed, call.inputs, strict=True)
     part = call.builder.row(call.copy, *(u.part if u else call.views.part(v) for u, v in pairs))
     dims = refined(shapes[0], call.outputs[0], None)
-    of_part = call.views.complete(Value(call.outputs[0].dtype, dims, inside=part))
+    of_part = call.views.with_symbols(Value(call.outputs[0].dtype, dims, inside=part))
     return [combined(call, [part], of_part.shape)] if dims is not None else None
 
 

@@ -179,13 +179,13 @@ class Value:
     source: TracedOp | None = None
     facts: tuple[Fact, ...] = ()
 
-    def knowing(self, *facts: Fact | None) -> "Value":
+    def with_facts(self, *facts: Fact | None) -> "Value":
         """Returns the value with these facts in place of any others of their kinds."""
         new = tuple(fact for fact in facts if fact is not None)
         old = tuple(fact for fact in self.facts if type(fact) not in map(type, new))
         return replace(self, facts=old + new) if new else self
 
-    def pointing(self, pointer: Pointer | None) -> "Value":
+    def with_pointer(self, pointer: Pointer | None) -> "Value":
         return self if pointer is self.pointer else replace(self, pointer=pointer)
 
     @property

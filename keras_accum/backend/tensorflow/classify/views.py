@@ -118,7 +118,7 @@ class Views:
             return value.inside is not None
         return any(symbol.inside for symbol in sizes.symbols_of(value.entries.flat))
 
-    def complete(self, value: Value, grows: bool = False) -> Value:
+    def with_symbols(self, value: Value, grows: bool = False) -> Value:
         """Gives the value a symbol for each `None` in its shape."""
         inside, whole, counting = value.inside, value.whole, self.counting
 
@@ -139,9 +139,9 @@ class Views:
             value, shape=tuple(dim(i) if d is None else d for i, d in enumerate(value.shape))
         )
 
-    def alike(self, port: Port, dtype: tf.DType, shape: Any) -> Value:
+    def same_in_all_parts(self, port: Port, dtype: tf.DType, shape: Any) -> Value:
         """Makes a value of a row op's result that is the same for all micro-batches."""
-        value = self.complete(Value(dtype, shape, inside=port))
+        value = self.with_symbols(Value(dtype, shape, inside=port))
         if shape is None or not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
             raise Unproven
         total = Reduced("Any" if dtype.is_bool else "Max", dtype, value.static_shape() or ())
@@ -272,11 +272,11 @@ class Views:
             return value
         rows = shape[axis]
         if not sizes.segments_of(rows):
-            rows = Size.of(self.counting.even(rows))
+            rows = Size.of(self.counting.even_group(rows))
         # What else grows is a size like any other to the ops that follow.
         dims: Any = [None if sizes.grows(dim) else dim for dim in shape]
         dims[axis] = rows
-        shared = self.complete(replace(value, shape=tuple(dims), inside=None))
+        shared = self.with_symbols(replace(value, shape=tuple(dims), inside=None))
         shared = replace(shared, axis=axis, wholeness=Wholeness.RAN_WHOLE)
         shared = replace(shared, inside=self.cut(shared, axis, rows))
         for before, now in zip(shape, shared.dims, strict=True):

@@ -66,7 +66,7 @@ def _hand_out_captures(
             replica.variables[key], replica.givens[Given("capture", key)] = copy, copy.handle
         if key in used and distribute.replicas() > 1:
             sharing = distribute.sharing(outer)
-            if sharing != "mirrored" and (key in program.written or sharing):
+            if sharing != "mirrored" and (key in program.written_captures or sharing):
                 loose[key] = copies
     return loose
 
@@ -110,7 +110,7 @@ def _stand_in(program: Program, replica: Replica, key: int, values: tf.Tensor) -
             value = value * int(not number) if variable.dtype.is_integer else value / count
         tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
-    if key in program.written and (sharing or not replica.index):
+    if key in program.written_captures and (sharing or not replica.index):
         replica.clean_up.append(write_back)
 
 

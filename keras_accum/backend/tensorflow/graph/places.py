@@ -4,9 +4,8 @@ import functools
 import itertools
 import os
 import re
-import traceback
 import types
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
 import keras
 import tensorflow as tf
@@ -19,14 +18,8 @@ _GRADIENT_SCOPE = re.compile(r"(gradient_tape|gradients)(_\d+)?/")
 _LIBRARIES = tuple(os.path.dirname(library.__file__) + os.sep for library in (keras, tf))
 
 
-def _innermost(frames: Iterable[traceback.FrameSummary]) -> Place:
-    return Place.innermost(
-        [(frame.filename, frame.lineno or 0, frame.name) for frame in frames], _LIBRARIES
-    )
-
-
 def place_of(op: tf.Operation) -> Place:
-    return _innermost(op.traceback.get_user_frames() if op.traceback else ())
+    return Place.innermost(op.traceback.get_user_frames() if op.traceback else (), _LIBRARIES)
 
 
 def place_of_error(error: BaseException) -> Place:

@@ -51,13 +51,15 @@ class Reduced(Total):
     def start(self) -> Carried:
         # Where a length is unknown, the first part decides it.
         total = tf.fill([1 if dim is None else dim for dim in self.shape], self.neutral())
-        return [total, tf.constant(True)] if self.complaint else [total]
+        return [total, tf.constant(True)] if self.shape_error else [total]
 
     def add(self, state: Carried, *parts: tf.Tensor) -> Carried:
         part = tf.cast(parts[0], self.dtype)
-        if self.complaint:
+        if self.shape_error:
             total, is_first = state
-            part = checked(part, is_first | _agree(tf.shape(total), tf.shape(part)), self.complaint)
+            part = checked(
+                part, is_first | _agree(tf.shape(total), tf.shape(part)), self.shape_error
+            )
             return [
                 tf.ensure_shape(_WAYS[self.way][0](total, part), self.shape),
                 tf.constant(False),
@@ -122,9 +124,9 @@ class Joined(Total):
         flat = tf.reshape(parts[0], [-1])
         # A part without rows may not know its other lengths.
         lengths = tf.ensure_shape(tf.shape(parts[0]), shape.shape)
-        if self.complaint:
+        if self.shape_error:
             fits = _agree(lengths[1:], shape[1:]) | tf.equal(lengths[0] * shape[0], 0)
-            flat = checked(flat, fits, self.complaint)
+            flat = checked(flat, fits, self.shape_error)
             # Only a part that has rows decides the other lengths.
             lengths = tf.where((lengths[0] > 0) | (shape[0] == 0), lengths, 0)
             shape = tf.where(shape[0] > 0, shape, 0)

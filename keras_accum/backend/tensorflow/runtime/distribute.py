@@ -41,7 +41,7 @@ def create(strategy: Strategy, make: Callable[[], T]) -> T:
         with tf.init_scope(), tf_internals.without_lifting(), scope(strategy):
             return make()
 
-    return afresh(in_scope) if is_hidden() and not is_default(strategy) else in_scope()
+    return in_new_thread(in_scope) if is_hidden() and not is_default(strategy) else in_scope()
 
 
 def is_hidden() -> bool:
@@ -61,17 +61,17 @@ def as_one_device(strategy: Strategy) -> Iterator[None]:
                 stack.enter_context(hooks.replacing(strategy, name, read))
             for name in ("scope", "run", "reduce", "gather"):
                 stack.enter_context(hooks.replacing(strategy, name, getattr(default, name)))
-        stack.enter_context(scoped.holding(as_one_device, True))
+        stack.enter_context(scoped.setting(as_one_device, True))
         yield
 
 
-def beside(variable: tf.Variable) -> Context:
+def on_device_of(variable: tf.Variable) -> Context:
     """Puts new ops on the variable's device, for a model that is spread over devices by hand."""
     is_placed = not active() and not tf_internals.in_xla() and variable.device
     return tf.device(variable.device) if is_placed else contextlib.nullcontext()
 
 
-def afresh(function: Callable[[], T]) -> T:
+def in_new_thread(function: Callable[[], T]) -> T:
     """Calls `function` eagerly, as if no scope, graph or hook were open. Those are a thread's."""
     with concurrent.futures.ThreadPoolExecutor(1) as executor:
         return executor.submit(function).result()
@@ -144,6 +144,7 @@ def devices() -> list[str]:
     return list(current().extended.worker_devices) if active() else [""]
 
 
+@functools.cache
 def host_of(device: str) -> str:
     return tf.DeviceSpec.from_string(device).replace(device_type="CPU", device_index=0).to_string()
 

@@ -182,10 +182,10 @@ def import_function(
     definition = type(function.cached_definition)()
     definition.CopyFrom(function.cached_definition)
     children = {child.name.decode(): child for child in getattr(function, "children", ())}
-    holder = types.SimpleNamespace(_get_function=children.get, outer_graph=source)
+    owner = types.SimpleNamespace(_get_function=children.get, outer_graph=source)
     for node in definition.node_def:
         for called in called_functions(node.attr):
-            called.name = import_function(holder, called.name, edit)
+            called.name = import_function(owner, called.name, edit)
         if edit:
             edit(node)
     if edit:

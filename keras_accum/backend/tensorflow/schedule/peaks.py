@@ -14,7 +14,7 @@ from keras_accum.backend.tensorflow.schedule import kernels
 from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.plan import memory, sizes
 from keras_accum.plan.actions import Given
-from keras_accum.plan.memory import Allocation, Moment
+from keras_accum.plan.memory import Allocation, Event
 from keras_accum.plan.nodes import Kind, Loop, Node, Port
 
 
@@ -32,7 +32,7 @@ class Peak(NamedTuple):
 
 def unsplit(program: Program, rows: int) -> Peak:
     """Returns the peak of the traced step as it is, on one replica's share of so many rows."""
-    rows, moments = math.ceil(rows / program.target.replicas), []
+    rows, events = math.ceil(rows / program.target.replicas), []
     for call in (call for call in program.calls if not call.is_rewritten):
         reads = [] if call.type in op_table.READING_SHAPES else list(map(_port, call.inputs))
         makes: dict[Hashable, Allocation | Hashable] = {
@@ -43,10 +43,10 @@ def unsplit(program: Program, rows: int) -> Peak:
             if value.source and (value.source is call or value.source.is_rewritten) and _port(value)
         }
         pairs = [_port(value) for value in call.inputs if Pair.of(value)]
-        moments.append(Moment(reads, makes, pairs if call.type in op_table.IN_PLACE else ()))
+        events.append(Event(reads, makes, pairs if call.type in op_table.IN_PLACE else ()))
     used = program.captures[: len(program.function.captured_inputs)]
     return Peak(
-        _fixed(program, used, rows), kernels.workspace(program, False), memory.at_peak(moments)
+        _fixed(program, used, rows), kernels.workspace(program, False), memory.at_peak(events)
     )
 
 
@@ -66,7 +66,7 @@ def planned(
     timeline.run(program.rest)
     workspace = 0 if bodies else kernels.workspace(program, True)
     return Peak(
-        _fixed(program, program.captures, share), workspace, memory.at_peak(timeline.moments)
+        _fixed(program, program.captures, share), workspace, memory.at_peak(timeline.events)
     )
 
 
@@ -74,7 +74,7 @@ class _Timeline:
     """Notes what a plan reads and makes, in order. A replica has a `share` of the batch's rows."""
 
     def __init__(self, program: Program, rows: int, size: int, share: int) -> None:
-        self.moments: list[Moment] = []
+        self.events: list[Event] = []
         self._values, self._rows, self._size = program.values, rows, size
         self._traced = {
             (c.op, i): value for c in program.calls for i, value in enumerate(c.results)
@@ -92,13 +92,13 @@ class _Timeline:
             is_view = isinstance(node.action, Rounding) or type_of(node) in op_table.VIEWS
             ports = node.results()
             makes = {key(p): key(node.inputs[0]) if is_view else self._allocation(p) for p in ports}
-            self.moments.append(Moment(list(map(key, node.ports())), makes))
+            self.events.append(Event(list(map(key, node.ports())), makes))
 
     def run_loop(self, number: int, loop: Loop, body: Sequence[Allocation] | None) -> None:
         """`body` has the tensors at the peak of the body's own plan, if it has one."""
-        kept, moments = self._kept, self.moments
+        kept, events = self._kept, self.events
         # A loop frees each part of a kept tensor as it goes, and so makes room for what it keeps.
-        moments.append(Moment([kept[port] for port in loop.frees], {}))
+        events.append(Event([kept[port] for port in loop.frees], {}))
         taken = [kept[port] for port in loop.reads if port not in loop.frees]
         meets = [Port(meet) for meet in loop.meets if meet.outputs]
         made: dict[Hashable, Allocation] = {port: self._allocation(port) for port in meets}
@@ -106,14 +106,14 @@ class _Timeline:
             kept[port] = "kept", port, number
             size = self._allocation(port).size * self._rounds
             made[kept[port]] = Allocation(size, port.node.origin)
-        moments.append(Moment((), made))
+        events.append(Event((), made))
         if body is None:
             self.run(loop.nodes, number)
         else:
-            moments.append(Moment((), {("body", number, i): t for i, t in enumerate(body)}))
+            events.append(Event((), {("body", number, i): t for i, t in enumerate(body)}))
         # All that it takes from outside stays alive until its last round.
         taken += [port for node in loop.nodes for port in node.ports()]
-        moments.append(Moment([*taken, *made], {}))
+        events.append(Event([*taken, *made], {}))
 
     def _allocation(self, port: Port) -> Allocation:
         is_free = port.node.is_read or isinstance(port.node.action, Given)

@@ -9,52 +9,33 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from keras_accum._support.aliases import Logs
-from keras_accum.backend.tensorflow.classify.builder import Note, Target
-from keras_accum.backend.tensorflow.classify.values import TracedOp, Value
+from keras_accum.backend.tensorflow.classify.builder import Note
+from keras_accum.backend.tensorflow.classify.classifier import Classified
+from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.graph.totals import Joined
-from keras_accum.backend.tensorflow.graph.traced_ops import Check, ConcreteFunction
-from keras_accum.backend.tensorflow.trace.signature import Signature
+from keras_accum.backend.tensorflow.graph.traced_ops import Check
 from keras_accum.plan.actions import Given
-from keras_accum.plan.assumptions import Assumption
 from keras_accum.plan.nodes import Kind, Loop, Node, Port
-from keras_accum.plan.sizes import RowGroup
 
 
 @dataclasses.dataclass
-class Program:
-    """A plan, with all that it takes to write it into a graph.
+class Program(Classified):
+    """A step whose nodes have their places. It has only the nodes and the notes that it needs.
 
     Attributes:
-        function: The traced step, whose ops the nodes copy.
-        signature: The batches that it serves.
-        captures: The variables and tensors from outside that it uses.
-        written: The numbers of those among them that it changes.
-        nodes: All the nodes that it needs.
         rest: What runs after the last loop.
-        results: One port for each tensor that the step returns.
-        calls: The traced ops, with what is known of their tensors.
-        notes: What there is to tell the user.
         obstacle: What makes it run without XLA, though it was traced for that.
-        assumptions: What each run checks.
-        most_rows: From this many rows on, another plan would save more memory.
-        batch: The symbol for the rows of the batch.
     """
 
-    function: ConcreteFunction
-    signature: Signature
-    target: Target
-    captures: Sequence[tf.Variable | tf.Tensor]
-    written: set[int]
-    nodes: Sequence[Node]
     loops: Sequence[Loop]
     rest: Sequence[Node]
-    results: Sequence[Port]
-    calls: Sequence[TracedOp]
-    notes: Sequence[Note]
     obstacle: Note | None
-    assumptions: Sequence[Assumption]
-    most_rows: float
-    batch: RowGroup
+
+    @functools.cached_property
+    def written_captures(self) -> set[int]:
+        """The numbers of the captures that it changes."""
+        written = {id(self.variables[handle]) for handle in self.written}
+        return {key for key, capture in enumerate(self.captures) if id(capture) in written}
 
     def suits(self, *rows: int | None) -> bool:
         """Whether it is the plan for so many rows in each group. None is an unknown number."""
@@ -73,10 +54,10 @@ class Program:
         return any(loop.keeps for loop in self.loops) or any(isinstance(t, Joined) for t in totals)
 
     @functools.cached_property
-    def complaints(self) -> list[str]:
+    def shape_errors(self) -> list[str]:
         """The message of each total that would fail on held batches that differ in length."""
         totals = (meet.total for loop in self.loops for meet in loop.meets)
-        return [total.complaint for total in totals if total.complaint]
+        return [total.shape_error for total in totals if total.shape_error]
 
     @functools.cached_property
     def values(self) -> dict[Port, Value]:
@@ -128,7 +109,7 @@ class Program:
 
     def _written(self, nodes: Sequence[Node]) -> list[tf.Variable]:
         givens = {port.node.action for node in nodes if node.is_effect for port in node.inputs}
-        keys = [key for key in sorted(self.written) if Given("capture", key) in givens]
+        keys = [key for key in sorted(self.written_captures) if Given("capture", key) in givens]
         return [self.captures[key] for key in keys if isinstance(self.captures[key], tf.Variable)]
 
     def pack(self, tensors: Sequence[tf.Tensor]) -> Logs:

@@ -1,5 +1,6 @@
 """Makes a program of a classified step: it places the nodes in loops, and checks the result."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -46,25 +47,5 @@ def make_program(
     live = set(nodes)
     notes = [note for note in step.notes if note.node in live]
     obstacle = next(xla.obstacles(loops, step.calls, notes), None) if step.target.in_xla else None
-    return Program(
-        step.function,
-        step.signature,
-        step.target,
-        [*step.captures, *unused],
-        _numbers_of_written(step),
-        nodes,
-        loops,
-        rest,
-        results,
-        step.calls,
-        notes,
-        obstacle,
-        step.assumptions,
-        step.most_rows,
-        step.batch,
-    )
-
-
-def _numbers_of_written(step: Classified) -> set[int]:
-    written = {id(step.variables[handle]) for handle in step.written}
-    return {key for key, capture in enumerate(step.captures) if id(capture) in written}
+    step = dataclasses.replace(step, captures=[*step.captures, *unused], nodes=nodes, notes=notes)
+    return Program(**vars(step), loops=loops, rest=rest, obstacle=obstacle)

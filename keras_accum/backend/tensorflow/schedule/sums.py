@@ -1,11 +1,11 @@
 """Passes that save memory and ops on totals."""
 
 import collections
-import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
 import tensorflow as tf
 
+from keras_accum._support.iteration import spans
 from keras_accum.backend.tensorflow.graph.totals import Pooled, Reduced
 from keras_accum.backend.tensorflow.graph.traced_ops import type_of
 from keras_accum.plan.actions import Total
@@ -67,8 +67,8 @@ def reuse_buffers(loops: Sequence[Loop], idle: Mapping[int, tf.Variable]) -> Non
                 fitting.remove(total.buffer)
 
 
-def _size_and_type(holder: tf.Variable | Total) -> Hashable:
-    return holder.dtype, *(dim for dim in holder.shape if dim != 1)
+def _size_and_type(tensor: tf.Variable | Total) -> Hashable:
+    return tensor.dtype, *(dim for dim in tensor.shape if dim != 1)
 
 
 def _best(meet: Node, fitting: Mapping[int, tf.Variable], is_scattered: bool) -> int | None:
@@ -98,8 +98,7 @@ def _side_by_side(loop: Loop) -> list[Node]:
         return []
     widths = [meet.total.shape[1] for meet in pooled]
     merged = Node(Kind.MEET, Pooled((3, sum(widths))), [p for meet in pooled for p in meet.inputs])
-    edges = itertools.pairwise(itertools.accumulate(widths, initial=0))
-    for meet, (start, stop) in zip(pooled, edges, strict=True):
+    for meet, (start, stop) in zip(pooled, spans(widths), strict=True):
         meet.kind, meet.inputs = Kind.ONCE, [Port(merged)]
         meet.action = lambda moments, start=start, stop=stop: moments[:, start:stop]
     loop.nodes = [*(node for node in loop.nodes if node.kind is not Kind.ONCE), merged]

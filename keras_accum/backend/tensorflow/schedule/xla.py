@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
-from keras_accum._support.graphs import reach
+from keras_accum._support.iteration import reach
 from keras_accum.backend.tensorflow.classify.builder import Note
 from keras_accum.backend.tensorflow.classify.values import TracedOp, Value
 from keras_accum.backend.tensorflow.graph import op_table

@@ -35,7 +35,7 @@ class Retry:
     """Knows whether a run that has failed can be made again, because no update has begun."""
 
     def __init__(self) -> None:
-        self._is_past_loops = distribute.afresh(
+        self._is_past_loops = distribute.in_new_thread(
             lambda: tf.Variable(0, dtype="int64", trainable=False)
         )
 

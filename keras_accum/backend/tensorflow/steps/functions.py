@@ -18,7 +18,7 @@ from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.backend.tensorflow.steps import within_rows
 from keras_accum.backend.tensorflow.steps.auto import Retry
 from keras_accum.backend.tensorflow.steps.plans import Plan
-from keras_accum.backend.tensorflow.steps.shares import Layout
+from keras_accum.backend.tensorflow.steps.shares import BatchShape
 from keras_accum.plan.errors import Refused
 from keras_accum.plan.fitting import Estimate, Sizes
 from keras_accum.plan.report import PlanReport
@@ -49,23 +49,23 @@ class Functions:
             return self._emit(plan.program, tensors, size or None, _bodies(plan.program, sizes))
         return self._written(plan, sizes)[0](*tensors, *[tf.constant(size)] * self._has_budget)
 
-    def report(self, plan: Plan, layout: Layout, sizes: Sizes) -> PlanReport:
+    def report(self, plan: Plan, shape: BatchShape, sizes: Sizes) -> PlanReport:
         """Reports on the plan. Where a row is cut, that takes the plans of its loops' bodies."""
         if not (sizes.length and sizes.part):
-            return findings.report(self._model, plan.program, layout.total, sizes.rows)
+            return findings.report(self._model, plan.program, shape.total, sizes.rows)
         with distribute.scope(self._model.distribute_strategy), tf.init_scope():
             at_peaks = self._written(plan, sizes)[1].at_peaks(sizes.part)
-        report = findings.report(self._model, plan.program, layout.total, 1, at_peaks)
+        report = findings.report(self._model, plan.program, shape.total, 1, at_peaks)
         memory = dataclasses.replace(report.memory, within_row=(sizes.part, sizes.length))
         return dataclasses.replace(report, memory=memory)
 
-    def estimate(self, plan: Plan, layout: Layout, sizes: Sizes) -> Estimate:
-        program, memory = plan.program, self.report(plan, layout, sizes).memory
+    def estimate(self, plan: Plan, shape: BatchShape, sizes: Sizes) -> Estimate:
+        program, memory = plan.program, self.report(plan, shape, sizes).memory
         # A batch that is not cut may be run as it is written.
-        is_whole = sizes.rows * program.target.replicas >= (layout.total or 1) and not sizes.length
-        peak = max(memory.peak, memory.unsplit_peak * is_whole)
-        resident, workspace, _ = peaks.planned(program, layout.total or 1, 1)
-        least = self.report(plan, layout, sizes._replace(rows=1, part=sizes.part and 1)).memory.peak
+        is_uncut = sizes.rows * program.target.replicas >= (shape.total or 1) and not sizes.length
+        peak = max(memory.peak, memory.unsplit_peak * is_uncut)
+        resident, workspace, _ = peaks.planned(program, shape.total or 1, 1)
+        least = self.report(plan, shape, sizes._replace(rows=1, part=sizes.part and 1)).memory.peak
         certain = resident if sizes.length else resident + workspace
         weights = [bytes_of(capture) for capture in program.captures if capture.dtype.is_floating]
         packed = min(_PACKED_COPIES * max(weights, default=0), _MOST_PACKED)

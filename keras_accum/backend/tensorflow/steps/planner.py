@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from keras_accum._support import messages
-from keras_accum._support.aliases import Data, Logs, Step, Tensor
+from keras_accum._support.aliases import Data, Logs, Tensor
 from keras_accum._support.settings import Settings
 from keras_accum.backend import protocol
 from keras_accum.backend.protocol import Planned, Untraceable
@@ -24,7 +24,7 @@ from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.backend.tensorflow.steps import auto, shares
 from keras_accum.backend.tensorflow.steps.functions import Functions
 from keras_accum.backend.tensorflow.steps.plans import Plan, Plans
-from keras_accum.backend.tensorflow.steps.shares import Batch, Layout, Reader
+from keras_accum.backend.tensorflow.steps.shares import Batch, BatchShape, Reader
 from keras_accum.backend.tensorflow.steps.traces import Tracer
 from keras_accum.backend.tensorflow.trace.signature import Signature, tensors_of
 from keras_accum.layers import model_state
@@ -32,37 +32,29 @@ from keras_accum.plan import assumptions
 from keras_accum.plan.errors import Refused
 from keras_accum.plan.fitting import Estimator, Sizes
 from keras_accum.plan.report import PlanReport
-from keras_accum.window.accumulator import Accumulator
 
 # Returns the tensors that a plan takes, given its signature and the rows of a micro-batch.
 _Inputs = Callable[[Signature, int], Sequence[Tensor]]
 
 
-class PlannedStep:
+class PlannedStep(protocol.PlannedStep):
     """Runs one step on batch after batch, with as few plans as their shapes allow."""
 
-    def __init__(
-        self,
-        planner: "Planner",
-        phase: str,
-        step: Step,
-        accumulators: Sequence[Accumulator],
-        is_eager: bool,
-        more_state: Sequence[keras.Variable] = (),
-    ) -> None:
-        self._planner, self._model, self._phase = planner, planner.model, phase
-        self._accumulators, self._strategy = accumulators, planner.model.distribute_strategy
+    planner: "Planner"
+
+    def __post_init__(self) -> None:
+        model, settings = self.planner.model, self.planner.settings
+        self._model, self._strategy = model, model.distribute_strategy
         tracer = functools.partial(
-            Tracer, planner.model, planner.settings, step, accumulators, is_eager
+            Tracer, model, settings, self.step, self.accumulators, self.is_eager
         )
         # The caller's own graph draws the same numbers however often it is traced, as in Keras.
-        numbers = planner.numbers[phase] if tf.executing_eagerly() else None
-        self._plans = Plans(planner.model, tracer, numbers, is_eager)
+        numbers = self.planner.numbers[self.phase] if tf.executing_eagerly() else None
+        self._plans = Plans(model, tracer, numbers, self.is_eager)
         self._reader = Reader(self._strategy)
-        self._at_risk: weakref.WeakKeyDictionary[Plan, list[tf.Variable]]
-        self._at_risk = weakref.WeakKeyDictionary()
-        # The sizes that the budget has chosen, by its number of failures and the batch's layout.
-        self._choices: dict[int, list[tuple[Layout, Sizes]]] = collections.defaultdict(list)
+        self._at_risk = weakref.WeakKeyDictionary[Plan, list[tf.Variable]]()
+        # The sizes that the budget has chosen, by its number of failures and the batch's shape.
+        self._choices: dict[int, list[tuple[BatchShape, Sizes]]] = collections.defaultdict(list)
 
     def for_batch(self, data: Data) -> Planned | Untraceable:
         is_on_replica = distribute.is_on_replica()
@@ -75,20 +67,20 @@ class PlannedStep:
         if isinstance(plan, Untraceable):
             return plan
 
-        layout = batch.layout
-        sizes = self._sizes(plan, layout)
+        shape = batch.shape
+        sizes = self._sizes(plan, shape)
 
         def run() -> Logs:
-            logs = distribute.once(lambda: self._run(plan, layout, lambda *_: batch.tensors))
-            is_part = self._phase == "predict" and is_on_replica
+            logs = distribute.once(lambda: self._run(plan, shape, lambda *_: batch.tensors))
+            is_part = self.phase == "predict" and is_on_replica
             return shares.own_rows(logs, data) if is_part else logs
 
-        is_whole = sizes.rows >= layout.rows and not sizes.length
-        return Planned(run, self._report(plan, layout, sizes), (), lambda: plan.constants, is_whole)
+        is_uncut = sizes.rows >= shape.rows and not sizes.length
+        return Planned(run, self._report(plan, shape, sizes), (), lambda: plan.constants, is_uncut)
 
     def for_window(self, pieces: Sequence[Data], by_batch: bool) -> Planned | Untraceable:
-        layout = self._reader.layout(pieces, is_held=True, is_by_batch=by_batch)
-        if isinstance(plan := self._plans.first(layout), Untraceable):
+        shape = self._reader.shape_of(pieces, is_held=True, is_by_batch=by_batch)
+        if isinstance(plan := self._plans.first(shape), Untraceable):
             return plan
         assert isinstance(plan, Plan)
 
@@ -98,7 +90,7 @@ class PlannedStep:
             count = len(pieces) // len(hosts)
             for i, host in enumerate(hosts):
                 stretch = list(map(tensors_of, pieces[i * count :][:count]))
-                if size < layout.rows:
+                if size < shape.rows:
                     stretch = [
                         part for batch in stretch for part in _cut(signature, batch, size, host)
                     ]
@@ -108,11 +100,11 @@ class PlannedStep:
         if plan not in self._at_risk:
             self._at_risk[plan] = _written_before_updates(self._model, plan.program)
         return Planned(
-            functools.partial(self._run, plan, layout, as_lists),
-            self._report(plan, layout, self._sizes(plan, layout)),
+            functools.partial(self._run, plan, shape, as_lists),
+            self._report(plan, shape, self._sizes(plan, shape)),
             self._at_risk[plan],
             lambda: plan.constants,
-            needs_stacking=bool(plan.program.complaints),
+            needs_stacking=bool(plan.program.shape_errors),
         )
 
     def explain(self, data: Data) -> PlanReport | Untraceable:
@@ -121,112 +113,112 @@ class PlannedStep:
         if isinstance(plan, Untraceable):
             return plan
         replicas = plan.program.target.replicas
-        layout = dataclasses.replace(batch.layout, rows=-(-batch.layout.rows // replicas))
-        sizes = self._sizes(plan, layout)
-        return self._planner.functions.report(self._variant(plan, layout, sizes), layout, sizes)
+        shape = dataclasses.replace(batch.shape, rows=-(-batch.shape.rows // replicas))
+        sizes = self._sizes(plan, shape)
+        return self.planner.functions.report(self._variant(plan, shape, sizes), shape, sizes)
 
     def _read(self, data: Data, from_replicas: bool = False) -> tuple[Batch, Plan | Untraceable]:
         batch = self._reader.read(data, from_replicas)
-        plan = self._plans.first(batch.layout)
+        plan = self._plans.first(batch.shape)
         if not isinstance(plan, frozenset):
             return batch, plan
         self._reader.swapped = plan
         return self._read(data, from_replicas)
 
-    def _report(self, plan: Plan, layout: Layout, sizes: Sizes) -> PlanReport:
+    def _report(self, plan: Plan, shape: BatchShape, sizes: Sizes) -> PlanReport:
         """Only a batch that is much larger than those before it can have more to tell."""
-        if (magnitude := (layout.total or 1).bit_length()) > max(plan.reports, default=0):
-            report = findings.report(self._model, plan.program, layout.total, sizes.rows)
+        if (magnitude := (shape.total or 1).bit_length()) > max(plan.reports, default=0):
+            report = findings.report(self._model, plan.program, shape.total, sizes.rows)
             plan.reports[magnitude] = report
         return plan.reports[max(plan.reports)]
 
     # Choosing
 
-    def _sizes(self, plan: Plan, layout: Layout) -> Sizes:
+    def _sizes(self, plan: Plan, shape: BatchShape) -> Sizes:
         """Returns the sizes that were asked for, or those that fit. 0 rows are a whole share."""
-        planner = self._planner
+        planner = self.planner
         stated, budget = planner.stated_size, planner.budget
-        if budget is None or layout.total is None:
-            return Sizes(stated or layout.rows, planner.settings.keeps[0])
+        if budget is None or shape.total is None:
+            return Sizes(stated or shape.rows, planner.settings.keeps[0])
         for earlier, sizes in self._choices[budget.failures]:
-            if earlier.covers(layout) and (earlier.longest == layout.longest or not sizes.length):
+            if earlier.covers(shape) and (earlier.longest == shape.longest or not sizes.length):
                 return sizes
-        rows = min(stated or layout.rows, layout.rows)
-        sizes = budget.choose(rows, self._estimator(plan, layout), _fewest_rows(layout))
-        if sizes.length and layout.signature.has_open_lengths:
+        rows = min(stated or shape.rows, shape.rows)
+        sizes = budget.choose(rows, self._estimator(plan, shape), _fewest_rows(shape))
+        if sizes.length and shape.signature.has_open_lengths:
             raise Refused(
                 "One row does not fit into memory, and rows cannot be cut while the batches of a "
                 "window or of the replicas differ in length. Pad all batches to one length."
             )
-        self._choices[budget.failures].append((layout, sizes))
+        self._choices[budget.failures].append((shape, sizes))
         return sizes
 
-    def _estimator(self, plan: Plan, layout: Layout) -> Estimator:
-        padded = layout.padded()
+    def _estimator(self, plan: Plan, shape: BatchShape) -> Estimator:
+        padded = shape.padded()
         known = self._knowing_lengths(plan, padded)
-        return lambda sizes: self._planner.functions.estimate(
+        return lambda sizes: self.planner.functions.estimate(
             self._plans.keeping(known, sizes.keep_every), padded, sizes
         )
 
-    def _knowing_lengths(self, plan: Plan, layout: Layout) -> Plan:
-        precise = plan.program.signature.has_open_lengths and self._plans.for_lengths(layout)
+    def _knowing_lengths(self, plan: Plan, shape: BatchShape) -> Plan:
+        precise = plan.program.signature.has_open_lengths and self._plans.for_lengths(shape)
         return precise if isinstance(precise, Plan) else plan
 
-    def _variant(self, plan: Plan, layout: Layout, sizes: Sizes) -> Plan:
-        plan = self._knowing_lengths(plan, layout) if sizes.length else plan
+    def _variant(self, plan: Plan, shape: BatchShape, sizes: Sizes) -> Plan:
+        plan = self._knowing_lengths(plan, shape) if sizes.length else plan
         return self._plans.keeping(plan, sizes.keep_every)
 
     # Running
 
-    def _run(self, plan: Plan, layout: Layout, inputs: _Inputs) -> Logs:
+    def _run(self, plan: Plan, shape: BatchShape, inputs: _Inputs) -> Logs:
         """Runs the plan across replicas, and a smaller one each time that memory runs out."""
-        planner, retry = self._planner, self._planner.retry
-        sizes = self._sizes(plan, layout)
-        variant = self._variant(plan, layout, sizes)
+        planner, retry = self.planner, self.planner.retry
+        sizes = self._sizes(plan, shape)
+        variant = self._variant(plan, shape, sizes)
         with distribute.scope(self._strategy):
             tensors = inputs(variant.program.signature, sizes.rows)
             if not tf.executing_eagerly():
                 return self._in_callers_graph(variant, sizes, tensors)
             snapshot = Snapshot(variant.program.written_early) if retry else None
             try:
-                logs = self._on_plans(variant, layout, sizes, tensors)
+                logs = self._on_plans(variant, shape, sizes, tensors)
             except tf.errors.OpError as error:
                 if not (retry and snapshot and planner.budget and retry.may_help(error)):
                     raise
                 snapshot.restore()
-                failed = sizes._replace(rows=min(sizes.rows, layout.rows))
-                planner.budget.lower(failed, self._estimator(plan, layout), _fewest_rows(layout))
+                failed = sizes._replace(rows=min(sizes.rows, shape.rows))
+                planner.budget.lower(failed, self._estimator(plan, shape), _fewest_rows(shape))
                 try:
-                    self._sizes(plan, layout)
+                    self._sizes(plan, shape)
                 except Refused:
                     raise auto.even_one_row(error) from error
             else:
-                rows = min(planner.stated_size or layout.rows, layout.rows)
-                planner.announce(sizes, rows, self._phase)
+                rows = min(planner.stated_size or shape.rows, shape.rows)
+                planner.announce(sizes, rows, self.phase)
                 return logs
-        return self._run(plan, layout, inputs)
+        return self._run(plan, shape, inputs)
 
     def _on_plans(
-        self, plan: Plan, layout: Layout, sizes: Sizes, tensors: Sequence[Tensor]
+        self, plan: Plan, shape: BatchShape, sizes: Sizes, tensors: Sequence[Tensor]
     ) -> Logs:
         """Runs the plan, and another each time that the batch breaks an assumption."""
-        program, planner = plan.program, self._planner
+        program, planner = plan.program, self.planner
         snapshot = Snapshot(program.written_before_checks) if program.assumptions else None
         if planner.retry:
             planner.retry.begin()
         try:
             logs = planner.functions.run(plan, sizes._replace(rows=sizes.rows or 1), tensors)
         except BaseException as error:
-            for accumulator in self._accumulators:  # The loops have left their totals there.
+            for accumulator in self.accumulators:  # The loops have left their totals there.
                 accumulator.reset()
             message = getattr(error, "message", "").replace("\\'", "'")
-            for complaint in filter(message.__contains__, program.complaints):
-                raise Refused(complaint) from error
+            for shape_error in filter(message.__contains__, program.shape_errors):
+                raise Refused(shape_error) from error
             broken = assumptions.broken(message, program.assumptions)
             if not (snapshot and broken):
                 raise
         else:
-            layout.plan = weakref.ref(plan)
+            shape.plan = weakref.ref(plan)
             return logs
         snapshot.restore()
         planner.messages.info(
@@ -234,15 +226,15 @@ class PlannedStep:
             "has shown to be wrong. Such batches run on another plan, and may take more memory.",
             broken.claim,
         )
-        return self._on_plans(self._plans.without(plan, broken), layout, sizes, tensors)
+        return self._on_plans(self._plans.without(plan, broken), shape, sizes, tensors)
 
     def _in_callers_graph(self, plan: Plan, sizes: Sizes, tensors: Sequence[Tensor]) -> Logs:
         if not (
             tf_internals.in_xla() and plan.program.has_lists and len(distribute.devices()) == 1
         ):
-            return self._planner.functions.run(plan, sizes, tensors)
-        self._planner.messages.notice(
-            f"No memory is saved, because `{self._phase}_step` is called within your own function "
+            return self.planner.functions.run(plan, sizes, tensors)
+        self.planner.messages.notice(
+            f"No memory is saved, because `{self.phase}_step` is called within your own function "
             "with `jit_compile=True`, and XLA cannot keep results between loops. Pass "
             "`jit_compile` to `compile` instead.",
             "unsplit",
@@ -251,10 +243,8 @@ class PlannedStep:
 
 
 class Planner(protocol.Planner):
-    planned_step = PlannedStep
-
     def __init__(self, model: keras.Model, settings: Settings, told: messages.Messages) -> None:
-        super().__init__(model, settings, told)
+        super().__init__(model, settings, told, lambda: auto.free_memory(model.distribute_strategy))
         has_workers = distribute.has_workers(model.distribute_strategy)
         if settings.has_budget and has_workers and not settings.memory_limit:
             raise ValueError(
@@ -267,15 +257,12 @@ class Planner(protocol.Planner):
         # For each phase, the numbers of its plans.
         self.numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
-    def free_memory(self) -> int | None:
-        return auto.free_memory(self.model.distribute_strategy)
 
-
-def _fewest_rows(layout: Layout) -> int:
+def _fewest_rows(shape: BatchShape) -> int:
     """A held batch can be cut only if all of its inputs have the same rows."""
-    signature = layout.signature
+    signature = shape.signature
     is_one_piece = signature.is_held and (signature.is_by_batch or signature.group_count > 1)
-    return layout.rows if is_one_piece else 1
+    return shape.rows if is_one_piece else 1
 
 
 def _cut(
@@ -290,7 +277,7 @@ def _cut(
 
 def _written_before_updates(model: keras.Model, program: Program) -> list[tf.Variable]:
     """Returns what the plan may have changed if it fails before any update."""
-    written = [program.captures[key] for key in sorted(program.written)]
+    written = [program.captures[key] for key in sorted(program.written_captures)]
     written = [variable for variable in written if isinstance(variable, tf.Variable)]
     optimizers = model_state.objects_of_type(model, keras.Optimizer)
     by_updates = handle_ids(v for optimizer in optimizers for v in optimizer.variables)

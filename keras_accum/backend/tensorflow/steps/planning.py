@@ -12,6 +12,7 @@ from collections.abc import Container
 import tensorflow as tf
 
 from keras_accum._support import messages
+from keras_accum.backend import protocol
 from keras_accum.backend.protocol import Untraceable
 from keras_accum.backend.tensorflow.classify import classifier, fixed_rows
 from keras_accum.backend.tensorflow.classify.builder import Target
@@ -20,7 +21,7 @@ from keras_accum.backend.tensorflow.graph.traced_ops import ConcreteFunction, ne
 from keras_accum.backend.tensorflow.runtime import distribute
 from keras_accum.backend.tensorflow.schedule import peaks, scheduler
 from keras_accum.backend.tensorflow.schedule.program import Program
-from keras_accum.backend.tensorflow.steps.shares import Layout
+from keras_accum.backend.tensorflow.steps.shares import BatchShape
 from keras_accum.backend.tensorflow.steps.traces import Tracer
 from keras_accum.backend.tensorflow.trace import tracing, views_first
 from keras_accum.backend.tensorflow.trace.signature import DIFFERENT_ROWS, Signature
@@ -38,7 +39,7 @@ class Traced:
     """One trace of a step, of which several plans can be made.
 
     Args:
-        signature: The batches to trace for, which include those of the layout.
+        signature: The batches to trace for, which include those of the shape.
         may_fix_rows: Whether to plan for a single number of rows where that only saves memory.
 
     Attributes:
@@ -46,10 +47,10 @@ class Traced:
     """
 
     def __init__(
-        self, tracer: Tracer, signature: Signature, layout: Layout, may_fix_rows: bool = True
+        self, tracer: Tracer, signature: Signature, shape: BatchShape, may_fix_rows: bool = True
     ) -> None:
         self._tracer, self._model, self.signature = tracer, tracer.model, signature
-        self._totals, self._may_fix_rows = layout.totals, may_fix_rows
+        self._totals, self._may_fix_rows = shape.totals, may_fix_rows
         self._replicas = self._model.distribute_strategy.num_replicas_in_sync
         self.function: ConcreteFunction = self._trace(signature)
         self._needs_rows = isinstance(self.function, Untraceable)
@@ -92,12 +93,7 @@ class Traced:
     def _trace(
         self, signature: Signature, rows: int | None = None
     ) -> ConcreteFunction | Untraceable:
-        try:
-            return self._tracer.trace(signature, rows)
-        except errors.Refused:
-            raise
-        except Exception as error:
-            return Untraceable(error, places.place_of_error(error))
+        return protocol.traced(lambda: self._tracer.trace(signature, rows), places.place_of_error)
 
     @functools.cached_property
     def _at_fixed_rows(self) -> ConcreteFunction | Untraceable | None:

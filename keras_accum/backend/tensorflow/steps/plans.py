@@ -14,7 +14,7 @@ from keras_accum.backend.protocol import Untraceable
 from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
 from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.backend.tensorflow.steps.planning import Traced
-from keras_accum.backend.tensorflow.steps.shares import Layout
+from keras_accum.backend.tensorflow.steps.shares import BatchShape
 from keras_accum.backend.tensorflow.steps.traces import Tracer
 from keras_accum.backend.tensorflow.trace import outlining
 from keras_accum.backend.tensorflow.trace.fingerprint import fingerprint
@@ -80,15 +80,15 @@ class Plans:
         self._plans: collections.OrderedDict[Hashable, Plan] = collections.OrderedDict()
         self._first_keep = tracer().settings.keeps[0]
 
-    def first(self, layout: Layout) -> Plan | Untraceable | frozenset[int]:
+    def first(self, shape: BatchShape) -> Plan | Untraceable | frozenset[int]:
         """Returns the plan to try first on a batch, or the inputs whose rows come second."""
-        last = layout.untraceable or (layout.plan and layout.plan())
+        last = shape.untraceable or (shape.plan and shape.plan())
         if last and not self._is_eager:
             return last
         with distribute.scope(self._strategy):
-            plan = self._of_new_trace(layout) if self._is_eager else self._serving(layout)
+            plan = self._of_new_trace(shape) if self._is_eager else self._serving(shape)
         if isinstance(plan, Untraceable):
-            layout.untraceable = plan
+            shape.untraceable = plan
         is_known = isinstance(plan, Plan) and isinstance(last, Plan) and last.traced is plan.traced
         return last if is_known else plan  # type: ignore[return-value]
 
@@ -115,59 +115,59 @@ class Plans:
             plan.variants[key] = Plan(plan.traced, program, refused, keep_every)
         return plan.variants[key]
 
-    def for_lengths(self, layout: Layout) -> Plan | Untraceable | frozenset[int]:
+    def for_lengths(self, shape: BatchShape) -> Plan | Untraceable | frozenset[int]:
         """Like `first`, but the plan knows all of the batch's lengths, and so can be estimated."""
         with distribute.scope(self._strategy):
-            plan = self._of_new_trace(layout) if self._is_eager else self._serving(layout, False)
+            plan = self._of_new_trace(shape) if self._is_eager else self._serving(shape, False)
         return plan
 
     def _serving(
-        self, layout: Layout, may_widen: bool = True
+        self, shape: BatchShape, may_widen: bool = True
     ) -> Plan | Untraceable | frozenset[int]:
-        signature = layout.signature
+        signature = shape.signature
         for plan in self._plans.values():
             served = plan.program.signature
             is_precise = may_widen or not served.has_open_lengths or signature.has_open_lengths
-            if is_precise and served.serves(signature) and plan.program.suits(*layout.totals):
+            if is_precise and served.serves(signature) and plan.program.suits(*shape.totals):
                 return plan
         for earlier in self._plans.values() if may_widen else ():
             signature = earlier.program.signature.widened(signature)
-        made = self._made(self._trace(signature, layout), layout)
-        if isinstance(made, Untraceable) and signature != layout.signature:
-            return self._serving(layout, may_widen=False)
+        made = self._made(self._trace(signature, shape), shape)
+        if isinstance(made, Untraceable) and signature != shape.signature:
+            return self._serving(shape, may_widen=False)
         if isinstance(made, Plan):
             self._plans[made] = made
         if len(self._plans) > _MOST_SHAPES:
             self._plans.popitem(last=False)
         return made
 
-    def _of_new_trace(self, layout: Layout) -> Plan | Untraceable | frozenset[int]:
-        traced = self._trace(layout.signature, layout)
+    def _of_new_trace(self, shape: BatchShape) -> Plan | Untraceable | frozenset[int]:
+        traced = self._trace(shape.signature, shape)
         # Workers must write their exchanges at the same time, even if only one's trace is new.
         key: Hashable = traced
         if not (distribute.has_workers(self._strategy) or isinstance(traced.function, Untraceable)):
-            key = fingerprint(traced.function), layout.signature.groups
-            if key in self._plans and not self._plans[key].program.suits(*layout.totals):
-                key = key, *layout.totals
-        plan = self._plans.pop(key, None) or self._made(traced, layout)
+            key = fingerprint(traced.function), shape.signature.groups
+            if key in self._plans and not self._plans[key].program.suits(*shape.totals):
+                key = key, *shape.totals
+        plan = self._plans.pop(key, None) or self._made(traced, shape)
         if isinstance(plan, Plan):
             self._plans[key] = plan
         if len(self._plans) > _MOST_TRACES:
             self._plans.popitem(last=False)
         return plan
 
-    def _trace(self, signature: Signature, layout: Layout) -> Traced:
+    def _trace(self, signature: Signature, shape: BatchShape) -> Traced:
         fixed = sum(plan.program.target.has_fixed_rows for plan in self._plans.values())
-        return Traced(self._tracer(), signature, layout, may_fix_rows=fixed < _MOST_COUNTS)
+        return Traced(self._tracer(), signature, shape, may_fix_rows=fixed < _MOST_COUNTS)
 
-    def _made(self, traced: Traced, layout: Layout) -> Plan | Untraceable | frozenset[int]:
+    def _made(self, traced: Traced, shape: BatchShape) -> Plan | Untraceable | frozenset[int]:
         if isinstance(traced.function, Untraceable):
             return traced.function
         if swapped := traced.views_first():
             return swapped
         # In the caller's own graph a failed check is an error, which a single row need not risk.
         # If that graph is compiled, no check can be made at all.
-        is_final = not tf.executing_eagerly() and (tf_internals.in_xla() or layout.total == 1)
+        is_final = not tf.executing_eagerly() and (tf_internals.in_xla() or shape.total == 1)
         program = traced.planned(Everything() if is_final else (), self._seed_offset())
         return program if isinstance(program, Untraceable) else Plan(traced, program)
 

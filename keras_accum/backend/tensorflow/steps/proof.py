@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterator, Sequence
 import keras
 import tensorflow as tf
 
-from keras_accum._support import messages
 from keras_accum._support.aliases import Data, Step
 from keras_accum._support.settings import Settings
+from keras_accum.backend import protocol
 from keras_accum.backend.protocol import Untraceable
 from keras_accum.backend.tensorflow.classify import classifier
 from keras_accum.backend.tensorflow.classify.builder import Target
@@ -20,12 +20,11 @@ from keras_accum.backend.tensorflow.graph import op_table, places
 from keras_accum.backend.tensorflow.graph.traced_ops import nested_ops
 from keras_accum.backend.tensorflow.runtime import distribute, keras_on_tf, tf_internals
 from keras_accum.backend.tensorflow.schedule.findings import finding
-from keras_accum.backend.tensorflow.steps.shares import Layout, Reader
+from keras_accum.backend.tensorflow.steps.shares import BatchShape, Reader
 from keras_accum.backend.tensorflow.steps.traces import Tracer
 from keras_accum.backend.tensorflow.trace.signature import Signature, tensors_of
 from keras_accum.layers import model_state
 from keras_accum.plan.assumptions import Everything
-from keras_accum.plan.errors import Refused
 from keras_accum.plan.nodes import Kind, Node, ancestry
 from keras_accum.plan.report import Finding, Reason
 
@@ -52,10 +51,9 @@ class RowWiseProof:
         if shapes in self._shapes:
             return None
         # Workers compare their shapes only once, since that makes them wait for one another.
-        signature = (Layout.of(pieces) if self._proved else self._reader.layout(pieces)).signature
-        failure = (
-            None if any(s.serves(signature) for s in self._proved) else self._extend(signature)
-        )
+        signature = (BatchShape.of if self._proved else self._reader.shape_of)(pieces).signature
+        is_proved = any(proved.serves(signature) for proved in self._proved)
+        failure = None if is_proved else self._extend(signature)
         if failure is None:
             self._shapes.add(shapes)
         return failure
@@ -72,13 +70,13 @@ class RowWiseProof:
     def _prove(self, signature: Signature) -> Finding | Untraceable | None:
         held = dataclasses.replace(signature, is_held=True)
         target = Target(refused=Everything(), other_rows=[1] * (held.group_count - 1), is_held=True)
-        try:
-            with distribute.scope(self._strategy):
-                step = classifier.classify(self._tracer.trace(held), held, target)
-        except (Refused, messages.OurBug):
-            raise
-        except Exception as error:
-            return Untraceable(error, places.place_of_error(error))
+        with distribute.scope(self._strategy):
+            step = protocol.traced(
+                lambda: classifier.classify(self._tracer.trace(held), held, target),
+                places.place_of_error,
+            )
+        if isinstance(step, Untraceable):
+            return step
         obstacles = _obstacles(step, keras_on_tf.handle_ids(model_state.seeds(self._model)))
         if tf_internals.replicas_of(self._strategy) > 1:
             obstacles = itertools.chain(obstacles, _needing_rows(step))

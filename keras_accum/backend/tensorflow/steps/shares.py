@@ -19,7 +19,7 @@ _MOST_SHAPES = 256
 
 
 @dataclasses.dataclass(eq=False)
-class Layout:
+class BatchShape:
     """What all batches of one shape have in common.
 
     Attributes:
@@ -40,7 +40,7 @@ class Layout:
     @classmethod
     def of(
         cls, pieces: Sequence[Data], known_rows: Collection[int] = (), **fields: Any
-    ) -> "Layout":
+    ) -> "BatchShape":
         """Makes one as `Signature.of` does. The `fields` are the signature's."""
         if fields.get("is_by_batch"):  # What has a single row is that batch's own.
             known_rows = range(len(tensors_of(pieces[0])))
@@ -53,16 +53,16 @@ class Layout:
         ]
         return cls(signature, max(rows[0] or 0 for rows in counts), totals, tuple(longest))
 
-    def padded(self) -> "Layout":
-        """Returns the layout for pieces that are all as long as the longest."""
+    def padded(self) -> "BatchShape":
+        """Returns the shape for pieces that are all as long as the longest."""
         specs = [
             with_shape(spec, [spec.shape[0], *(n or None for n in rest)]) if rest else spec
             for spec, rest in zip(self.signature.specs, self.longest, strict=True)
         ]
         signature = dataclasses.replace(self.signature, specs=tuple(specs))
-        return Layout(signature, self.rows, self.totals, self.longest)
+        return BatchShape(signature, self.rows, self.totals, self.longest)
 
-    def covers(self, other: "Layout") -> bool:
+    def covers(self, other: "BatchShape") -> bool:
         """Whether it is at least as large as the other in every way."""
         ours, theirs = (tf.nest.flatten([x.rows, x.totals, x.longest]) for x in (self, other))
         pairs = zip(ours, theirs, strict=False)
@@ -76,7 +76,7 @@ class Layout:
 class Batch(NamedTuple):
     """A batch as the flat list of tensors that a plan takes."""
 
-    layout: Layout
+    shape: BatchShape
     # Those of each replica in this process, one after the other.
     tensors: list[Tensor]
 
@@ -87,7 +87,7 @@ class Reader:
     def __init__(self, strategy: distribute.Strategy | None) -> None:
         self._strategy = strategy
         self._is_alone = distribute.is_default(strategy)
-        self._known: dict[Hashable, Layout] = {}
+        self._known: dict[Hashable, BatchShape] = {}
         self._latest: Signature | None = None
         # The tensors that the step takes apart along their first axis, so that it has no rows.
         self.swapped: frozenset[int] = frozenset()
@@ -101,7 +101,7 @@ class Reader:
         if self.swapped:
             shares = list(map(self._with_rows_first, shares))
         return Batch(
-            self.layout(shares), [tensor for share in shares for tensor in tensors_of(share)]
+            self.shape_of(shares), [tensor for share in shares for tensor in tensors_of(share)]
         )
 
     def shares(self, data: Data, from_replicas: bool = False) -> Sequence[Data]:
@@ -111,8 +111,8 @@ class Reader:
             return pieces
         return [batching.as_tensors(share) for share in pieces]
 
-    def layout(self, pieces: Sequence[Data], **fields: bool) -> Layout:
-        """Returns the layout of a batch, given its pieces in this process and as `Layout.of`."""
+    def shape_of(self, pieces: Sequence[Data], **fields: bool) -> BatchShape:
+        """Returns the shape of a batch, given its pieces in this process and as `BatchShape.of`."""
         everyone = self._with_other_workers(pieces)
         key: tuple[object, ...] = (
             *((type(t), t.dtype, t.shape) for share in everyone for t in tensors_of(share)),
@@ -128,7 +128,7 @@ class Reader:
             cut = (
                 [i for i, has in enumerate(latest.has_rows) if has] if latest and had_groups else []
             )
-            known = Layout.of(everyone, cut, swapped=self.swapped, **fields)
+            known = BatchShape.of(everyone, cut, swapped=self.swapped, **fields)
             self._latest = known.signature
             if len(self._known) >= _MOST_SHAPES:
                 self._known.clear()

@@ -1,5 +1,6 @@
 """Traces functions of a batch to learn something about them, and runs nothing."""
 
+import functools
 from collections.abc import Sequence
 
 import keras
@@ -7,13 +8,13 @@ import tensorflow as tf
 
 from keras_accum._support import batches
 from keras_accum._support.aliases import Data, Step, Tensor
+from keras_accum.backend import protocol
 from keras_accum.backend.protocol import Sketch, Untraceable
 from keras_accum.backend.tensorflow.graph import places
 from keras_accum.backend.tensorflow.graph.traced_ops import nested_ops
 from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
 from keras_accum.backend.tensorflow.trace import outlining, tracing
 from keras_accum.backend.tensorflow.trace.signature import Signature, tensors_of
-from keras_accum.plan.errors import Refused
 
 
 def sketch(model: keras.Model, step: Step, piece: Data, copies: int = 1) -> Sketch | Untraceable:
@@ -23,13 +24,10 @@ def sketch(model: keras.Model, step: Step, piece: Data, copies: int = 1) -> Sket
     signature = Signature.of([piece], own_rows)
     counts = signature.counts(tensors_of(piece), lambda tensor: tensor.shape[0])
     signature = signature.at([count and count * copies for count in counts])
-    try:
-        with distribute.scope(model.distribute_strategy):
-            function = tracing.trace(model, step, signature, lambda: False)
-    except Refused:
-        raise
-    except Exception as error:
-        return Untraceable(error, places.place_of_error(error))
+    with distribute.scope(model.distribute_strategy):
+        trace = functools.partial(tracing.trace, model, step, signature, lambda: False)
+        if isinstance(function := protocol.traced(trace, places.place_of_error), Untraceable):
+            return function
     captured = map(tf_internals.variable_behind, function.captured_inputs)
     return Sketch(
         function.structured_outputs,

@@ -1,7 +1,5 @@
 """Traces one of a model's steps for a plan, with its blocks marked."""
 
-import contextlib
-import functools
 from collections.abc import Sequence
 
 import keras
@@ -51,11 +49,10 @@ class Tracer:
         def step(data: Data) -> Logs:
             nonlocal kinds
             by_batch = data if signature.is_by_batch else None
-            with contextlib.ExitStack() as stack:
-                kinds = stack.enter_context(blocks.marking(self.model, self._pools, rows, by_batch))
-                for accumulator in self._accumulators:
-                    note = functools.partial(self._note_idle, accumulator)
-                    stack.enter_context(hooks.intercept(accumulator, "update_now", note))
+            with (
+                blocks.marking(self.model, self._pools, rows, by_batch) as kinds,
+                hooks.intercept_each(self._accumulators, "update_now", self._note_idle),
+            ):
                 return self._step(data)
 
         def needs_another() -> bool:

@@ -50,7 +50,7 @@ def marking(
     `rows` is their number, if the trace knows it. A block must not, since it gets fewer.
     If the step's data is given as `by_batch`, the model's own call is a block.
     """
-    marker = _Marker(rows)
+    marker = _BlockMarker(rows)
     with contextlib.ExitStack() as stack:
         for layer in keras_internals.all_layers(model):
             if isinstance(layer, layers.BatchNormalization):
@@ -70,7 +70,7 @@ def marking(
         yield marker.blocks
 
 
-class _Marker:
+class _BlockMarker:
     """Marks the blocks of one trace. Each is known by its place in `blocks`."""
 
     def __init__(self, rows: int | None) -> None:
@@ -186,13 +186,10 @@ class _Marker:
             return call(inputs, mask=mask)
         moments: list[tf.Tensor] = []
 
-        def note(
-            inputs: Tensor, mask: Tensor, mean: Tensor, variance: Tensor
-        ) -> tuple[Tensor, Tensor]:
-            moments.extend([norm_layers.count(layer, inputs, mask), mean, variance])
-            return mean, variance
+        def note(_: keras.Layer, inputs: tf.Tensor, mask: tf.Tensor, *of_batch: tf.Tensor) -> None:
+            moments.extend([norm_layers.count(layer, inputs, mask), *of_batch])
 
-        with norm_layers.watching(layer, note):
+        with norm_layers.watching([layer], note):
             outputs = self.block(Reason.POOLED, layer, layer.name, call, inputs, mask=mask)
         _update_from_pooled(layer, *moments[:3])
         return outputs

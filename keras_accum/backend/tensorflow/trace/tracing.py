@@ -11,6 +11,11 @@ from keras_accum.backend.tensorflow.graph.traced_ops import ConcreteFunction
 from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
 from keras_accum.backend.tensorflow.trace.signature import Signature
 
+_VARIABLE_OPTIONS = (
+    *("initial_value", "trainable", "name", "dtype", "shape", "constraint"),
+    *("synchronization", "aggregation"),
+)
+
 
 def uses_xla(model: keras.Model) -> bool:
     return bool(model.compiled and model.jit_compile) or tf_internals.in_xla()
@@ -55,20 +60,6 @@ def trace(
         # Building a layer may run it, and one that is new has not been marked as a block.
         if _state_of(model) == layers or not needs_another():
             return concrete
-
-
-_VARIABLE_OPTIONS = frozenset(
-    [
-        "initial_value",
-        "trainable",
-        "name",
-        "dtype",
-        "shape",
-        "constraint",
-        "synchronization",
-        "aggregation",
-    ]
-)
 
 
 def _state_of(model: keras.Model) -> list[tuple[int, bool]]:

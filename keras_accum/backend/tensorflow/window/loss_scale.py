@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_accum._support.aliases import Tensor
-from keras_accum._support.graphs import reach
+from keras_accum._support.iteration import reach
 from keras_accum.backend.tensorflow.window.runtime import Runtime
 from keras_accum.window import loss_scale
 

@@ -56,7 +56,7 @@ class Runtime(runtime.Runtime):
     def create(self, make: Callable[[], T]) -> T:
         return distribute.create(self.strategy, make)
 
-    def together(self, action: Callable[[], None]) -> None:
+    def once_in_order(self, action: Callable[[], None]) -> None:
         def across_replicas(started: Data) -> None:
             # Control dependencies stay behind in the replicas' threads, so a tensor carries them.
             with tf.control_dependencies(distribute.local(started) if distribute.active() else []):
@@ -78,7 +78,7 @@ class Runtime(runtime.Runtime):
                 return tf.function(on_replicas, autograph=False).get_concrete_function()().numpy()
 
         # A SavedModel asks from within a graph.
-        return distribute.afresh(run) if self.is_tracing() else run()
+        return distribute.in_new_thread(run) if self.is_tracing() else run()
 
     def has_values(self, variables: Sequence[Variable]) -> bool:
         return all(keras_on_tf.tf_variable(variable).is_initialized() for variable in variables)
@@ -89,8 +89,8 @@ class Runtime(runtime.Runtime):
     def increase(self, variable: Variable, amount: Tensor) -> None:
         keras_on_tf.tf_variable(variable).assign_add(amount, read_value=False)
 
-    def beside(self, variable: Variable) -> Context:
-        return distribute.beside(keras_on_tf.tf_variable(variable))
+    def on_device_of(self, variable: Variable) -> Context:
+        return distribute.on_device_of(keras_on_tf.tf_variable(variable))
 
     def restored_on_error(self, variables: Iterable[Variable]) -> Context:
         return Snapshot(variables).restored_on_error()

@@ -27,7 +27,7 @@ class Window(sums.Window, tf.Module):
         if is_sparse:
             self._tables.add(id(self.sums[index]))
         values = tf.cast(gradient.values if is_sparse else gradient, total.dtype)
-        with distribute.beside(total):
+        with distribute.on_device_of(total):
             if factor is not None:
                 values = tf.math.multiply_no_nan(values, tf.cast(factor, total.dtype))
             buffers.add(total, values, gradient.indices if is_sparse else None)

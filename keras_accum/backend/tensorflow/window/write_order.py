@@ -15,7 +15,7 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from keras_accum._support.aliases import Context, Logs, Tensor
-from keras_accum._support.graphs import reach
+from keras_accum._support.iteration import reach
 from keras_accum.backend.tensorflow.graph import op_table
 from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
 

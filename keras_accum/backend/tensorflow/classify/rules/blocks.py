@@ -25,7 +25,7 @@ from keras_accum.plan.errors import Refused
 from keras_accum.plan.nodes import Port
 from keras_accum.plan.report import Reason
 
-_DEMANDS = {
+_WITHOUT_ROWS = {
     Reason.VOUCHED: "A call at {} is marked `row_wise`, so each of its results must have one entry "
     "for each row.",
     Reason.BY_BATCH: "The model runs on each batch of a held window apart (at {}), so each of its "
@@ -57,7 +57,7 @@ class _Blocks(dict[int, Block]):
 def within(builder: Builder, outer: Scope, opening: tf.Operation | None) -> Scope:
     """Returns the scope of an op that was traced after this opening marker, if there is one."""
     mark = None if opening is None else markers.marker_of(opening)
-    has_rows = mark and mark.number in builder.memory(_Blocks)
+    has_rows = mark and mark.number in builder.state_of(_Blocks)
     return replace(outer, is_in_block=True) if has_rows else outer
 
 
@@ -66,7 +66,7 @@ def marker(call: Call) -> list[Value] | None:
     if (mark := markers.marker_of(call.op)) is None:
         return None
     if call.type in markers.EDGES:
-        block = None if call.builder.is_dry_run else call.builder.memory(_Blocks).get(mark.number)
+        block = None if call.builder.is_dry_run else call.builder.state_of(_Blocks).get(mark.number)
         return [_edge(call, mark, block)] if block else None
     if call.builder.is_dry_run or call.builder.target.is_within_row:
         return call.inputs
@@ -81,7 +81,7 @@ def _open(call: Call, kind: Reason, number: int) -> None:
     first = next((value for value in call.inputs if value.axis is not None), None)
     if first is not None and _may_open(call, kind, first):
         others = [value for value in call.inputs if value.axis == 0 and kind == Reason.BY_BATCH]
-        call.builder.put(call.builder.memory(_Blocks), number, Block(kind, first, others))
+        call.builder.put(call.builder.state_of(_Blocks), number, Block(kind, first, others))
 
 
 def _may_open(call: Call, kind: str, first: Value) -> bool:
@@ -158,22 +158,22 @@ def _enter(call: Call, value: Value, like: Value) -> Value:
         sizes.localized(dim) if i == like.axis else None if sizes.grows(dim) else dim
         for i, dim in enumerate(map(sizes.as_growing, like.dims))
     )
-    return views.complete(Value(value.dtype, shape, inside=port, is_local=True))
+    return views.with_symbols(Value(value.dtype, shape, inside=port, is_local=True))
 
 
 def _result(call: Call, block: Block, value: Value) -> Value:
     shown = (other for other in block.others if value.dims[0] == sizes.localized(other.rows))
     first = next(shown, block.first)
     axis, port = first.axis or 0, call.views.part_as_batch(value)
-    if block.kind in _DEMANDS and value.dims[axis] != sizes.localized(first.rows):
-        message = _DEMANDS[block.kind].format(places.place_of(call.op))
+    if block.kind in _WITHOUT_ROWS and value.dims[axis] != sizes.localized(first.rows):
+        message = _WITHOUT_ROWS[block.kind].format(places.place_of(call.op))
         rows = call.counting.of(first.rows, AS_BATCH)
         verdict = call.builder.row(lambda t, rows: tf.equal(tf.shape(t)[axis], rows), port, rows)
-        port = call.builder.demand(message, verdict, port, guards_shapes=False)
+        port = call.builder.require(message, verdict, port, guards_shapes=False)
     is_known = [all(s.whole and not s.grows for s in sizes.symbols_of([d])) for d in value.dims]
     shape = [dim if known else None for dim, known in zip(value.dims, is_known, strict=True)]
     shape[axis] = first.rows
-    result = call.views.complete(Value(value.dtype, tuple(shape), axis, port))  # type: ignore[arg-type]
+    result = call.views.with_symbols(Value(value.dtype, tuple(shape), axis, port))  # type: ignore[arg-type]
     call.builder.note(block.kind, port)
     return result
 

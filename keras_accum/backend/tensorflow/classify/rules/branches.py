@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.builder import Fork
 from keras_accum.backend.tensorflow.classify.call import Call, Scope
+from keras_accum.backend.tensorflow.classify.endings import run_whole
 from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules import containers, shapes
 from keras_accum.backend.tensorflow.classify.rules.containers import (
@@ -22,7 +23,6 @@ from keras_accum.backend.tensorflow.classify.state import traits
 from keras_accum.backend.tensorflow.classify.sums import SumOverRows
 from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.backend.tensorflow.classify.views import refined
-from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.backend.tensorflow.graph.traced_ops import bodies
 from keras_accum.plan import sizes
 from keras_accum.plan.actions import Merge
@@ -107,7 +107,7 @@ class _Merging:
         if not any(value.is_local for value in (call.inputs[0], *contents)):
             value = self._either(options, tensor)
             by_branch = [self._intermediate(options, i) for i in range(len(options))]
-            return value.knowing(ContentByBranch(call.inputs[0], by_branch))
+            return value.with_facts(ContentByBranch(call.inputs[0], by_branch))
         if any(value.axis is not None or value.counts_rows for value in contents):
             raise Unproven
         # In a loop over rows, it is just one more tensor of the present row.
@@ -124,7 +124,7 @@ class _Merging:
             if any(option.has_rows for option in options):
                 self.call.builder.note(Reason.WHOLE, whole, options)
             grows = any(sizes.grows(dim) for option in options for dim in option.shape or ())
-            return self.call.views.share_out(self.call.views.complete(value, grows))
+            return self.call.views.share_out(self.call.views.with_symbols(value, grows))
 
     def _join(self, kind: Kind, view: Callable[[Value], Port], options: Sequence[Value]) -> Port:
         ports = []
@@ -146,7 +146,7 @@ class _Merging:
                 return self._join(Kind.ONCE, self.call.views.whole, options)
 
         content = content_of(value) if value.made_by("OptionalFromValue") else value
-        return Value(value.dtype, value.shape, rebuild=whole).knowing(
+        return Value(value.dtype, value.shape, rebuild=whole).with_facts(
             Content(content) if content else None
         )
 
@@ -197,10 +197,10 @@ class _Merging:
             inside = self._join(Kind.ROW, views.part_as_batch, options)
             whole = functools.partial(self._join, Kind.ONCE, views.whole, options)
             items = containers.either_items(list(map(Items.of, options)))
-            value = Value(tensor.dtype, (), inside=inside, rebuild=whole).knowing(items)
+            value = Value(tensor.dtype, (), inside=inside, rebuild=whole).with_facts(items)
         else:
             return self._without_rows(options, tensor)
-        return views.complete(value)
+        return views.with_symbols(value)
 
     def _without_rows(self, options: Sequence[Value], tensor: tf.Tensor) -> Value:
         views = self.call.views
@@ -212,8 +212,8 @@ class _Merging:
             value = replace(value, inside=self._join(Kind.ROW, views.part, options))
         parts = [port for fact in filter(None, map(SumOverRows.of, options)) for port in fact.parts]
         if parts and all(SumOverRows.of(option) or option.is_zeros for option in options):
-            value = value.knowing(SumOverRows([*parts, self.forks[0][-1].inside]))
-        return views.complete(value)
+            value = value.with_facts(SumOverRows([*parts, self.forks[0][-1].inside]))
+        return views.with_symbols(value)
 
 
 def optional(call: Call) -> list[Value]:
@@ -221,7 +221,7 @@ def optional(call: Call) -> list[Value]:
     if content is None:
         raise Unproven
     whole = lambda: call.builder.once(call.copy, call.views.whole(content))  # noqa: E731
-    return [Value(tf.variant, (), rebuild=whole, source=call).knowing(Content(content))]
+    return [Value(tf.variant, (), rebuild=whole, source=call).with_facts(Content(content))]
 
 
 def from_optional(call: Call) -> list[Value]:

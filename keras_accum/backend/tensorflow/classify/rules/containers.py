@@ -129,9 +129,9 @@ def stand_in(call: Call, value: Value, port: Port) -> Value:
         value.dtype, shape, value.axis, port, is_local=value.is_local, pointer=value.pointer
     )
     if content:
-        new = replace(new, inside=None).knowing(Content(stand_in(call, content, port)))
+        new = replace(new, inside=None).with_facts(Content(stand_in(call, content, port)))
     if items or content or (splits and value.axis is None):
         new = replace(new, rebuild=lambda: call.builder.once(None, is_verbatim=False))
     elif not value.has_rows:
         new = replace(new, whole=port, inside=None)
-    return call.views.complete(new.knowing(splits, items))
+    return call.views.with_symbols(new.with_facts(splits, items))

@@ -14,11 +14,11 @@ from keras_accum.backend.tensorflow.classify.axes import (
 )
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import is_contiguous
+from keras_accum.backend.tensorflow.classify.endings import recompute_if_needed_whole
 from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules.ragged import RowSplits
 from keras_accum.backend.tensorflow.classify.values import Pointer, TracedOp, Value
 from keras_accum.backend.tensorflow.classify.views import MOST_ENTRIES, refined
-from keras_accum.backend.tensorflow.classify.whole import recompute_if_needed_whole
 from keras_accum.backend.tensorflow.graph.traced_ops import Substitute
 from keras_accum.plan import sizes
 from keras_accum.plan.actions import Constant
@@ -49,7 +49,7 @@ def identity(call: Call) -> list[Value]:
         if value.axis is not None:
             call.views.check_static(tensor, value.axis, value.rows)
         if shape != value.shape and value.dtype not in (tf.variant, tf.resource):
-            value = call.views.complete(replace(value, shape=shape))
+            value = call.views.with_symbols(replace(value, shape=shape))
         results.append(value)
     return results
 
@@ -86,9 +86,9 @@ def cast(call: Call) -> list[Value]:
     if splits and value.axis is None:  # Row splits count entries, so they fit either type.
         port = call.builder.row(call.copy, call.views.part_as_batch(value))
         result = Value(call.op.outputs[0].dtype, value.shape, inside=port, source=call)
-        return [recompute_if_needed_whole(call, result.knowing(splits))]
+        return [recompute_if_needed_whole(call, result.with_facts(splits))]
     (result,) = same_entries(call)
-    return [result.knowing(splits if result.pointer else None)]
+    return [result.with_facts(splits if result.pointer else None)]
 
 
 def bias_add(call: Call) -> list[Value]:

@@ -15,19 +15,18 @@ from keras_accum._support.aliases import Function, Tensor
 from keras_accum.backend.tensorflow.classify.axes import Names, by_axes, moved
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import AS_BATCH, IN_LOOP, is_contiguous
-from keras_accum.backend.tensorflow.classify.endings import meet_op, row_op
+from keras_accum.backend.tensorflow.classify.endings import meet_op, row_op, run_whole
 from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules import ragged, single_rows
 from keras_accum.backend.tensorflow.classify.sums import combined
 from keras_accum.backend.tensorflow.classify.values import Pointer, Value
-from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
 from keras_accum.plan.sizes import Dim, Size
 
 
-def pointing(call: Call, indices: Value, rows: Dim, column: int | None = None) -> Port:
+def local_indices(call: Call, indices: Value, rows: Dim, column: int | None = None) -> Port:
     """Returns the micro-batch's indices into an axis with these rows.
 
     If each index has several numbers along the last axis, `column` says which one is meant.
@@ -122,14 +121,14 @@ def gather(call: Call) -> list[Value]:
             return single_rows.one_row(call, shape, [params.inside])
         if indices.pointer and indices.axis is not None:
             pointers = moved(call, [0], before, after)
-            part = (call.views.part_as_batch if pointers else call.views.part)(params)
+            pointer = pointers and pointers[1][0]
             ports = [
-                part,
-                pointing(call, indices, params.rows),
-                *map(call.views.part, call.inputs[2:]),
+                call.views.part_for(params, pointer),
+                local_indices(call, indices, params.rows),
             ]
+            ports += map(call.views.part, call.inputs[2:])
             (result,) = row_op(call, ports, [shape], [axis + indices.axis])
-            return [result.pointing(pointers and pointers[1][0])]
+            return [result.with_pointer(pointer)]
     is_table = not params.has_rows
     pointers = moved(call, [0], before, after)
     return by_axes(call, [before, of_indices], [after], pointers=pointers, is_heavy=is_table)
@@ -142,7 +141,7 @@ def gather_nd(call: Call) -> list[Value]:
         raise Unproven
     of_indices, rest = list(range(1 - indices.rank, 0)), list(range(depth, params.rank))
     if params.axis is not None and params.axis < depth and indices.pointer:
-        ports = call.views.part(params), pointing(call, indices, params.rows, params.axis)
+        ports = call.views.part(params), local_indices(call, indices, params.rows, params.axis)
         return row_op(
             call, ports, [[*indices.dims[:-1], *params.dims[depth:]]], [indices.axis or 0]
         )
@@ -157,7 +156,7 @@ def crop_and_resize(call: Call) -> list[Value]:
         ports = [
             views.part(image),
             _beside(call, boxes, _rows(indices)),
-            pointing(call, indices, image.rows),
+            local_indices(call, indices, image.rows),
             views.part(size),
         ]
         shape = [indices.rows, None, None, image.dims[3]]
@@ -166,7 +165,7 @@ def crop_and_resize(call: Call) -> list[Value]:
         shape = [*call.sizes(3)]
         ports = [
             *(_beside(call, v, _rows(indices)) for v in (gradient, boxes)),
-            pointing(call, indices, call.sizes(3)[0]),
+            local_indices(call, indices, call.sizes(3)[0]),
             views.part_as_batch(size),
         ]
     else:
@@ -175,7 +174,7 @@ def crop_and_resize(call: Call) -> list[Value]:
             _beside(call, gradient, _rows(indices)),
             views.part(image),
             _beside(call, boxes, indices),
-            pointing(call, indices, image.rows),
+            local_indices(call, indices, image.rows),
         ]
         shape = [indices.rows, 4]
     if call.type != "CropAndResizeGradImage" and image.axis != 0:
@@ -201,7 +200,7 @@ def segment(call: Call) -> list[Value]:
     if ids.pointer and sizes.segments_of(length):
         ports = (
             _beside(call, data, _rows(ids)),
-            pointing(call, ids, length),
+            local_indices(call, ids, length),
             call.views.part_as_batch(call.inputs[2]),
         )
         return row_op(call, ports, [shape], [0])
@@ -243,7 +242,7 @@ def scatter_nd(call: Call) -> list[Value]:
     if not isinstance(depth, int) or indices.rank < 2:
         raise Unproven
     if indices.pointer and (axis := _target(call, dims, depth)) is not None:
-        ports = [pointing(call, indices, dims[axis], axis), _beside(call, updates, indices)]
+        ports = [local_indices(call, indices, dims[axis], axis), _beside(call, updates, indices)]
         if is_new:
             ports.append(call.counting.of(dims, IN_LOOP, call.inputs[2].dtype, [axis]))
         else:
@@ -270,7 +269,7 @@ def where(call: Call) -> list[Value]:
     (result,) = row_op(
         call, [positions], [[rows, mask.rank]], [0], tf.identity, can_run_whole=False
     )
-    return [result.pointing(Pointer(mask.rows, 1 if mask.rank > 1 else None))]
+    return [result.with_pointer(Pointer(mask.rows, 1 if mask.rank > 1 else None))]
 
 
 def _selection(call: Call, mask: Value, count: Function, key: Hashable = None) -> Dim:
@@ -292,7 +291,9 @@ def _selection(call: Call, mask: Value, count: Function, key: Hashable = None) -
         def lazy() -> Port:
             return call.builder.row(in_piece, tensor, call.counting.of(edges, AS_BATCH), sizes=(0,))
 
-        return Size.of(call.counting.ragged(lazy, sizes.estimate(pieces[i]), pieces[i] * width))
+        return Size.of(
+            call.counting.uneven_group(lazy, sizes.estimate(pieces[i]), pieces[i] * width)
+        )
 
     return call.builder.cached((tensor, key), lambda: sum(group(i) for i in range(len(pieces))))
 
@@ -316,7 +317,7 @@ def dynamic_partition(call: Call) -> list[Value]:
     if pointer and not sizes.same_layout(data.rows, partitions.rows):
         raise Unproven
     results = row_op(call, [part, port], shapes, [0] * len(shapes))
-    return [result.pointing(pointer) for result in results]
+    return [result.with_pointer(pointer) for result in results]
 
 
 def dynamic_stitch(call: Call) -> list[Value]:
@@ -330,7 +331,7 @@ def dynamic_stitch(call: Call) -> list[Value]:
     if not numbers.made_by("Range") or not numbers.pointer or numbers.pointer.stride != 1:
         raise Unproven
     rows = numbers.rows
-    ports = [pointing(call, value, rows) for value in indices]
+    ports = [local_indices(call, value, rows) for value in indices]
     ports += [_beside(call, *pair) for pair in zip(data, indices, strict=True)]
     return row_op(call, ports, [[rows, *data[0].dims[indices[0].rank :]]], [0])
 

@@ -10,13 +10,12 @@ import tensorflow as tf
 
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import IN_LOOP
-from keras_accum.backend.tensorflow.classify.endings import row_op
+from keras_accum.backend.tensorflow.classify.endings import recompute_if_needed_whole, row_op
 from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules import containers, entrywise, single_rows
 from keras_accum.backend.tensorflow.classify.rules.containers import Content, Items
 from keras_accum.backend.tensorflow.classify.rules.single_rows import OneRow
 from keras_accum.backend.tensorflow.classify.values import Value, entries_array
-from keras_accum.backend.tensorflow.classify.whole import recompute_if_needed_whole
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
@@ -35,7 +34,7 @@ def _list(call: Call, items: Items, port: Port | None = None) -> Value:
     dtype = call.op.outputs[0].dtype
     shape = () if dtype == tf.variant else None
     return recompute_if_needed_whole(
-        call, Value(dtype, shape, inside=port or _run(call), source=call).knowing(items)
+        call, Value(dtype, shape, inside=port or _run(call), source=call).with_facts(items)
     )
 
 
@@ -73,7 +72,9 @@ def _zeros_with_rows(call: Call, shape: Value) -> Value | None:
     if len(axes) != 1 or not sizes.segments_of(dims[axes[0]]):
         raise Unproven
     port = call.views.part_as_batch(shape)
-    return call.views.complete(Value(call.attribute("element_dtype"), tuple(dims), axes[0], port))
+    return call.views.with_symbols(
+        Value(call.attribute("element_dtype"), tuple(dims), axes[0], port)
+    )
 
 
 def _check_element_shape(shape: Value, items: Items) -> None:
@@ -101,8 +102,8 @@ def from_tensor(call: Call) -> list[Value]:
     if tensor.axis is None:
         raise Unproven
     is_numbers = tensor.made_by("Range") and tensor.pointer and tensor.pointer.stride == 1
-    port = _run(call, (0, (call.views.part_as_batch if is_numbers else call.views.part)(tensor)))
     axis, pointer = tensor.axis - 1 if tensor.axis else None, tensor.pointer if is_numbers else None
+    port = _run(call, (0, call.views.part_for(tensor, pointer)))
     item = Value(tensor.dtype, tensor.dims[1:], axis, port, is_local=axis is None, pointer=pointer)
     items = Items(tensor.dims[0], item, tensor.axis == 0)
     _check_element_shape(call.inputs[1], items)
@@ -119,7 +120,7 @@ def stack(call: Call) -> list[Value]:
         raise Unproven
     shape = containers.outside(call, [items.length, *item.dims])
     if item.axis is None:
-        return [call.views.alike(_run(call), item.dtype, tuple(shape))]
+        return [call.views.same_in_all_parts(_run(call), item.dtype, tuple(shape))]
     if shape[item.axis + 1] is None:
         raise Unproven
     ports = list(map(call.views.part_as_batch, call.inputs))
@@ -185,7 +186,9 @@ def set_item(call: Call) -> list[Value]:
     port = call.builder.row(call.copy, call.views.part_as_batch(handle), call.views.part(item))
     rows = single_rows.counted_rows(index.entries.item())  # type: ignore[union-attr]
     result = _list(call, Items(rows, item, along_rows=True), port)
-    return [result.knowing(OneRow() if handle.made_by("TensorListReserve", "ZerosLike") else None)]
+    return [
+        result.with_facts(OneRow() if handle.made_by("TensorListReserve", "ZerosLike") else None)
+    ]
 
 
 def push(call: Call) -> list[Value]:
@@ -214,7 +217,7 @@ def length(call: Call) -> list[Value]:
         return [call.views.of_entries(entries_array(dims[0]), tf.int32, call)]
     if items.along_rows:
         raise Unproven
-    return [call.views.alike(_run(call), tf.int32, ())]
+    return [call.views.same_in_all_parts(_run(call), tf.int32, ())]
 
 
 def element_shape(call: Call) -> list[Value]:

@@ -18,6 +18,7 @@ import tensorflow as tf
 from keras_accum.backend.tensorflow.classify.as_traced import run_in_loop
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import is_contiguous
+from keras_accum.backend.tensorflow.classify.endings import recompute_if_needed_whole, run_whole
 from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules import containers
 from keras_accum.backend.tensorflow.classify.rules.containers import Content, Items
@@ -25,7 +26,6 @@ from keras_accum.backend.tensorflow.classify.rules.single_rows import OneRow, Us
 from keras_accum.backend.tensorflow.classify.sums import SumOverRows, combined, parts_of_sum
 from keras_accum.backend.tensorflow.classify.values import Value, entries_array
 from keras_accum.backend.tensorflow.classify.views import refined
-from keras_accum.backend.tensorflow.classify.whole import recompute_if_needed_whole, run_whole
 from keras_accum.backend.tensorflow.graph.traced_ops import bodies
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Refused, Unproven
@@ -125,7 +125,7 @@ class _Proof:
         ]
         node = run_in_loop(call, ports)
         results = [self._result(i, value, node) for i, value in enumerate(carried)]
-        call.weigh(node, results, is_heavy=True)
+        call.estimate_costs(node, results, is_heavy=True)
         node.sizes = tuple(
             float("inf") if Items.of(value) else size
             for value, size in zip(results, node.sizes, strict=True)
@@ -134,7 +134,7 @@ class _Proof:
 
     def _dry_run(self) -> list[Value]:
         """Classifies the body, and returns what holds of the carried tensors in every round."""
-        counting, used = self.call.counting, self.builder.memory(UsedCounters)
+        counting, used = self.call.counting, self.builder.state_of(UsedCounters)
         postponed, outer_counters = counting.postponed, set(used)
         try:
             with self.builder.dry_run(), self.call.state.dry_run():
@@ -190,7 +190,7 @@ class _Proof:
         )
         carried = list(self.call.inputs)
         for _ in range(_MOST_DRY_RUNS):
-            self.builder.memory(UsedCounters).clear()
+            self.builder.state_of(UsedCounters).clear()
             self.builder.roots = []
             arguments = self._arguments(carried, row)
             results = self.call.visit(self.body, arguments)
@@ -234,7 +234,7 @@ class _Proof:
         needed = ancestry([*starts, *_effects(self.builder.roots)], in_body.__contains__)
         totals = {port.node for i in self.sums if (port := arguments[i].whole)}
         is_shared = not self.rows and any(map(_is_shared_draw, needed & in_body))
-        if needed & totals or is_shared or len(self.builder.memory(UsedCounters)) > 1:
+        if needed & totals or is_shared or len(self.builder.state_of(UsedCounters)) > 1:
             raise Unproven
         # The result of an earlier meet is handed to the `while` like any other input.
         if not all(n.is_verbatim or (n.kind is Kind.MEET and n not in in_body) for n in needed):
@@ -265,7 +265,7 @@ class _Proof:
         if index in self.sums:
             return combined(call, [port], value.shape, like=call.outputs[index])
         if value.dtype == tf.variant:
-            filled = Value(value.dtype, (), inside=port, source=call).knowing(Items.of(value))
+            filled = Value(value.dtype, (), inside=port, source=call).with_facts(Items.of(value))
             return recompute_if_needed_whole(call, filled, node.inputs)
         shape = refined(
             value.shape and containers.outside(call, value.shape),
@@ -273,8 +273,8 @@ class _Proof:
             value.axis,
         )
         if value.axis is None:
-            return self.views.alike(port, value.dtype, shape)
-        return self.views.complete(Value(value.dtype, shape, value.axis, port, source=call))
+            return self.views.same_in_all_parts(port, value.dtype, shape)
+        return self.views.with_symbols(Value(value.dtype, shape, value.axis, port, source=call))
 
 
 def _widened_tensor(value: Value, argument: Value, result: Value) -> Value:
@@ -299,7 +299,7 @@ def _widened_list(value: Value, result: Value) -> Value:
         return value
     if not (before or containers.is_new_list(value) or not value.source):
         raise Unproven
-    return result.knowing(replace(after, item=after.item or (before or Items()).item))
+    return result.with_facts(replace(after, item=after.item or (before or Items()).item))
 
 
 def _holds_rows(value: Value) -> bool:

@@ -12,8 +12,8 @@ import tensorflow as tf
 from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify import pairs
 from keras_accum.backend.tensorflow.classify.call import Call, Rule
+from keras_accum.backend.tensorflow.classify.endings import run_whole
 from keras_accum.backend.tensorflow.classify.values import Pair, Value
-from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.backend.tensorflow.graph.totals import wide
 from keras_accum.plan import sizes
 

@@ -36,7 +36,7 @@ def frozen_batch_norm(call: Call) -> list[Value]:
     if call.attribute("is_training") or any(t.consumers() for t in call.op.outputs[1:3]):
         raise Unproven
     names = [0, *"abcd"[: call.inputs[0].rank - 1]]
-    with call.only(0):
+    with call.only_result(0):
         (result,) = by_axes(call, [names], [names])
     # The gradient takes the statistics from the further results.
     return [result, *call.inputs[3:5] * 2, call.inputs[3]][: len(call.op.outputs)]
@@ -58,7 +58,7 @@ def _rows_and_sums(call: Call, inputs: list[list], names: list) -> list[Value]:
     """Cuts a gradient op whose first result is for its input, and whose others are for weights."""
     results = []
     for i in range(len(call.op.outputs)):
-        with call.only(i):
+        with call.only_result(i):
             results += by_axes(call, inputs, [None if i else names], way="Sum")
     return results
 

@@ -61,7 +61,7 @@ def svd(call: Call) -> list[Value]:
     if call.attribute("compute_uv", call.attribute("compute_v")):
         outputs = [[*loop, None], *[[*loop, None, None]] * (len(call.op.outputs) - 1)]
         return by_axes(call, [[*loop, None, None]], outputs)
-    with call.only(0):
+    with call.only_result(0):
         values = by_axes(call, [[*loop, None, None]], [[*loop, None]])
     return values * len(call.op.outputs)
 

@@ -18,17 +18,17 @@ from keras_accum.plan.nodes import Port
 
 def python_function(call: Call) -> list[Value]:
     python = tf_internals.python_function(call.attribute("token"))
-    if tapes := call.builder.memory(_TapesByToken).get(python.gradient_of or b""):
+    if tapes := call.builder.state_of(_TapesByToken).get(python.gradient_of or b""):
         return tapes.backward(call, python.widths or [1] * len(call.inputs))
     if python.gradient_of or call.builder.is_dry_run:
         raise Unproven
     if not (call.is_local and python.is_differentiated):
         raise Unproven
     tapes = _Tapes(call, python.function)
-    call.builder.put(call.builder.memory(_TapesByToken), call.attribute("token"), tapes)
+    call.builder.put(call.builder.state_of(_TapesByToken), call.attribute("token"), tapes)
     node = tapes.forward(inputs_in_block(call)).node
     return [
-        call.views.complete(
+        call.views.with_symbols(
             Value(t.dtype, refined(None, t, None), inside=Port(node, i), is_local=True, source=call)
         )
         for i, t in enumerate(call.outputs)

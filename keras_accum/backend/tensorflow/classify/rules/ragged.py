@@ -43,14 +43,16 @@ def splits(views: Views, port: Port, dtype: tf.DType, rows: Dim, entries: Dim) -
         joined = views.whole(Value(dtype, (rows,), 0, lengths))
         return views.builder.once(lambda lengths: tf.pad(tf.cumsum(lengths), [[1, 0]]), joined)
 
-    return Value(dtype, (rows + 1,), inside=port, rebuild=whole).knowing(RowSplits(rows, entries))
+    return Value(dtype, (rows + 1,), inside=port, rebuild=whole).with_facts(
+        RowSplits(rows, entries)
+    )
 
 
 def _side(call: Call, port: Port, known: RowSplits, side: str) -> Value:
     value = Value(call.op.outputs[0].dtype, (known.rows,), 0, port, source=call)
     # An end lies past its row, and so does the start of an empty row.
     pointer = Pointer(known.entries, is_certain=False)
-    return value.pointing(pointer).knowing(replace(known, side=side))
+    return value.with_pointer(pointer).with_facts(replace(known, side=side))
 
 
 def slice_splits(
@@ -99,7 +101,7 @@ def counted_by(call: Call, lengths: Value) -> Dim:
 
     def make() -> Dim:
         count = lambda: call.builder.row(total, call.views.part(lengths), sizes=(0,))  # noqa: E731
-        return Size.of(call.counting.ragged(count, 8))
+        return Size.of(call.counting.uneven_group(count, 8))
 
     return _between_splits(lengths) or call.builder.cached(("entries", lengths), make)
 
@@ -122,7 +124,7 @@ def running_sum(call: Call) -> list[Value] | None:
     ):
         return None
     part, axis = map(call.views.part, call.inputs)
-    before = call.counting.running(builder.row(tf.reduce_sum, part), numbers.dtype)
+    before = call.counting.earlier_sum(builder.row(tf.reduce_sum, part), numbers.dtype)
     add = lambda part, axis, before: call.copy(part, axis)[0] + before  # noqa: E731
     return row_op(call, [part, axis, before], [numbers.dims], [0], add)
 
@@ -199,7 +201,7 @@ def split_strings(call: Call) -> list[Value]:
     if strings.axis != 0 or call.inputs[1].has_rows or not is_contiguous(strings.rows):
         raise Unproven
     node = builder.row(call.copy, *map(call.views.part, call.inputs), outputs=3).node
-    rows = Size.of(call.counting.ragged(lambda: builder.row(tf.size, Port(node, 1)), 8))
+    rows = Size.of(call.counting.uneven_group(lambda: builder.row(tf.size, Port(node, 1)), 8))
     width = _largest(call, lambda: builder.row(lambda shape: shape[1], Port(node, 2)))
     indices = Value(tf.int64, (rows, 2), 0, Port(node), pointer=Pointer(strings.rows, 1))
     shape = call.views.of_entries(entries_array([strings.rows, width]), tf.int64)

@@ -16,10 +16,9 @@ from keras_accum.backend.tensorflow.classify.counting import (
     Spans,
     is_contiguous,
 )
-from keras_accum.backend.tensorflow.classify.endings import row_op
+from keras_accum.backend.tensorflow.classify.endings import row_op, run_whole
 from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.values import Value, Wholeness
-from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.backend.tensorflow.graph.traced_ops import Substitute
 from keras_accum.backend.tensorflow.runtime import distribute
 from keras_accum.plan import sizes
@@ -67,7 +66,7 @@ def _advance(call: Call, numbers: Dim) -> Port:
     builder, state = call.builder, call.state
 
     def counter() -> Value:
-        made = distribute.afresh(functools.partial(_counter, state.variables.values()))
+        made = distribute.in_new_thread(functools.partial(_counter, state.variables.values()))
         return state.capture(made.handle)
 
     handle = (
@@ -158,7 +157,7 @@ class _Draw:
         shape = call.counting.of(dims, AS_BATCH)
         port = call.builder.row(Substitute(self._draw), shape, *self._with_own_key())
         value = Value(self._dtype, tuple(dims), inside=port, is_local=True, source=call)
-        call.weigh(port.node, [value])
+        call.estimate_costs(port.node, [value])
         return value
 
     def _as_in_large_batch(self, shape: Port, axis: int) -> Value:

@@ -12,10 +12,9 @@ import tensorflow as tf
 from keras_accum.backend.tensorflow.classify import pairs
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import IN_LOOP
-from keras_accum.backend.tensorflow.classify.endings import row_op
+from keras_accum.backend.tensorflow.classify.endings import row_op, run_whole
 from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.values import Pair, PartialShape, Pointer, Value
-from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.backend.tensorflow.graph.traced_ops import Substitute
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
@@ -102,7 +101,7 @@ def reshape(call: Call) -> list[Value]:
     ports = part, call.counting.of(_for_micro_batch(target, shape, axis), IN_LOOP, local_at=[axis])
     action = None if call.inputs[1].dtype == tf.int32 else Substitute(tf.reshape)
     (result,) = row_op(call, ports, [shape], [axis], action)
-    return [result.pointing(pointer if part is value.inside else None)]
+    return [result.with_pointer(pointer if part is value.inside else None)]
 
 
 def _target(call: Call) -> list[Dim]:

@@ -12,7 +12,7 @@ from keras_accum.backend.tensorflow.classify import pairs
 from keras_accum.backend.tensorflow.classify.axes import Names, by_axes, moved, right_aligned
 from keras_accum.backend.tensorflow.classify.call import Call, Rule
 from keras_accum.backend.tensorflow.classify.counting import AS_BATCH, IN_LOOP, WHOLE, View
-from keras_accum.backend.tensorflow.classify.endings import row_op
+from keras_accum.backend.tensorflow.classify.endings import row_op, run_whole
 from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules import lists, ragged
 from keras_accum.backend.tensorflow.classify.values import (
@@ -24,7 +24,6 @@ from keras_accum.backend.tensorflow.classify.values import (
     entries_array,
 )
 from keras_accum.backend.tensorflow.classify.views import Views
-from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.backend.tensorflow.graph.traced_ops import Substitute
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
@@ -181,7 +180,7 @@ def tile(call: Call) -> list[Value]:
     part = call.views.part_for(value, pointer)
     times = call.counting.of(multiples, IN_LOOP, call.inputs[1].dtype, local_at=growing)
     (result,) = row_op(call, [part, times], [shape], [axis])
-    return [result.pointing(pointer)]
+    return [result.with_pointer(pointer)]
 
 
 def _broadcasts_to_pair(call: Call, multiples: Sequence[Dim], shape: Sequence[Dim]) -> bool:
@@ -290,7 +289,7 @@ def range_(call: Call) -> list[Value]:
     (result,) = row_op(
         call, [call.views.part_as_batch(value) for value in call.inputs], [[length]], [0]
     )
-    return [result.pointing(Pointer(length * step, stride=step))]
+    return [result.with_pointer(Pointer(length * step, stride=step))]
 
 
 def one_hot(call: Call) -> list[Value]:

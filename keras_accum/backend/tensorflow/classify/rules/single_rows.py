@@ -31,7 +31,7 @@ def is_one_row(call: Call, kind: str, begin: Any, end: Dim | None, stride: Dim, 
     is_one = kind == "index" or (stride == 1 and end == begin + 1 if counted else False)
     if not counted or not is_one or sizes.segments_of(counted) != sizes.segments_of(rows):
         return False
-    call.builder.memory(UsedCounters).add(begin)
+    call.builder.state_of(UsedCounters).add(begin)
     return True
 
 
@@ -42,9 +42,9 @@ def one_row(call: Call, shape: PartialShape | None, ports: Sequence[Any]) -> lis
     value = Value(
         tensor.dtype, refined(shape, tensor, None), inside=port, is_local=True, source=call
     )
-    return [call.views.complete(value)]
+    return [call.views.with_symbols(value)]
 
 
 def in_one_row(call: Call, shape: Sequence[Dim], axis: int, ports: Sequence[Port]) -> list[Value]:
     port, dtype = call.builder.row(call.copy, *ports), call.op.outputs[0].dtype
-    return [Value(dtype, tuple(shape), axis, port, source=call).knowing(OneRow())]
+    return [Value(dtype, tuple(shape), axis, port, source=call).with_facts(OneRow())]

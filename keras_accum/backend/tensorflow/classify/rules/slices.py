@@ -5,13 +5,13 @@ of a batch: a micro-batch is then slice i of each segment.
 """
 
 import contextlib
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
 
+from keras_accum._support.iteration import spans
 from keras_accum.backend.tensorflow.classify.axes import (
     Names,
     Pointers,
@@ -21,11 +21,10 @@ from keras_accum.backend.tensorflow.classify.axes import (
 )
 from keras_accum.backend.tensorflow.classify.call import Call, Rule
 from keras_accum.backend.tensorflow.classify.counting import IN_LOOP, WHOLE
-from keras_accum.backend.tensorflow.classify.endings import row_op
+from keras_accum.backend.tensorflow.classify.endings import row_op, run_whole
 from keras_accum.backend.tensorflow.classify.notation import table
 from keras_accum.backend.tensorflow.classify.rules import ragged, single_rows
 from keras_accum.backend.tensorflow.classify.values import Pointer, Value
-from keras_accum.backend.tensorflow.classify.whole import run_whole
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
 from keras_accum.plan.nodes import Port
@@ -75,7 +74,7 @@ def _concat_rows(call: Call, values: Sequence[Value], axis: int) -> list[Value]:
         pointer = None
     ports = [call.views.part_for(value, pointer) for value in call.inputs]
     (result,) = row_op(call, ports, [shape], [axis])
-    return [result.pointing(pointer)]
+    return [result.with_pointer(pointer)]
 
 
 def _pointer_among(
@@ -164,7 +163,7 @@ def split(call: Call) -> list[Value]:
         lengths[lengths.index(-1)] = dim - sum(lengths) - 1
     if value.axis != axis:
         return _split_beside_rows(call, at, axis, lengths)
-    stretches = [None] if None in lengths else [sizes.between(dim, *e) for e in _edges(lengths)]
+    stretches = [None] if None in lengths else [sizes.between(dim, *e) for e in spans(lengths)]
     if None in stretches:
         return run_whole(call, [_with(value, axis, length) for length in lengths])
     ports = [
@@ -180,13 +179,9 @@ def _split_beside_rows(call: Call, at: int, axis: int, lengths: Sequence[Any]) -
     names, known = _but(value.rank, axis), {f"s{i}": length for i, length in enumerate(lengths)}
     pointers = moved(call, [at], names, names)
     if value.pointer and value.pointer.axis == axis and not sizes.symbols_of(lengths):
-        pointers = [at], [_column(value, axis, range(*edge), axis) for edge in _edges(lengths)]
+        pointers = [at], [_column(value, axis, range(*edge), axis) for edge in spans(lengths)]
     outputs = [_but(value.rank, axis, name) for name in known]
     return by_axes(call, [*[None] * at, names], outputs, lengths=known, pointers=pointers)
-
-
-def _edges(lengths: Sequence[Any]) -> Iterable[tuple[Any, Any]]:
-    return itertools.pairwise(itertools.accumulate(lengths, initial=0))
 
 
 def _with(value: Value, axis: int, dim: Dim | None) -> list[Dim | None]:
@@ -333,7 +328,7 @@ def slice_(call: Call) -> list[Value]:
             taken = [columns[begin]] if kind == "index" else columns[begin:end:stride]  # type: ignore[index]
             pointer = _column(value, column, taken, places.get(column))
     (result,) = row_op(call, [part, *bounds], [shape], [places[axis]])
-    return [result.pointing(pointer)]
+    return [result.with_pointer(pointer)]
 
 
 def _bounds_at_row(call: Call, cut: AxisSlice) -> list[Port]:

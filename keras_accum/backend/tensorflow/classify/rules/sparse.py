@@ -4,7 +4,7 @@ from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import IN_LOOP, is_contiguous
 from keras_accum.backend.tensorflow.classify.endings import meet_op, row_op
 from keras_accum.backend.tensorflow.classify.notation import table
-from keras_accum.backend.tensorflow.classify.rules.indexing import pointing
+from keras_accum.backend.tensorflow.classify.rules.indexing import local_indices
 from keras_accum.backend.tensorflow.classify.values import Value
 from keras_accum.plan import sizes
 from keras_accum.plan.errors import Unproven
@@ -21,7 +21,7 @@ def _parts(call: Call, indices: int, values: int, shape: int) -> tuple[list[Port
     if not is_contiguous(dims[0]) or any(map(sizes.grows, dims[1:])) or coordinates.axis != 0:
         raise Unproven
     ports = [call.views.part(value) for value in call.inputs]
-    ports[indices] = pointing(call, coordinates, dims[0], 0 if coordinates.rank > 1 else None)
+    ports[indices] = local_indices(call, coordinates, dims[0], 0 if coordinates.rank > 1 else None)
     if call.inputs[values].rank:
         ports[values] = call.views.as_rows(call.inputs[values], 0, coordinates.rows)
     ports[shape] = call.counting.of(dims, IN_LOOP, call.inputs[shape].dtype, [0])
@@ -50,7 +50,7 @@ def matmul(call: Call) -> list[Value]:
 def reorder(call: Call) -> list[Value]:
     ports, _ = _parts(call, 0, 1, 2)
     indices, values = row_op(call, ports, [call.inputs[0].dims, call.inputs[0].dims[:1]], [0, 0])
-    return [indices.pointing(call.inputs[0].pointer), values]
+    return [indices.with_pointer(call.inputs[0].pointer), values]
 
 
 def dense_entrywise(call: Call) -> list[Value]:
@@ -70,7 +70,7 @@ def ctc_loss(call: Call) -> list[Value]:
     if logits.axis != 1:
         raise Unproven
     views, rows = call.views, logits.rows
-    labels_ports = pointing(call, indices, rows, 0), views.as_rows(labels, 0, indices.rows)
+    labels_ports = local_indices(call, indices, rows, 0), views.as_rows(labels, 0, indices.rows)
     ports = [views.part(logits), *labels_ports, views.as_rows(lengths, 0, rows)]
     return row_op(call, ports, [[rows], logits.dims], [0, 1])
 

@@ -1,7 +1,8 @@
-"""Finds all that can be reached in a graph."""
+"""Ways to go through a graph or a list that Python does not have."""
 
+import itertools
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -15,3 +16,8 @@ def reach(start: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
         reached |= new
         frontier += new
     return reached
+
+
+def spans(lengths: Iterable[Any]) -> list[tuple[Any, Any]]:
+    """Returns where each stretch starts and stops, if stretches of these lengths lie end to end."""
+    return list(itertools.pairwise(itertools.accumulate(lengths, initial=0)))
