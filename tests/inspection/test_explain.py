@@ -6,7 +6,7 @@ from keras import layers, ops
 from reference import regression
 
 from keras_accum import accumulate, explain
-from keras_accum.plan.memory import Allocation, Moment, at_peak
+from keras_accum.plan.memory import Allocation, Event, at_peak
 
 ROWS, WIDTH, DEPTH = 4096, 64, 6
 ACTIVATION = ROWS * WIDTH * 4
@@ -21,9 +21,9 @@ def deep(*middle, **options):
 
 def test_a_tensor_lives_until_its_last_reader_or_that_of_a_view():
     first, second, third = map(Allocation, (4, 2, 1))
-    moments = [Moment([], {"a": first}), Moment(["a"], {"view": "a"}), Moment([], {"b": second})]
-    assert at_peak([*moments, Moment(["b"], {"c": third})]) == [first]
-    assert at_peak([*moments, Moment(["view"], {"c": third})]) == [first, second]
+    moments = [Event([], {"a": first}), Event(["a"], {"view": "a"}), Event([], {"b": second})]
+    assert at_peak([*moments, Event(["b"], {"c": third})]) == [first]
+    assert at_peak([*moments, Event(["view"], {"c": third})]) == [first, second]
 
 
 def test_the_peaks_are_those_of_the_activations():

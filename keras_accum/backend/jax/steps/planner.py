@@ -59,6 +59,7 @@ class _Compiled:
         return Estimate(peak, resident, plan.largest(), plan.lengths_to_cut(), has_kept)
 
 
+@dataclasses.dataclass(eq=False)
 class PlannedStep(protocol.PlannedStep):
     def __post_init__(self) -> None:
         self._model = self.planner.model

@@ -18,7 +18,7 @@ from keras_accum.plan.sizes import Dim, Size
 
 def values(views: Views, signature: Signature) -> list[Value]:
     """Returns one value for each plain tensor that the batch consists of."""
-    numbers, inputs = itertools.count(), []
+    numbers, inputs = itertools.count(), list[Value]()
     groups = [_InputGroup(views, number, numbers) for number in range(signature.group_count)]
     for spec, number in zip(signature.specs, signature.groups, strict=True):
         group = groups[number or 0]

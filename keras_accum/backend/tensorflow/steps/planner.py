@@ -37,6 +37,7 @@ from keras_accum.plan.report import PlanReport
 _Inputs = Callable[[Signature, int], Sequence[Tensor]]
 
 
+@dataclasses.dataclass(eq=False)
 class PlannedStep(protocol.PlannedStep):
     """Runs one step on batch after batch, with as few plans as their shapes allow."""
 

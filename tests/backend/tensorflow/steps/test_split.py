@@ -33,7 +33,7 @@ from reference import (
 from keras_accum import row_wise, with_accumulation
 from keras_accum._support.settings import Settings
 from keras_accum.backend.tensorflow.steps import auto, planning
-from keras_accum.backend.tensorflow.steps.shares import Layout
+from keras_accum.backend.tensorflow.steps.shares import BatchShape
 from keras_accum.backend.tensorflow.steps.traces import Tracer
 
 
@@ -377,7 +377,7 @@ def test_each_kept_tensor_is_freed_by_its_last_reader(keep_every):
     )
     model.compile("sgd", "mse")
     settings = Settings(micro_batch_size=2, keep_every=keep_every)
-    layout = Layout.of([tensors(data)])
+    layout = BatchShape.of([tensors(data)])
     tracer = Tracer(model, settings, model.train_step)
     loops = planning.Traced(tracer, layout.signature, layout).planned().loops
     held = set()
