@@ -56,6 +56,9 @@ def _jax_devices():
         jax.config.update("jax_num_cpu_devices", 4)
         # These tests compile much and run little.
         jax.config.update("jax_disable_most_optimizations", True)
+        if jax.__version_info__ < (0, 11):  # Its older code generator takes half the time.
+            flags = os.environ.get("XLA_FLAGS", "")
+            os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
     return [device for device in jax.devices() if (device.platform == "gpu") == ON_GPU]
 
 
