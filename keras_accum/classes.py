@@ -40,7 +40,7 @@ class _Saved:
         return config
 
     def save(self: keras.Model, *args: object, **kwargs: object) -> Any:
-        """Keras finds a user's class only by its registered name, so the file must have that."""
+        """Saves under the plain class's name where it can, since Keras finds a class by that."""
         plain, config = plain_copy(self), self.get_compile_config() or {}
         is_compiled_by_keras = all(
             getattr(type(plain), name) is getattr(keras.Model, name)

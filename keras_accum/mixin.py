@@ -173,7 +173,7 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
             return super().test_on_batch(*args, **kwargs)
 
     def _outside_epoch(self, phase: str) -> Context:
-        """A batch that a callback feeds is not one of the epoch's."""
+        """Within the block, a batch is not one of the epoch's, as when a callback feeds it."""
         training = self._current_training()
         return epochs.within(training.phases[phase], None) if training else contextlib.nullcontext()
 

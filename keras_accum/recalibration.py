@@ -104,7 +104,7 @@ def _reader(
 
 
 def _spooled(items: Iterable[Data], files: contextlib.ExitStack) -> Callable[[], Iterator[Data]]:
-    """A generator runs once. Each round reads it from disk, so that memory stays constant."""
+    """Writes a generator's items to disk, and returns a function that reads them again."""
     file = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     count = len([file.write(pickle.dumps(item)) for item in items])
 

@@ -31,6 +31,10 @@ if BACKEND == "torch":
     ]
 
 
+def _add_xla_flag(flag):
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_{flag}"
+
+
 def _tensorflow_devices():
     """They can only be set up before TensorFlow starts. Without a GPU, CPU:0 plays the host."""
     import tensorflow as tf
@@ -54,11 +58,9 @@ def _jax_devices():
     if not ON_GPU:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 4)
-        # These tests compile much and run little.
         jax.config.update("jax_disable_most_optimizations", True)
         if jax.__version_info__ < (0, 11):  # Its older code generator takes half the time.
-            flags = os.environ.get("XLA_FLAGS", "")
-            os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+            _add_xla_flag("cpu_use_fusion_emitters=false")
     return [device for device in jax.devices() if (device.platform == "gpu") == ON_GPU]
 
 
@@ -70,6 +72,9 @@ def _torch_devices():
     return ["cpu"]
 
 
+if not ON_GPU:  # These tests compile much and run little.
+    _add_xla_flag("backend_optimization_level=0")
+    _add_xla_flag("cpu_parallel_codegen_split_count=1")
 DEVICES = {"tensorflow": _tensorflow_devices, "jax": _jax_devices, "torch": _torch_devices}[
     BACKEND
 ]()

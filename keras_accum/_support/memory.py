@@ -42,6 +42,6 @@ def free_on_host() -> int:
 
 
 def _reclaimable(group: pathlib.Path) -> int:
-    """A group's use includes cached files, which the system drops when it needs the room."""
+    """Returns the bytes of a group's cached files, which the system drops when it needs room."""
     counts = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
     return int(counts.get("inactive_file", 0)) + int(counts.get("active_file", 0))

@@ -249,7 +249,7 @@ class Backend(Protocol):
         return batches.count_rows(data)
 
     def slice_rows(self, data: Data, start: int, stop: int) -> Data:
-        """What all rows share stays as it is."""
+        """Returns the rows from `start` to `stop`. What all rows share stays as it is."""
         return batches.map_tensors(lambda t: t[start:stop] if t.shape[:1] > (1,) else t, data)
 
     def bytes_of(self, tensor: Tensor) -> int:
@@ -351,7 +351,7 @@ class Backend(Protocol):
         raise _needs_trace()
 
     def row_wise_proof(self, model: keras.Model, function: Step) -> RowWiseProof:
-        """The function may assign nothing but seeds, and all its results must have rows."""
+        """Returns a prover for a function that may assign only seeds and return only rows."""
         raise _needs_trace()
 
     def has_sparse_gradient(self, model: keras.Model, function: Step, piece: Data) -> bool:

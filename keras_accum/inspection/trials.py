@@ -156,7 +156,7 @@ def _state_of(model: keras.Model) -> list[Variable]:
 
 
 def _not_compared(model: keras.Model) -> list[Variable]:
-    """Seeds move with each micro-batch, metrics show in the logs, and the optimizers stand in."""
+    """Returns the variables that may differ in an exact run: seeds, metrics and optimizers'."""
     variables = [
         *model_state.seeds(model),
         *model_state.metric_variables(model),

@@ -15,7 +15,7 @@ _HARMLESS_METHODS = frozenset({"__init__", "build", "get_config", "from_config"}
 
 
 def is_row_wise(layer: keras.Layer) -> bool:
-    """Keras's own layers that are row-wise inside ops without a rule."""
+    """Whether it is one of Keras's layers that keep rows apart within ops that have no rule."""
     if isinstance(layer, layers.TextVectorization):
         config = layer.get_config()
         has_width = config["output_mode"] != "int" or config["output_sequence_length"]
@@ -48,5 +48,5 @@ def _runs_only_keras(layer: keras.Layer) -> bool:
 
 
 def _is_activation(function: Function) -> bool:
-    """Keras's own work entry by entry, or along the last axis."""
+    """Whether it is one of Keras's own, which work entry by entry or along the last axis."""
     return any(function is stock for stock in vars(keras.activations).values())

@@ -292,7 +292,7 @@ def _choose(boundaries: Sequence[_Boundary], keep_every: int | str) -> Sequence[
         return boundaries[:-1:keep_every]
 
     def within(allowed: float) -> list[int] | None:
-        """Each segment must fit beside the inputs of itself and of those before it."""
+        """Returns starts at which each segment fits beside the inputs so far, if there are any."""
         # For each boundary, the fewest bytes of inputs up to it, and the boundaries that take them.
         routes: dict[int, tuple[float, list[int]]] = {0: (0.0, [0])}
         for j, end in enumerate(boundaries[1:], 1):

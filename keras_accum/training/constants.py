@@ -22,7 +22,10 @@ def check_rows(
     of_window: Sequence[HardCodedNumber],
     of_piece: Callable[[], Sequence[HardCodedNumber]],
 ) -> None:
-    """`of_piece` returns the constants that the step has at other numbers of rows too."""
+    """Refuses a constant that equals the rows of one batch.
+
+    `of_piece` returns the constants that the step has at other numbers of rows too.
+    """
     per_piece, in_all = batches.count_rows(pieces[0]), sum(map(batches.count_rows, pieces))
     fed = {per_piece, per_piece * backend.runtime(model).replicas_in_all} - {0, 1, in_all}
     for constant in of_window:

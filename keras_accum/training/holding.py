@@ -131,7 +131,7 @@ def _update_counts(optimizers: Sequence[keras.Optimizer]) -> list[int] | None:
 
 
 def _pieces_of(held: Sequence[HostBatch]) -> list[Data]:
-    """A window may mix `train_on_batch`'s `(x, y, None)` with `fit`'s `(x, y)`."""
+    """Returns all pieces in one form, since `train_on_batch` adds a None that `fit` does not."""
     pieces = [piece for batch in held for piece in batch.pieces]
     if len({len(piece) if isinstance(piece, tuple) else 1 for piece in pieces}) == 1:
         return pieces

@@ -120,7 +120,7 @@ class LargeBatch:
         return backend.sketch(self._model, self._step, piece, copies)
 
     def _constants_at_any_rows(self, piece: Data) -> list[outline.HardCodedNumber]:
-        """On JAX a count of rows is a constant of each trace, but not the same one in all."""
+        """Returns the constants that do not change with the rows. On JAX a count of rows does."""
         if (rows := batches.count_rows(piece)) not in self._constants:
             sketches = [s for s in map(self._sketch, [piece] * 2, (2, 3)) if isinstance(s, Sketch)]
             of_each = [set(outline.constants(sketch.outline())) for sketch in sketches]

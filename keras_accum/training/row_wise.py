@@ -142,7 +142,7 @@ class RowWise:
             self._refuse("its losses may be divided by different counts")
 
     def _of_metrics(self, y: Data, y_pred: Data) -> list[Tensor]:
-        """Keras's own metrics add up what each row gives. A function's results must have rows."""
+        """Returns what Keras's own metrics add up over the rows, and refuses any other metric."""
         with_rows: list[Tensor] = []
 
         def visit(metric: keras.Metric, y: Tensor, y_pred: Tensor) -> None:

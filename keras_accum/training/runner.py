@@ -180,7 +180,7 @@ class Runner:
         return counting.Filling.of(self._model, self._settings, length)
 
     def _before_any_update(self, piece: Data) -> Logs:
-        """Nothing has been measured. Callers of `train_on_batch` unpack its logs, and get NaN."""
+        """Returns the logs when nothing has run yet: none in `fit`, and NaN for a caller."""
         if self._phase.epoch:
             return {}
         sketch = self.paths.sketch(piece)
@@ -203,7 +203,7 @@ class Runner:
         return logs
 
     def _count_test_batch(self, data: Data) -> None:
-        """A test step has no optimizer to close its window, so that is done here."""
+        """Counts the batch and closes a full window, since a test step has no optimizer."""
         phase, pieces = self._phase, backend.pieces(self._model, data)
         filling = (phase.filling or self._new_filling()).after(pieces)
         phase.filling = None if filling.is_full else filling

@@ -134,7 +134,7 @@ class _StreamedBatch:
     # The two kinds of step
 
     def _run_keras_step(self) -> Logs:
-        """Its `apply` waits until the metrics have run, so that a failure changes nothing."""
+        """Runs Keras's step. Its `apply` waits for the metrics, so a failure changes nothing."""
         main, applied = self._main, []
         if self._stream.log:
             self._track(keras_internals.loss_trackers(self._model)[0])
@@ -170,7 +170,7 @@ class _StreamedBatch:
             self._main.window.moments.add(self._calls)
 
     def _run_own_step(self) -> Logs:
-        """It may go on after an update, so the moments take their step when it has ended."""
+        """Runs the user's step. It may go on after an update, so the moments wait for its end."""
         for accumulator in self._stream.accumulators:
             receive = functools.partial(self._receive, accumulator)
             self._hooks.enter_context(accumulator.redirected(receive))
@@ -258,7 +258,7 @@ class _StreamedBatch:
         return 1 / (ops.cast(accumulator.steps(), wide()) * self._runtime.replicas)
 
     def _scaled(self, scale_loss: Hook, loss: Tensor) -> Tensor:
-        """In 32 bits the weight rides on the loss, which saves a pass over each gradient."""
+        """Scales the loss by the batch's weight too, which saves a pass over each gradient."""
         weight = self._weight(self._main)
         if weight.amount is None and self._share is not None:
             self._share = ops.ones((), wide())

@@ -116,5 +116,5 @@ class Window:
         return self.sums[index].value
 
     def _set_to_zero(self, variable: keras.Variable, mean: Tensor | None) -> None:
-        """For a sum, `mean` is the tensor that has been computed from it, if there is one."""
+        """Clears one variable. For a sum, `mean` is the tensor computed from it, if any."""
         variable.assign(ops.zeros(variable.shape, variable.dtype))

@@ -105,7 +105,7 @@ def test_a_bug_in_planning_says_that_it_is_ours_and_trains_nothing(bug, monkeypa
 @pytest.mark.with_a_bug
 def test_a_rule_that_raises_leaves_nothing_behind(monkeypatch, caplog):
     def faulty(call):
-        call.builder.demand("This is left behind.", call.builder.constant(False, tf.bool))
+        call.builder.require("This is left behind.", call.builder.constant(False, tf.bool))
         call.views.whole(call.inputs[0])
         raise IndexError
 

@@ -24,7 +24,7 @@ def stateful(step):
     return stateless if BACKEND == "jax" else step
 
 
-def differentiate(model, objective):
+def differentiate(model, objective, jit=False):
     """Returns the loss, and the gradients of the scaled loss for the model's weights."""
     if BACKEND != "jax":
         with tf.GradientTape() as tape:
@@ -43,7 +43,8 @@ def differentiate(model, objective):
             loss = objective()
             return model.optimizer.scale_loss(loss), (loss, [*map(scope.get_current_value, others)])
 
-    gradients, (loss, after) = jax.grad(scaled, has_aux=True)([own.value for own in weights])
+    run = jax.jit(jax.grad(scaled, has_aux=True)) if jit else jax.grad(scaled, has_aux=True)
+    gradients, (loss, after) = run([own.value for own in weights])
     for variable, value in zip(others, after, strict=True):
         variable.assign(value)
     return loss, gradients

@@ -261,7 +261,10 @@ def by_hand(make, loss, parts, steps):
     start = model.get_weights()
     for at in range(0, len(parts), steps):
         xs, ys = zip(*parts[at : at + steps], strict=True)
-        _, gradients = differentiate(model, lambda xs=xs, ys=ys: loss(ys, list(map(model, xs))))
+        # Op by op, JAX would compile each one for each shape.
+        _, gradients = differentiate(
+            model, lambda xs=xs, ys=ys: loss(ys, list(map(model, xs))), jit=True
+        )
         model.optimizer.apply(gradients, model.trainable_weights)
     return model.get_weights(), start
 

@@ -41,8 +41,9 @@ class Program:
         }
 
     def __call__(self, *args: jax.Array, idle: Mapping[int, int] | None = None) -> list[jax.Array]:
-        """`idle` has inputs that are zeros and only passed on, each with the result that it is.
+        """Returns the graph's results for these inputs.
 
+        `idle` maps the inputs that are zeros and only passed on to their results.
         Totals are added up in those, to save one copy of the weights.
         """
         known: dict[Port, jax.Array] = {}

@@ -117,7 +117,7 @@ class JaxBackend(Backend):
 
 
 class _RunningTotal:
-    """A reference gets numbers out of a step without a callback, which would need a CPU."""
+    """A total in a JAX reference, which needs no callback and so no CPU beside the device."""
 
     def __init__(self, shape: Sequence[int]) -> None:
         with jax.core.eval_context():

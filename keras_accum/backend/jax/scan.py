@@ -141,7 +141,7 @@ class Scan:
         return zero
 
     def _spec(self, form: Form) -> jax.sharding.PartitionSpec:
-        """Each device's total is returned along a new first axis."""
+        """Returns how the devices share a tensor. Their totals lie along a new first axis."""
         return jax.P(*[None] * getattr(form, "axis", 0), self.mesh_axis)
 
     def _by_device(self, whole: jax.Array, form: Form, undo: bool = False) -> jax.Array:
@@ -230,12 +230,15 @@ class Scan:
         return part.take(share, self._local(self.meaning[port][1]))
 
     def _read_ahead(self, totals: Sequence[jax.Array], part: MicroBatch) -> list[jax.Array]:
-        """XLA writes into a buffer in place only if each read of it follows from a write."""
+        """Reads this part from each buffer that the loop overwrites.
+
+        XLA writes into a buffer in place only if each read of it follows from a write.
+        """
         buffers = dict(zip(self.results, totals, strict=True))
         return [self._take(part, old, buffers[new]) for new, old in self.overwrites.items()]
 
     def _last_rows(self, ahead: Sequence[jax.Array], left: int) -> list[jax.Array]:
-        """A read past a buffer's end has moved back, so the rows that are left come last in it."""
+        """Returns the last `left` rows of what was read ahead, since that read was moved back."""
         tail = MicroBatch(self.cutting.size - left, left, self.cutting.size)
         axes = (self._local(self.meaning[port][1]).axis for port in self.overwrites.values())
         return [tail.take(t, Along(a, (t.shape[a],))) for t, a in zip(ahead, axes, strict=True)]

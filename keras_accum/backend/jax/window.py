@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Runtime(runtime.Runtime):
-    """JAX shows all devices as one, so there are no replicas to tell apart."""
+    """The window's `Runtime` on JAX, which shows all devices as one and so has no replicas."""
 
     def is_tracing(self) -> bool:
         return is_stateless()
@@ -69,7 +69,7 @@ def _traced(action: Callable[[], None]) -> tuple[Callable[[], Data], list[Variab
 
 
 class LossScale(loss_scale.LossScale):
-    """In a stateless step, Keras drops the count of `scale_loss`'s calls.
+    """The loss scale on JAX. In a stateless step, Keras drops the count of `scale_loss`'s calls.
 
     So there all gradients count as scaled, once it has been called.
     """
@@ -89,7 +89,7 @@ class LossScale(loss_scale.LossScale):
 
 class Window(sums.Window):
     def open_moments(self) -> list[keras.Variable]:
-        """A step's state is `optimizer.variables`, whose number must not change as `fit` runs."""
+        """Returns none, since the number of `optimizer.variables` must not change in `fit`."""
         return []
 
 
@@ -132,6 +132,6 @@ class Accumulator(accumulator.Accumulator):
         return tuple([*map(scope.get_current_value, group)] for group in (self.targets, variables))
 
     def _watch_streak(self, streak: jax.Array) -> None:
-        """A callback would keep the step out of JAX's cache, so `variables` looks instead."""
+        """Warns only outside a trace, since a callback would keep the step out of JAX's cache."""
         if not isinstance(streak, jax.core.Tracer):
             self.warn_if_stuck(streak)

@@ -25,11 +25,11 @@ class TorchBackend(Backend):
         return tensor.detach().cpu().numpy()
 
     def unconverted(self, function: T) -> T:
-        """The window decides in Python when to update, which `torch.compile` cannot follow."""
+        """Hides it from `torch.compile`, which cannot follow the window's choices in Python."""
         return torch.compiler.disable(function)
 
     def as_step(self, model: keras.Model, phase: str, method: Run) -> Step:
-        """Processes weigh their batches differently, so they must exchange the window's sums."""
+        """Has the processes exchange the window's sums, since they weigh their batches apart."""
 
         def step(data: Data) -> Logs:
             shared = getattr(model, "ddp_model", None)

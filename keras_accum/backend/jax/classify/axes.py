@@ -26,7 +26,7 @@ from keras_accum.backend.jax.graph.ops import Op
     xor zeta"""
 )
 def alike(op: Op, but: Sequence[int] = (), run: Function | None = None) -> Iterator[Link]:
-    """Each axis stays where it is. A scalar, or a length of 1 that is broadcast, stays whole."""
+    """Links each axis to itself. A scalar, or a length of 1 that is broadcast, stays whole."""
     for axis in axes_of(op.outs[0], but):
         length = (op.outs[0].shape[axis],)
         yield Link([axis if v.shape[axis : axis + 1] == length else None for v in op.values], run)
@@ -48,7 +48,7 @@ linked("device_put")(lambda op: alike(op, run=lambda _, __, x: [x]) if len(op.in
 
 
 def leading(op: Op, count: int) -> list[Link]:
-    """The first axes of all values are those of a batch."""
+    """Links the first `count` axes of all values, which are those of a batch."""
     return [Link([axis] * len(op.values)) for axis in range(count)]
 
 
@@ -160,7 +160,7 @@ def convolution(op: Op) -> Iterator[Link]:
     def with_channels_last(
         _: object, __: MicroBatch, x: jax.Array, weights: jax.Array
     ) -> list[jax.Array]:
-        """XLA's fast kernels for a CPU need this layout, and within a loop it does not make it."""
+        """Runs it in the layout of XLA's fast CPU kernels, which XLA would not pick in a loop."""
         x = lax.transpose(x, (image[0], *image[2:], image[1]))
         weights = lax.transpose(weights, (*kernel[2:], kernel[1], kernel[0]))
         last = x.ndim - 1

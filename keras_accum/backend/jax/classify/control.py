@@ -151,7 +151,7 @@ def cuts_within(cutting: Cutting, op: Op) -> Iterator[Cut]:
 
 
 def _find_sums(bodies: Sequence[Graph], ties: Sequence[_Tie]) -> None:
-    """A weight's gradient is a sum, which a loop may carry and a `cond` may return."""
+    """Marks the ties that are sums over rows, such as a weight's gradient that a loop carries."""
     while True:
         given = {value for tie in ties if tie.form is Combined.SUM for value in tie.ins}
         summed = set[Value]().union(*(sums.pass_all(body, given) for body in bodies))
@@ -177,7 +177,7 @@ def _lowered(
 
 @rule("scan")
 def over_rows(op: Op, position: int, form: Along) -> Iterator[Cut]:
-    """A scan may go along the rows themselves, as `lax.map` does, if it only adds to its carry."""
+    """Cuts a scan along the rows themselves, as in `lax.map`, if it only adds to its carry."""
     (first, carried), count = scan_counts(op.params), len(op.ins)
     is_stacked = first + carried <= position < count or position >= count + carried
     if not is_stacked or form.axis:

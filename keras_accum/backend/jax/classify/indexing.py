@@ -21,7 +21,7 @@ _MOST_FOLDED = 64
 
 @linked("dynamic_slice")
 def dynamic_slice(op: Op) -> list[Link]:
-    """A slice of an axis's whole length can only start at 0."""
+    """Links the axes that the slice takes in full, since it can only start at 0 on those."""
     return [link for link in alike(op, run=resizing(op, "slice_sizes")) if link.axes[0] is not None]
 
 

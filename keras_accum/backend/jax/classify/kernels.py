@@ -18,7 +18,7 @@ _BIAS = 3
 
 @linked("dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper")
 def fused_attention(op: Op) -> Iterator[Link]:
-    """cuDNN's kernel. Its dropout goes by position, and a shared bias has a summed gradient."""
+    """Cuts cuDNN's attention, unless it has dropout. A shared bias gets a summed gradient."""
     rows, bias_gradient = op.ins[0].shape[:1], op.outs[_BIAS:]
     axes: list[int | Combined | None] = [
         0 if value.shape[:1] == rows else None for value in op.values
@@ -52,7 +52,7 @@ def _by_heads(op: Op, part: MicroBatch, args: Sequence[jax.Array]) -> Sequence[j
 
 @linked("rnn_fwd")
 def fused_lstm(op: Op) -> Iterator[Link]:
-    """cuDNN's LSTM, whose states have their rows second. `Graph` has dropped its workspace."""
+    """Cuts cuDNN's LSTM, whose states have their rows second. `Graph` drops its workspace."""
     if len(op.outs) == 3 and not op.params["dropout"]:
         yield Link([0, 1, 1, None, 0, 0, 1, 1])
 
@@ -65,7 +65,7 @@ def fused_lstm_gradient(op: Op) -> Iterator[Link]:
 
 @linked("pallas_call")
 def pallas_kernel(op: Op) -> Iterator[Link]:
-    """A kernel cannot see the axes that `vmap` has added to its grid. A TPU's attention has one."""
+    """Cuts the axes that `vmap` has added to a kernel's grid, as for a TPU's attention."""
     grid = op.params["grid_mapping"]
     for dimension in () if grid.num_dynamic_grid_bounds else grid.vmapped_dims:
         axes = [_axes_moved_by(block, dimension) for block in grid.block_mappings]

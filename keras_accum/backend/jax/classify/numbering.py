@@ -32,7 +32,7 @@ def iota(op: Op) -> list[Link]:
 
 @linked("random_bits random_split")
 def draw(op: Op) -> list[Link]:
-    """Threefry hashes each entry's position, so a part can draw the large batch's own numbers."""
+    """Has each part draw the large batch's own numbers, since Threefry hashes their positions."""
     key, result = op.ins[0].aval, op.outs[0].aval
 
     def run(forms: Sequence[Along], part: MicroBatch, key: jax.Array) -> list[jax.Array]:

@@ -16,7 +16,7 @@ _MOST_SEGMENTS = 2**16
 
 @rule("reshape")
 def reshape(op: Op, position: int, form: Along) -> Iterator[Cut]:
-    """Two forms are the same if they divide the entries, in memory's order, at the same places."""
+    """Finds the forms on the other side that divide the flattened entries at the same places."""
     # It may transpose its input first.
     order = list(op.params["dimensions"] or range(len(op.ins[0].shape)))
     shapes = [op.ins[0].shape[axis] for axis in order], op.outs[0].shape

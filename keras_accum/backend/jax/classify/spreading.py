@@ -78,7 +78,7 @@ def _weight(values: Sequence[Value]) -> tuple[int, int]:
 
 
 def _mark_pairs(op: Op, cutting: Cutting, takes_all: bool) -> None:
-    """Only an op that `takes_all` rows of some value, or has a pair already, can make a pair."""
+    """Marks the results that seem to be pairs, if the op has one or `takes_all` rows of a value."""
     if takes_all or any(value.is_pair for value in op.values):
         for value in op.outs:
             long = [axis for axis in range(len(value.shape)) if _has_rows(value, axis, cutting)]

@@ -67,7 +67,7 @@ def cuts_of(op: Op, position: int, form: Along, cutting: Cutting) -> list[Cut]:
 
 @contextlib.contextmanager
 def whole_on_error(op: Op) -> Iterator[None]:
-    """A rule that fails, as it may on a newer JAX, costs memory and does not stop training."""
+    """Lets the op run whole if the block raises, as a rule may on a newer JAX."""
     try:
         yield
     except Exception:

@@ -35,7 +35,7 @@ _WAYS_OUT = (
 
 
 class ByBatch:
-    """`accumulator` is that of the optimizer, if the step trains."""
+    """Runs one step on such windows. `accumulator` is that of the optimizer, if the step trains."""
 
     def __init__(
         self, model: keras.Model, phase: str, step: Step, accumulator: Accumulator | None

@@ -30,7 +30,7 @@ _Obstacles = Iterator[tuple[Op, Reason]]
 
 
 class RowWiseProof:
-    """Each proof is for any number of rows. JAX compiles a step for each shape anyway."""
+    """Proves it for any number of rows, once for each shape that the rows have."""
 
     needs_shapes = False
 

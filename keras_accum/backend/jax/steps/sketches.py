@@ -73,7 +73,7 @@ def sketch(model: keras.Model, step: Step, piece: Data, copies: int = 1) -> Sket
 
 
 def outline_of(graph: Graph, inputs: int) -> Outline:
-    """The graph's last so many `inputs` are the batch's tensors."""
+    """Returns the outline of a graph whose last so many `inputs` are the batch's tensors."""
     terms: list[Term] = []
     given = [Term(Role.INPUT, (), value.shape) for value in graph.ins[len(graph.ins) - inputs :]]
     return Outline(terms, _visit(graph, given, terms))

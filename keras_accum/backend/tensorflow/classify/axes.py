@@ -79,7 +79,7 @@ class _Rows(NamedTuple):
 
 
 def _without_guesses(with_rows: list[_Rows]) -> list[_Rows]:
-    """At fixed rows, a constant may have been taken for rows by mistake, and is at hand whole."""
+    """Leaves out the constants that a plan for fixed rows may have mistaken for rows."""
     needed = {name for value, name, _ in with_rows if value.has_rows and not value.whole}
     return [each for each in with_rows if each.name in needed or each.value.ran_whole or not needed]
 
@@ -169,7 +169,7 @@ class _Named:
         return [*map(Value.with_pointer, values, results), *values[len(results) :]]
 
     def _shapes_if_cut(self, name: Hashable, rows: Dim) -> Shapes:
-        """These hold only if all inputs can be cut alike. If not, the rows may be broadcast."""
+        """Returns the results' shapes, given that all inputs are cut alike and none broadcast."""
         lengths = self.known
         if self.call.makes_pairs:
             lengths = {
@@ -219,7 +219,7 @@ class _Named:
         named = {name for _, name, _ in self._with_rows()}
 
         def length(name: Hashable) -> Dim | None:
-            """At fixed rows, a length that an input of rows has may be written as a constant."""
+            """Returns the name's length. At fixed rows, a constant may stand for the rows."""
             dim = self.known.get(name)
             return (name in named and call.counting.as_rows(dim)) or dim
 

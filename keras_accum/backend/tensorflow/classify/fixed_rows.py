@@ -99,7 +99,7 @@ def _range(call: Call) -> None:
 
 
 def _reshape(call: Call) -> None:
-    """The rows are on the last axis that has no more entries ahead of it than they had."""
+    """Puts the rows on the last axis that has no more entries ahead of it than they had."""
     value, target = call.inputs[0], call.inputs[1].entries
     if value.axis is None or target is None or any(map(sizes.grows, target)):
         return

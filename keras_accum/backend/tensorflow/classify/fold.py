@@ -142,7 +142,7 @@ def _entry(call: Call, kind: str, *dims: Dim) -> Dim:
 
 
 def _may_simplify(call: Call, kind: str, dims: Sequence[Dim], are_sizes: bool) -> bool:
-    """Other numbers than sizes may overflow, and then do not behave as polynomials do."""
+    """Whether the op may be worked out as a polynomial. Numbers that can overflow may not."""
     if kind == "Cast" and call.op.outputs[0].dtype == tf.bool:
         return False
     # Nothing is so long that it would take such a factor to count it. A hash does, and overflows.

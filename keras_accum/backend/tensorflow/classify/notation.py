@@ -55,7 +55,7 @@ def _of_input(call: Call, index: int, entry: str) -> Names | None:
 
 
 def _of_result(entry: str, rank: int | None, inputs: Sequence[Names | None]) -> Names | None:
-    """A result whose rank the trace does not know has that of the first input with names."""
+    """Returns the names of a result's axes. An unknown rank is that of the first named input."""
     if entry == "+":
         return None
     named = [names for names in inputs if names is not None]

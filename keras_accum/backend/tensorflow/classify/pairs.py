@@ -23,7 +23,7 @@ LEAST_WIDTH = 4
 
 
 def may_cut(call: Call) -> bool:
-    """In a block or in the body of a `while`, ops run as they were traced and can join nothing."""
+    """Whether pairs can be cut here. In a block or a `while`, ops run as they were traced."""
     return not (call.is_local or call.builder.is_dry_run or call.scope.is_in_block)
 
 

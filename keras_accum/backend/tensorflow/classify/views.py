@@ -189,7 +189,7 @@ class Views:
         return self.realigned(value, rows)
 
     def _may_be_single(self, *dims: Dim) -> bool:
-        """A selection may be meant to be a single row, so it is not assumed to be all of them."""
+        """Whether one of these is a selection, which may be meant to be a single row."""
         groups = [symbol for symbol in sizes.symbols_of(dims) if isinstance(symbol, RowGroup)]
         return any(group.selected_from for group in groups) and not self.counting.are_equal(*dims)
 

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Tensor
 from keras_accum.backend.tensorflow.emit import exchange, looping
 from keras_accum.backend.tensorflow.emit.replica import Replica
 from keras_accum.backend.tensorflow.runtime import collectives, distribute
-from keras_accum.backend.tensorflow.runtime.batching import RowCount
+from keras_accum.backend.tensorflow.runtime.batching import Input, RowCount
 from keras_accum.backend.tensorflow.schedule.program import Program
 
 _RANDOM = random.SystemRandom()
@@ -18,7 +17,7 @@ _RANDOM = random.SystemRandom()
 
 def emit(
     program: Program,
-    shares: Sequence[Sequence[Tensor]],
+    shares: Sequence[Sequence[Input]],
     size: RowCount | None,
     after_loops: Callable[[], object] = tf.no_op,
     run_body: looping.RunBody | None = None,

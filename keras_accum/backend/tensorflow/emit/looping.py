@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Data, Function, Tensor
+from keras_accum._support.aliases import Data, Function
 from keras_accum.backend.tensorflow.emit import regions
 from keras_accum.backend.tensorflow.emit.regions import Instruction
 from keras_accum.backend.tensorflow.emit.replica import Replica
@@ -147,7 +147,7 @@ class _Writer:
             writes=[None if key in self.loop.reads else key for key in instruction.writes]
         )
 
-    def _given(self, given: Given, i: tf.Tensor) -> Tensor:
+    def _given(self, given: Given, i: tf.Tensor) -> tf.Tensor:
         replica = self.replica
         if given.name == "ordinal":
             return replica.first_loop + i

@@ -5,9 +5,8 @@ from typing import Protocol
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Tensor
 from keras_accum.backend.tensorflow.runtime import distribute
-from keras_accum.backend.tensorflow.runtime.batching import RowCount
+from keras_accum.backend.tensorflow.runtime.batching import Input, RowCount
 from keras_accum.backend.tensorflow.trace.signature import Signature, plain_tensors
 
 
@@ -32,16 +31,16 @@ class MicroBatches(Protocol):
 
 
 def of(
-    signature: Signature, arguments: Sequence[Tensor], size: RowCount | None, device: str
+    signature: Signature, arguments: Sequence[Input], size: RowCount | None, device: str
 ) -> MicroBatches:
-    """`size` is the rows of a micro-batch in group 0. None stands for the whole share."""
+    """Returns a replica's micro-batches. `size` is their rows, or None for its whole share."""
     if signature.is_held:
         return _Held(signature, arguments, distribute.host_of(device))
     return _Slices(signature, arguments, size)
 
 
 def as_lists(
-    signature: Signature, batches: Sequence[Sequence[Tensor]], host: str
+    signature: Signature, batches: Sequence[Sequence[Input]], host: str
 ) -> list[tf.Tensor]:
     """Returns what a plan takes for one replica's held batches, given the tensors of each."""
 
@@ -65,9 +64,7 @@ def as_lists(
 class _Slices:
     """Cuts each group of a share into the same number of parts."""
 
-    def __init__(
-        self, signature: Signature, share: Sequence[Tensor], size: RowCount | None
-    ) -> None:
+    def __init__(self, signature: Signature, share: Sequence[Input], size: RowCount | None) -> None:
         self.rows: Sequence[RowCount] = signature.checked_counts(share)
         rows = self.rows[0]
         self._size = tf.maximum(rows, 1) if size is None else size
@@ -96,7 +93,7 @@ class _Slices:
 class _Held:
     """Takes one batch at a time from lists in host memory."""
 
-    def __init__(self, signature: Signature, arguments: Sequence[Tensor], host: str) -> None:
+    def __init__(self, signature: Signature, arguments: Sequence[Input], host: str) -> None:
         *self._lists, self._counts = arguments
         self._specs, self._host = signature.components(), host
         self._starts = tf.cumsum(self._counts, exclusive=True)

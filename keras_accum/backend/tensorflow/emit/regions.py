@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Function, Tensor
+from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.graph.traced_ops import ConcreteFunction
 from keras_accum.backend.tensorflow.runtime import tf_internals
 from keras_accum.plan.actions import Constant
@@ -28,10 +28,10 @@ class Instruction(NamedTuple):
     is_check: bool = False
 
 
-class Tensors(collections.ChainMap[Hashable, Tensor]):
+class Tensors(collections.ChainMap[Hashable, tf.Tensor]):
     """The tensors that have been written so far. Constants are made where they are asked for."""
 
-    def fetch(self, key: Hashable) -> Tensor:
+    def fetch(self, key: Hashable) -> tf.Tensor:
         if isinstance(key, Port) and isinstance(key.node.action, Constant):
             if key not in self.maps[0]:
                 with tf.control_dependencies(None):

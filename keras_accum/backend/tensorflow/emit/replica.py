@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Context, Tensor
+from keras_accum._support.aliases import Context
 from keras_accum.backend.tensorflow.emit import pieces, regions
 from keras_accum.backend.tensorflow.emit.regions import Instruction, Tensors
 from keras_accum.backend.tensorflow.graph.traced_ops import Check, Copy, Uncompiled, bytes_of
 from keras_accum.backend.tensorflow.runtime import collectives, distribute, tf_internals
-from keras_accum.backend.tensorflow.runtime.batching import RowCount
+from keras_accum.backend.tensorflow.runtime.batching import Input, RowCount
 from keras_accum.backend.tensorflow.schedule import kernels
 from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.backend.tensorflow.schedule.sinking import SMALL
@@ -39,7 +39,7 @@ class Replica:
         self,
         program: Program,
         device: str,
-        share: Sequence[Tensor],
+        share: Sequence[Input],
         size: RowCount | None,
         seed: Callable[[], int],
         earlier: Sequence["Replica"],

@@ -7,11 +7,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_accum._support.aliases import Data, Tensor
+from keras_accum._support.aliases import Data
 
 # A number of rows, which the trace may or may not know.
 RowCount: TypeAlias = int | tf.Tensor
-TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
+# One tensor of a batch.
+Input: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor
 
 
 def as_tensors(data: Data) -> Data:
@@ -20,7 +22,7 @@ def as_tensors(data: Data) -> Data:
     Keras's data adapters carry each None through tf.data as an empty Optional.
     """
 
-    def one(value: Data) -> Tensor:
+    def one(value: Data) -> Input:
         if isinstance(value, tf.experimental.Optional):
             return None
         if hasattr(value, "tocoo"):
@@ -33,7 +35,7 @@ def as_tensors(data: Data) -> Data:
     return tf.nest.map_structure(one, data)
 
 
-def rows_of(tensor: Tensor) -> RowCount:
+def rows_of(tensor: Input) -> RowCount:
     """Returns the tensor's number of rows, as a Python number if that is known."""
     if tensor.shape[0] is not None:
         return tensor.shape[0]
@@ -46,7 +48,7 @@ def lengths(data: Data) -> list[int | None]:
     return [tensor.shape[0] for tensor in _with_rows(data)]
 
 
-def _with_rows(data: Data) -> list[Tensor]:
+def _with_rows(data: Data) -> list[Input]:
     return list(filter(_has_rows, tf.nest.flatten(data)))
 
 
@@ -71,7 +73,7 @@ def slice_rows(data: Data, start: RowCount, stop: RowCount) -> Data:
     """Returns rows `start` to `stop`, which must exist."""
     is_single = set(lengths(data)) == {1}
 
-    def cut(value: Data) -> Tensor:
+    def cut(value: Data) -> Input:
         if not _has_rows(value) or (value.shape[0] == 1 and not is_single):
             return value
         if isinstance(value, tf.SparseTensor):
@@ -86,16 +88,16 @@ def slice_rows(data: Data, start: RowCount, stop: RowCount) -> Data:
 
 
 def _has_rows(value: Data) -> bool:
-    return isinstance(value, TENSORS) and value.shape.rank != 0
+    return isinstance(value, Input) and value.shape.rank != 0
 
 
-def concatenate(parts: Sequence[Data]) -> Tensor:
+def concatenate(parts: Sequence[Data]) -> Input:
     if isinstance(parts[0], tf.SparseTensor):
         return tf.sparse.concat(0, list(parts), expand_nonconcat_dims=True)
     return tf.concat(list(parts), 0)
 
 
-def may_have_shape(tensor: Tensor, shape: Sequence[int]) -> bool:
+def may_have_shape(tensor: Gradient | None, shape: Sequence[int]) -> bool:
     """Whether nothing that is known of the tensor rules this shape out."""
     known = None if isinstance(tensor, tf.IndexedSlices) else getattr(tensor, "shape", None)
     return tf.TensorShape(known).is_compatible_with(shape)

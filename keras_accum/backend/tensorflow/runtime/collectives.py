@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Tensor
 from keras_accum.backend.tensorflow.runtime import distribute
 
 # Called by each replica
@@ -23,7 +22,7 @@ def total(value: tf.Tensor) -> tf.Tensor:
     return value if distribute.replicas() == 1 else tf.reduce_sum(gather(value[None]), axis=0)
 
 
-def gather(value: tf.Tensor) -> Tensor:
+def gather(value: tf.Tensor) -> tf.Tensor:
     """Concatenates a tensor's rows from all replicas, in their order."""
     if distribute.replicas() == 1:
         return value

@@ -26,7 +26,7 @@ active = tf.distribute.has_strategy
 
 
 def is_default(strategy: Strategy | None) -> bool:
-    return strategy is None or type(strategy).__name__ == "_DefaultDistributionStrategy"
+    return strategy is None or isinstance(strategy, tf_internals.DefaultStrategy)
 
 
 def scope(strategy: Strategy) -> Context:

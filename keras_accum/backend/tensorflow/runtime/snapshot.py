@@ -14,7 +14,7 @@ _Saved = list[tuple[list[tf.Variable], tf.Tensor]]
 
 
 class Snapshot(snapshot.Snapshot):
-    """It covers every replica's copy, so take it and restore it across replicas."""
+    """A snapshot of every replica's copy. It must be taken and restored across replicas."""
 
     @staticmethod
     def key(variable: Variable) -> Hashable:

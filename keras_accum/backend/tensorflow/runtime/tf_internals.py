@@ -20,6 +20,7 @@ from tensorflow.python.util import _pywrap_util_port
 
 from keras_accum._support.aliases import Function
 
+DefaultStrategy = distribute_lib._DefaultDistributionStrategy
 _LIFTING_PRIORITY = 50
 _copies = itertools.count()
 

@@ -95,7 +95,7 @@ class _Timeline:
             self.events.append(Event(list(map(key, node.ports())), makes))
 
     def run_loop(self, number: int, loop: Loop, body: Sequence[Allocation] | None) -> None:
-        """`body` has the tensors at the peak of the body's own plan, if it has one."""
+        """Notes one loop. `body` has the tensors at the peak of the body's own plan, if any."""
         kept, events = self._kept, self.events
         # A loop frees each part of a kept tensor as it goes, and so makes room for what it keeps.
         events.append(Event([kept[port] for port in loop.frees], {}))

@@ -8,11 +8,11 @@ import keras
 import tensorflow as tf
 
 from keras_accum._support import messages
-from keras_accum._support.aliases import Logs, Tensor
+from keras_accum._support.aliases import Logs
 from keras_accum.backend.tensorflow.emit.emitter import emit
 from keras_accum.backend.tensorflow.graph.traced_ops import ConcreteFunction, bytes_of
 from keras_accum.backend.tensorflow.runtime import distribute
-from keras_accum.backend.tensorflow.runtime.batching import RowCount
+from keras_accum.backend.tensorflow.runtime.batching import Input, RowCount
 from keras_accum.backend.tensorflow.schedule import findings, peaks
 from keras_accum.backend.tensorflow.schedule.program import Program
 from keras_accum.backend.tensorflow.steps import within_rows
@@ -42,7 +42,7 @@ class Functions:
     def __init__(self, model: keras.Model, has_budget: bool, retry: Retry | None) -> None:
         self._model, self._has_budget, self._retry = model, has_budget, retry
 
-    def run(self, plan: Plan, sizes: Sizes, tensors: Sequence[Tensor]) -> Logs:
+    def run(self, plan: Plan, sizes: Sizes, tensors: Sequence[Input]) -> Logs:
         """Runs the plan, or writes it into the caller's graph."""
         size = sizes.part or sizes.rows
         if not tf.executing_eagerly():
@@ -99,11 +99,11 @@ class Functions:
     def _emit(
         self,
         program: Program,
-        tensors: Sequence[Tensor],
+        tensors: Sequence[Input],
         size: RowCount | None,
         bodies: within_rows.Bodies | None,
     ) -> Logs:
-        """With `bodies`, a micro-batch has one row, and `size` counts positions within that."""
+        """Writes the program. With `bodies`, `size` counts the positions within one row."""
         width = len(program.signature.arguments())
         shares = [tensors[i * width :][:width] for i in range(len(distribute.devices()))]
         if bodies:

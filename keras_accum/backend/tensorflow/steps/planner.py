@@ -11,12 +11,13 @@ import keras
 import tensorflow as tf
 
 from keras_accum._support import messages
-from keras_accum._support.aliases import Data, Logs, Tensor
+from keras_accum._support.aliases import Data, Logs
 from keras_accum._support.settings import Settings
 from keras_accum.backend import protocol
 from keras_accum.backend.protocol import Planned, Untraceable
 from keras_accum.backend.tensorflow.emit import pieces as held_pieces
 from keras_accum.backend.tensorflow.runtime import batching, distribute, tf_internals
+from keras_accum.backend.tensorflow.runtime.batching import Input
 from keras_accum.backend.tensorflow.runtime.keras_on_tf import handle_ids
 from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
 from keras_accum.backend.tensorflow.schedule import findings
@@ -34,7 +35,7 @@ from keras_accum.plan.fitting import Estimator, Sizes
 from keras_accum.plan.report import PlanReport
 
 # Returns the tensors that a plan takes, given its signature and the rows of a micro-batch.
-_Inputs = Callable[[Signature, int], Sequence[Tensor]]
+_Inputs = Callable[[Signature, int], Sequence[Input]]
 
 
 @dataclasses.dataclass(eq=False)
@@ -86,7 +87,7 @@ class PlannedStep(protocol.PlannedStep):
         assert isinstance(plan, Plan)
 
         def as_lists(signature: Signature, size: int) -> list[tf.Tensor]:
-            """Each replica gets a stretch of the window, so that the rows keep their order."""
+            """Gives each replica a stretch of the window, so that the rows keep their order."""
             hosts, tensors = list(map(distribute.host_of, distribute.devices())), []
             count = len(pieces) // len(hosts)
             for i, host in enumerate(hosts):
@@ -127,7 +128,7 @@ class PlannedStep(protocol.PlannedStep):
         return self._read(data, from_replicas)
 
     def _report(self, plan: Plan, shape: BatchShape, sizes: Sizes) -> PlanReport:
-        """Only a batch that is much larger than those before it can have more to tell."""
+        """Returns the plan's report, which is made anew only for a much larger batch."""
         if (magnitude := (shape.total or 1).bit_length()) > max(plan.reports, default=0):
             report = findings.report(self._model, plan.program, shape.total, sizes.rows)
             plan.reports[magnitude] = report
@@ -200,7 +201,7 @@ class PlannedStep(protocol.PlannedStep):
         return self._run(plan, shape, inputs)
 
     def _on_plans(
-        self, plan: Plan, shape: BatchShape, sizes: Sizes, tensors: Sequence[Tensor]
+        self, plan: Plan, shape: BatchShape, sizes: Sizes, tensors: Sequence[Input]
     ) -> Logs:
         """Runs the plan, and another each time that the batch breaks an assumption."""
         program, planner = plan.program, self.planner
@@ -229,7 +230,7 @@ class PlannedStep(protocol.PlannedStep):
         )
         return self._on_plans(self._plans.without(plan, broken), shape, sizes, tensors)
 
-    def _in_callers_graph(self, plan: Plan, sizes: Sizes, tensors: Sequence[Tensor]) -> Logs:
+    def _in_callers_graph(self, plan: Plan, sizes: Sizes, tensors: Sequence[Input]) -> Logs:
         if not (
             tf_internals.in_xla() and plan.program.has_lists and len(distribute.devices()) == 1
         ):
@@ -260,15 +261,13 @@ class Planner(protocol.Planner):
 
 
 def _fewest_rows(shape: BatchShape) -> int:
-    """A held batch can be cut only if all of its inputs have the same rows."""
+    """Returns the smallest micro-batch. Held batches with several groups of rows stay whole."""
     signature = shape.signature
     is_one_piece = signature.is_held and (signature.is_by_batch or signature.group_count > 1)
     return shape.rows if is_one_piece else 1
 
 
-def _cut(
-    signature: Signature, tensors: Sequence[Tensor], size: int, host: str
-) -> list[list[Tensor]]:
+def _cut(signature: Signature, tensors: Sequence[Input], size: int, host: str) -> list[list[Input]]:
     """Cuts a held batch into parts of so many rows."""
     (rows,) = signature.counts(tensors, lambda tensor: tensor.shape[0])
     with tf.device(host):

@@ -35,7 +35,7 @@ _Obstacles = Iterator[tuple[tf.Operation, Reason]]
 
 
 class RowWiseProof:
-    """Each proof is for any number of rows, and for any of the lengths that have varied so far."""
+    """Proves it for any number of rows, and for any of the lengths that have varied so far."""
 
     def __init__(self, model: keras.Model, function: Step) -> None:
         self._model, self._strategy = model, model.distribute_strategy
@@ -107,7 +107,7 @@ def _own_gradients(graph: tf.Graph) -> _Obstacles:
 
 
 def _writes(step: Classified, seeds: set[int]) -> _Obstacles:
-    """`seeds` are the ids of the handles that may be written to."""
+    """Yields each op that changes state, other than the handles whose ids are in `seeds`."""
     seed_handles = {handle for handle, v in step.variables.items() if id(v.handle) in seeds}
     for node in step.nodes:
         is_harmless = node.writes and set(node.writes) <= seed_handles
@@ -136,7 +136,7 @@ def _mixing_rows(step: Classified, needed: set[Node]) -> _Obstacles:
 
 
 def _needing_rows(step: Classified) -> _Obstacles:
-    """A short batch can leave a replica without rows. A plan skips it, and the stream cannot."""
+    """Yields each op that would fail on a replica that a short batch has left without rows."""
     for call in step.calls:
         if call.type in op_table.NEEDING_ENTRIES and any(v.has_rows for v in call.results):
             yield call.op, Reason.NEEDS_ROWS

@@ -22,7 +22,7 @@ unconverted = tf.autograph.experimental.do_not_convert
 
 
 class OnReplicas:
-    """Returns logs that are the same for all replicas, or their outputs joined.
+    """Runs a step, and returns logs that all replicas share, or their outputs joined.
 
     If it fails, it has changed nothing. A step that `needs_shapes` is traced for each of them.
     """
@@ -111,7 +111,7 @@ def joined(outputs: Sequence[Data]) -> Data:
 
 
 def while_reading(model: keras.Model, run: Callable[[], T], read: Callable[[], None]) -> T:
-    """A graph's run lets go of Python's lock, so another thread can read meanwhile."""
+    """Calls `run`, and `read` in another thread, since a graph's run lets go of Python's lock."""
     # Workers agree on each batch by an exchange, which must not pass those of the step.
     if distribute.has_workers(model.distribute_strategy):
         return run()

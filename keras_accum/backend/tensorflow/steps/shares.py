@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_accum._support.aliases import Data, Tensor
+from keras_accum._support.aliases import Data
 from keras_accum.backend.protocol import Untraceable
 from keras_accum.backend.tensorflow.runtime import batching, collectives, distribute
+from keras_accum.backend.tensorflow.runtime.batching import Input
 from keras_accum.backend.tensorflow.trace.signature import Signature, swap, tensors_of, with_shape
 
 # How many shapes of batches are remembered.
@@ -78,7 +79,7 @@ class Batch(NamedTuple):
 
     shape: BatchShape
     # Those of each replica in this process, one after the other.
-    tensors: list[Tensor]
+    tensors: list[Input]
 
 
 class Reader:
@@ -107,7 +108,7 @@ class Reader:
     def shares(self, data: Data, from_replicas: bool = False) -> Sequence[Data]:
         """Returns what each replica in this process gets of the batch, as tensors."""
         pieces = [data] if self._is_alone else self._shares(data, from_replicas)
-        if all(isinstance(leaf, batching.TENSORS) for leaf in tf.nest.flatten(pieces)):
+        if all(isinstance(leaf, Input) for leaf in tf.nest.flatten(pieces)):
             return pieces
         return [batching.as_tensors(share) for share in pieces]
 
@@ -140,7 +141,7 @@ class Reader:
         numbers = itertools.count()
 
         def one(leaf: Data) -> Data:
-            is_swapped = isinstance(leaf, batching.TENSORS) and next(numbers) in self.swapped
+            is_swapped = isinstance(leaf, Input) and next(numbers) in self.swapped
             return swap(leaf) if is_swapped else leaf
 
         return tf.nest.map_structure(one, share)
@@ -168,7 +169,7 @@ class Reader:
             remaining = (None if dim < 0 else dim for dim in row.tolist())
 
             def one(leaf: Data) -> Data:
-                if not isinstance(leaf, batching.TENSORS):
+                if not isinstance(leaf, Input):
                     return leaf
                 return with_shape(
                     tf.type_spec_from_value(leaf), [next(remaining) for _ in leaf.shape]
@@ -197,7 +198,7 @@ def _is_alike(structure: Data, data: Data) -> bool:
     except (TypeError, ValueError):
         return False
     return all(
-        isinstance(new, batching.TENSORS) if old is ... else old is new or old == new
+        isinstance(new, Input) if old is ... else old is new or old == new
         for old, new in zip(tf.nest.flatten(structure), tf.nest.flatten(data), strict=True)
     )
 

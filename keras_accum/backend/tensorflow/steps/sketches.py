@@ -7,12 +7,13 @@ import keras
 import tensorflow as tf
 
 from keras_accum._support import batches
-from keras_accum._support.aliases import Data, Step, Tensor
+from keras_accum._support.aliases import Data, Step
 from keras_accum.backend import protocol
 from keras_accum.backend.protocol import Sketch, Untraceable
 from keras_accum.backend.tensorflow.graph import places
 from keras_accum.backend.tensorflow.graph.traced_ops import nested_ops
 from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
+from keras_accum.backend.tensorflow.runtime.batching import Gradient
 from keras_accum.backend.tensorflow.trace import outlining, tracing
 from keras_accum.backend.tensorflow.trace.signature import Signature, tensors_of
 
@@ -37,7 +38,7 @@ def sketch(model: keras.Model, step: Step, piece: Data, copies: int = 1) -> Sket
 
 
 def has_sparse_gradient(model: keras.Model, function: Step, piece: Data) -> bool:
-    gradients: list[Tensor] = []
+    gradients: list[Gradient] = []
 
     def differentiate(data: Data) -> None:
         with tf.GradientTape() as tape:
@@ -51,5 +52,5 @@ def has_sparse_gradient(model: keras.Model, function: Step, piece: Data) -> bool
 
 
 def _gathers(ops: Sequence[tf.Operation]) -> bool:
-    """Only the gradient of a lookup comes as slices."""
+    """Whether there is a lookup among the ops. Only its gradient comes as slices."""
     return any("Gather" in op.type or "Segment" in op.type for op in nested_ops(ops))

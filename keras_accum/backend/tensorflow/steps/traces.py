@@ -70,7 +70,7 @@ class Tracer:
         return [(id(layer), layer.built) for layer in layers]
 
     def _pools(self, layer: keras.layers.BatchNormalization) -> bool:
-        """A synchronised layer asks for the rows of all replicas."""
+        """Whether the layer is pooled. A synchronised one asks for the rows of all replicas."""
         is_shared = tf_internals.replicas_of(self.model.distribute_strategy) > 1
         return self.settings.pools and is_poolable(layer) and not (is_shared and layer.synchronized)
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras import layers
 
 from keras_accum._support import hooks, keras_internals
-from keras_accum._support.aliases import Data, Function, Tensor
+from keras_accum._support.aliases import Data, Function
 from keras_accum.backend.tensorflow.graph import markers
 from keras_accum.backend.tensorflow.runtime import keras_on_tf
 from keras_accum.layers import marks, stock_layers
@@ -171,7 +171,7 @@ class _BlockMarker:
         call: Function,
         inputs: tf.Tensor,
         training: bool | None = None,
-        mask: Tensor = None,
+        mask: tf.Tensor = None,
     ) -> tf.Tensor:
         """Stands in for BatchNormalization's own `call`."""
         pools, is_training = pools and not self._must_see_all, training and layer.trainable
@@ -249,7 +249,7 @@ def _enter_weight(stack: contextlib.ExitStack, variable: keras.Variable, enter: 
     """Lets a weight in by an edge, so that its gradient is summed where it leaves by that edge."""
     entered = enter(tf.convert_to_tensor(keras_on_tf.tf_variable(variable)))
 
-    def assign(original: Function, value: Tensor) -> Tensor:
+    def assign(original: Function, value: tf.Tensor) -> tf.Tensor:
         nonlocal entered
         result = original(value)
         entered = enter(tf.convert_to_tensor(keras_on_tf.tf_variable(variable)))

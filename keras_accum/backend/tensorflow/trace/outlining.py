@@ -28,7 +28,7 @@ _ROLES = {name: entry for names, entry in _TABLE.items() for name in names.split
 
 
 def of(function: ConcreteFunction, inputs: int) -> Outline:
-    """The function's first so many `inputs` are the batch's tensors."""
+    """Returns the outline of a function whose first so many `inputs` are the batch's tensors."""
     terms: list[Term] = []
     given = [Term(Role.INPUT, (), _shape(tensor)) for tensor in function.graph.inputs[:inputs]]
     return Outline(terms, _visit(function.graph, given, terms))

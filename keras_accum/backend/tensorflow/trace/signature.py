@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Data, Tensor
+from keras_accum._support.aliases import Data
 from keras_accum.backend.tensorflow.graph.traced_ops import checked
-from keras_accum.backend.tensorflow.runtime.batching import TENSORS, RowCount, rows_of
+from keras_accum.backend.tensorflow.runtime.batching import Input, RowCount, rows_of
 from keras_accum.plan.errors import Refused
 
-_SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
+_Spec: TypeAlias = tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec
 
 DIFFERENT_ROWS = (
     "The inputs, targets and weights of a batch have numbers of rows that do not fit together. "
@@ -78,13 +79,13 @@ class Signature:
         return 1 + max(filter(None, self.groups), default=0)
 
     def counts(
-        self, tensors: Sequence[Tensor], count: Callable[[Tensor], RowCount]
+        self, tensors: Sequence[Input], count: Callable[[Input], RowCount]
     ) -> list[RowCount]:
         """Returns the number of rows in each group, going by its first tensor."""
         first_of = dict(reversed(list(zip(self.groups, tensors, strict=True))))
         return [count(first_of[g]) if g in first_of else 1 for g in range(self.group_count)]
 
-    def checked_counts(self, share: Sequence[Tensor]) -> list[RowCount]:
+    def checked_counts(self, share: Sequence[Input]) -> list[RowCount]:
         """Returns a share's rows in each group, once a run has made sure that they can be cut."""
         rows, *others = wanted = self.counts(share, rows_of)
         pairs = [
@@ -149,7 +150,7 @@ class Signature:
             other = dataclasses.replace(other, specs=tuple(specs), groups=self.groups)
         return self.widened(other) == self
 
-    def pack(self, leaves: Sequence[Tensor]) -> Data:
+    def pack(self, leaves: Sequence[Input]) -> Data:
         """Returns the batch as the step gets it."""
         remaining = (swap(leaf) if i in self.swapped else leaf for i, leaf in enumerate(leaves))
         return tf.nest.map_structure(lambda v: next(remaining) if v is ... else v, self.structure)
@@ -166,15 +167,15 @@ def _groups(lengths: Sequence[tuple[int, ...]], has_rows: Sequence[bool]) -> lis
 
 
 def _is_tensor(leaf: Data) -> bool:
-    return isinstance(leaf, TENSORS + _SPECS)
+    return isinstance(leaf, Input | _Spec)
 
 
-def tensors_of(data: Data) -> list[Tensor]:
+def tensors_of(data: Data) -> list[Input]:
     return [leaf for leaf in tf.nest.flatten(data) if _is_tensor(leaf)]
 
 
 def _spec(leaf: Data) -> tf.TypeSpec:
-    spec = leaf if isinstance(leaf, _SPECS) else tf.type_spec_from_value(leaf)
+    spec = leaf if isinstance(leaf, _Spec) else tf.type_spec_from_value(leaf)
     if spec.shape.rank is None:
         raise Refused(
             "An input has no known rank, so its rows cannot be found. Give it a shape with "
@@ -199,6 +200,6 @@ def swap(tensor: tf.Tensor) -> tf.Tensor:
     return tf.transpose(tensor, [1, 0, *range(2, tensor.shape.rank)])
 
 
-def plain_tensors(tensors: Sequence[Tensor]) -> list[tf.Tensor]:
+def plain_tensors(tensors: Sequence[Input]) -> list[tf.Tensor]:
     ordered = [tf.sparse.reorder(t) if isinstance(t, tf.SparseTensor) else t for t in tensors]
     return tf.nest.flatten(ordered, expand_composites=True)

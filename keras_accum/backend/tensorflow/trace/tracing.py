@@ -36,7 +36,7 @@ def trace(
     is_creating = False
 
     def create(next_creator: Function, **options: object) -> tf.Variable:
-        """At once, which spares the second trace that `tf.function` makes for new variables."""
+        """Makes a variable at once, which spares the second trace that `tf.function` would make."""
         nonlocal is_creating
         if is_creating:
             return next_creator(**options)

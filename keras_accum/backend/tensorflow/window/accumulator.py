@@ -5,8 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Context, Function, Tensor
+from keras_accum._support.aliases import Context, Function
 from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
+from keras_accum.backend.tensorflow.runtime.batching import Gradient
 from keras_accum.backend.tensorflow.window import write_order
 from keras_accum.backend.tensorflow.window.loss_scale import LossScale
 from keras_accum.backend.tensorflow.window.sums import Window
@@ -24,7 +25,7 @@ class Accumulator(accumulator.Accumulator, tf.Module):
         self._traced_close: Function | None = None
         self._was_traced = False
 
-    def when_ready(self, gradients: Sequence[Tensor]) -> Context:
+    def when_ready(self, gradients: Sequence[Gradient]) -> Context:
         return write_order.after_gradients(gradients)
 
     def close(self, certain: Collection[int]) -> None:

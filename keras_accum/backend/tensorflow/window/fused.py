@@ -6,15 +6,20 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_accum._support.aliases import Function, Tensor, Variable
+from keras_accum._support.aliases import Function, Variable
 from keras_accum.backend.tensorflow.runtime import keras_on_tf
+from keras_accum.backend.tensorflow.runtime.batching import Gradient
 
 # A kernel takes `1 - decay` in the variable's type, where Keras takes it in Python's.
 _MOST_ROUNDING = 2e-5
 
 
 def update(
-    optimizer: keras.Optimizer, step: Function, gradient: Tensor, variable: Variable, rate: Tensor
+    optimizer: keras.Optimizer,
+    step: Function,
+    gradient: Gradient,
+    variable: Variable,
+    rate: tf.Tensor,
 ) -> bool:
     """Does what the optimizer's `step` would do, if a kernel does the same. Returns whether."""
     if step not in _KERNELS or variable.dtype not in ("float32", "float64"):
@@ -25,7 +30,7 @@ def update(
     if not all(_survives(getattr(optimizer, name), variable.dtype) for name in decays):
         return False
 
-    def number(value: float | Tensor) -> tf.Tensor:
+    def number(value: float | tf.Tensor) -> tf.Tensor:
         tensor = tf.convert_to_tensor(value, dtype_hint=variable.dtype)
         tensor = tf.cast(tensor, variable.dtype)
         return tf.reshape(tensor, ()) if tensor.shape.rank else tensor
@@ -49,7 +54,7 @@ def _survives(decay: float | keras.Variable, dtype: str) -> bool:
     return abs(rounded - decay) <= _MOST_ROUNDING * (1 - decay)
 
 
-def _adam(adam: keras.Optimizer, number: Function, slot: Function, **given: Tensor) -> bool:
+def _adam(adam: keras.Optimizer, number: Function, slot: Function, **given: tf.Tensor) -> bool:
     """Runs Adam's kernel. It serves AdamW too, whose decay Keras applies before the step."""
     if adam.amsgrad:
         return False
@@ -72,7 +77,7 @@ def _adam(adam: keras.Optimizer, number: Function, slot: Function, **given: Tens
     return True
 
 
-def _sgd(sgd: keras.Optimizer, number: Function, slot: Function, **given: Tensor) -> bool:
+def _sgd(sgd: keras.Optimizer, number: Function, slot: Function, **given: tf.Tensor) -> bool:
     if sgd.momentum:
         tf.raw_ops.ResourceApplyKerasMomentum(
             accum=slot("momentums"),
@@ -87,7 +92,7 @@ def _sgd(sgd: keras.Optimizer, number: Function, slot: Function, **given: Tensor
     return True
 
 
-def _rmsprop(rms: keras.Optimizer, number: Function, slot: Function, **given: Tensor) -> bool:
+def _rmsprop(rms: keras.Optimizer, number: Function, slot: Function, **given: tf.Tensor) -> bool:
     """Runs RMSprop's kernel. That needs a slot for momentum, which Keras has only if it is used."""
     if not rms.momentum > 0:
         return False

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import keras
 import tensorflow as tf
 
-from keras_accum._support.aliases import Tensor
 from keras_accum._support.iteration import reach
+from keras_accum.backend.tensorflow.runtime.batching import Gradient
 from keras_accum.backend.tensorflow.window.runtime import Runtime
 from keras_accum.window import loss_scale
 
@@ -28,8 +28,8 @@ class LossScale(loss_scale.LossScale, tf.Module):
             _factors.setdefault(factor.graph, set()).add((id(self), factor.op.name))
         return factor
 
-    def _shows_scaling(self, gradients: Sequence[Tensor]) -> bool:
-        tensors: list[Tensor] = [getattr(gradient, "values", gradient) for gradient in gradients]
+    def _shows_scaling(self, gradients: Sequence[Gradient]) -> bool:
+        tensors: list[tf.Tensor] = [getattr(gradient, "values", gradient) for gradient in gradients]
         ops = reach([t.op for t in tensors if tf.is_symbolic_tensor(t)], _sources)
         return any((id(self), op.name) in _factors.get(op.graph, ()) for op in ops)
 

@@ -7,13 +7,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_accum._support.aliases import Context, Data, Tensor, Variable
+from keras_accum._support.aliases import Context, Data, Variable
 from keras_accum.backend.tensorflow.runtime import (
     collectives,
     distribute,
     keras_on_tf,
     tf_internals,
 )
+from keras_accum.backend.tensorflow.runtime.batching import Gradient
 from keras_accum.backend.tensorflow.runtime.snapshot import Snapshot
 from keras_accum.backend.tensorflow.window import fused
 from keras_accum.window import runtime
@@ -23,7 +24,10 @@ T = TypeVar("T")
 
 class Runtime(runtime.Runtime):
     def apply(
-        self, optimizer: keras.Optimizer, gradients: Sequence[Tensor], variables: Sequence[Variable]
+        self,
+        optimizer: keras.Optimizer,
+        gradients: Sequence[Gradient],
+        variables: Sequence[Variable],
     ) -> None:
         optimizer.apply_gradients(list(zip(gradients, variables, strict=True)))
 
@@ -86,7 +90,7 @@ class Runtime(runtime.Runtime):
     def read(self, variable: Variable) -> tf.Tensor:
         return tf.convert_to_tensor(keras_on_tf.tf_variable(variable))
 
-    def increase(self, variable: Variable, amount: Tensor) -> None:
+    def increase(self, variable: Variable, amount: tf.Tensor) -> None:
         keras_on_tf.tf_variable(variable).assign_add(amount, read_value=False)
 
     def on_device_of(self, variable: Variable) -> Context:

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_accum._support.aliases import Tensor
 from keras_accum.backend.tensorflow.runtime import buffers, distribute, keras_on_tf, tf_internals
+from keras_accum.backend.tensorflow.runtime.batching import Gradient
 from keras_accum.backend.tensorflow.window.runtime import Runtime
 from keras_accum.window import pending_moments, sums
 from keras_accum.window.held import Held
@@ -21,7 +21,7 @@ class Window(sums.Window, tf.Module):
         # The ids of the sums that have had a sparse gradient. They may be huge.
         self._tables: set[int] = set()
 
-    def add(self, index: int, gradient: Tensor, factor: tf.Tensor | None) -> None:
+    def add(self, index: int, gradient: Gradient, factor: tf.Tensor | None) -> None:
         total = keras_on_tf.tf_variable(self.sums[index])
         is_sparse = isinstance(gradient, tf.IndexedSlices)
         if is_sparse:
@@ -46,7 +46,7 @@ class Window(sums.Window, tf.Module):
 
 
 class _CheckpointedMoments(pending_moments.PendingMoments, tf.train.experimental.PythonState):
-    """A checkpoint holds the moments as text, because their shape is not known in advance."""
+    """Moments that a checkpoint holds as text, because their shape is not known in advance."""
 
     def __init__(self, runtime: Runtime, held: Callable[[], Held]) -> None:
         super().__init__(runtime)

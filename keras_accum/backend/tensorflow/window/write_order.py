@@ -14,10 +14,11 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Context, Logs, Tensor
+from keras_accum._support.aliases import Context, Logs
 from keras_accum._support.iteration import reach
 from keras_accum.backend.tensorflow.graph import op_table
 from keras_accum.backend.tensorflow.runtime import distribute, tf_internals
+from keras_accum.backend.tensorflow.runtime.batching import Gradient
 
 Op: TypeAlias = tf.Operation
 
@@ -28,7 +29,7 @@ _BARRIER = "gradients_ready"
 _USUAL_LENGTH = 32
 
 
-def after_gradients(gradients: Sequence[Tensor]) -> Context:
+def after_gradients(gradients: Sequence[Gradient]) -> Context:
     """Makes the block's ops wait for the gradients, so that none runs if one of those fails."""
     if tf.executing_eagerly():
         distribute.once(lambda: None)  # Nor if another replica fails.

@@ -198,6 +198,17 @@ def test_the_gradient_of_indices_that_an_op_has_vouched_for_needs_no_check(pick)
     assert not planned.whole and not planned.program.assumptions
 
 
+def test_nor_does_it_for_indices_that_a_loop_computes():
+    def pick(h, n):
+        def body(i, h):
+            return i + 1, tf.sin(h) * tf.gather(h, (n + i) % 2, batch_dims=1)[:, None]
+
+        return tf.while_loop(lambda i, _: i < 3, body, (0, h))[1]
+
+    planned = planning.check(planning.differentiated(pick), regression()[1], LENGTHS)
+    assert not planned.whole and not planned.program.assumptions
+
+
 @pytest.mark.parametrize("sizes", [(6, 9), (1, 6)])
 def test_code_that_takes_unknown_rows_for_one_gets_their_number(sizes):
     cls = stepping(lambda h, n: tf.stack([tf.sin(h[i]) for i in range(h.shape[0] or 1)]))

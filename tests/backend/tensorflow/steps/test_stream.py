@@ -72,6 +72,23 @@ def test_a_step_that_sums_its_batches_means_may_divide_by_the_replicas(mirrored)
     assert_same_model(model, fitted(models.Own, sizes=(6, 6)), logs=False)
 
 
+def test_such_a_step_divides_its_regularizers_too(mirrored):
+    def regularized():
+        return keras.layers.Dense(2, kernel_regularizer=keras.regularizers.L2(0.3))
+
+    class Whole(models.Own):
+        def objective(self, x, y):
+            return super().objective(x, y) + ops.sum(self.losses)
+
+    class Averaged(models.Own):
+        def objective(self, x, y):
+            mean = tf.nn.compute_average_loss(ops.mean(ops.square(y - self(x)), -1))
+            return (mean + tf.nn.scale_regularization_loss(ops.sum(self.losses))) / 3
+
+    model = across(Averaged, regularized, sizes=(2,) * 6, strategy=mirrored, arguments=summing)
+    assert_same_model(model, fitted(Whole, regularized, sizes=(6, 6)), logs=False)
+
+
 class WithStatistics(models.Own):
     def __init__(self):
         super().__init__()

@@ -85,7 +85,7 @@ def _open(call: Call, kind: Reason, number: int) -> None:
 
 
 def _may_open(call: Call, kind: str, first: Value) -> bool:
-    """If not, the ops between the edges go by their own rules."""
+    """Whether the block's rows can be trusted. If not, its ops go by their own rules."""
     if kind != Reason.VOUCHED:
         return kind == Reason.POOLED or first.axis == 0
     # At fixed rows, an argument may be as long as the rows by chance.

@@ -25,11 +25,13 @@ class Items(Fact):
         length: The number of its items, if that is known.
         item: What is known of each of them.
         along_rows: Whether it has one item for each row.
+        indices_into: If a gather has taken each item for its indices, the length of that axis.
     """
 
     length: Dim | None = None
     item: Value | None = None
     along_rows: bool = False
+    indices_into: Dim | None = None
 
     def bytes(self, rows: int) -> float:
         count = 32 if self.length is None else sizes.estimate(self.length, rows)

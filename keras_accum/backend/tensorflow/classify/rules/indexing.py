@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_accum._support.aliases import Function, Tensor
+from keras_accum._support.aliases import Function
 from keras_accum.backend.tensorflow.classify.axes import Names, by_axes, moved
 from keras_accum.backend.tensorflow.classify.call import Call
 from keras_accum.backend.tensorflow.classify.counting import AS_BATCH, IN_LOOP, is_contiguous
@@ -66,8 +66,8 @@ def _within_micro_batch(call: Call, indices: Value, port: Port) -> Port:
 
     def agree(
         numbers: tf.Tensor, length: tf.Tensor, true: tf.Tensor, positions: tf.Tensor
-    ) -> Tensor:
-        """Where a micro-batch has several stretches, an index may also lead into another one."""
+    ) -> tf.Tensor:
+        """Whether each index is in range, and leads into the stretch that it was made for."""
         at = tf.clip_by_value(pick(numbers), 0, tf.cast(length, numbers.dtype))
         in_batch = tf.gather(tf.pad(positions, [[0, 1]]), at)
         return in_range(numbers, length) & tf.reduce_all(

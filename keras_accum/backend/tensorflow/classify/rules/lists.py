@@ -180,7 +180,7 @@ def set_item(call: Call) -> list[Value]:
         if items.along_rows:
             raise Unproven
         port = _run(call, (1, _index(call)))
-        return [_list(call, replace(items, item=containers.either(items.item, item)), port)]
+        return [_list(call, Items(items.length, containers.either(items.item, item)), port)]
     if item.has_rows and not item.is_local:
         raise Unproven
     port = call.builder.row(call.copy, call.views.part_as_batch(handle), call.views.part(item))
@@ -199,7 +199,10 @@ def push(call: Call) -> list[Value]:
     port = call.builder.row(
         call.copy, call.views.part_as_batch(handle), *containers.content_ports(call, item)
     )
-    return [_list(call, Items(None, item), port)]
+    length, earlier = call.builder.known(("indices into", item)), Items.of(handle)
+    is_lasting = not any(symbol.is_dry_run for symbol in sizes.symbols_of([length]))
+    holds_for_all = is_lasting and (earlier is None or earlier.indices_into == length)
+    return [_list(call, Items(None, item, indices_into=length if holds_for_all else None), port)]
 
 
 def pop(call: Call) -> list[Value]:
@@ -208,7 +211,9 @@ def pop(call: Call) -> list[Value]:
         raise Unproven
     _check_element_shape(call.inputs[1], items)
     node = _run(call).node
-    return [_list(call, items, Port(node, 0)), _taken(call, items, Port(node, 1), call.inputs[1])]
+    item = _taken(call, items, Port(node, 1), call.inputs[1])
+    call.builder.cached(("indices into", item), lambda: items.indices_into)
+    return [_list(call, items, Port(node, 0)), item]
 
 
 def length(call: Call) -> list[Value]:
@@ -250,7 +255,7 @@ def add_n(call: Call) -> list[Value]:
     item = None
     for items in known:
         item = items.item if items.along_rows else containers.either(item, items.item)
-    return [_list(call, replace(known[0], item=item))]
+    return [_list(call, replace(known[0], item=item, indices_into=None))]
 
 
 RULES = table(

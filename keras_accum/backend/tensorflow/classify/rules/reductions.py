@@ -96,7 +96,7 @@ def _variance(call: Call, axes: list[int], result: Value) -> Value | None:
     pooled = builder.meet(Pooled((3, width)), *(Port(node, i) for i in range(3)))
 
     def variance(moments: tf.Tensor) -> tf.Tensor:
-        """That of no rows at all is NaN, as any mean of none is."""
+        """Returns the pooled variance. For no rows at all it is NaN, as their mean is."""
         return tf.reshape(tf.cast(moments[2] * (moments[0] / moments[0]), x.dtype), shape)
 
     return replace(result, whole=builder.once(variance, pooled))

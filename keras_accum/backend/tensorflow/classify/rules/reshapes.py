@@ -177,7 +177,7 @@ def _for_micro_batch(target: Sequence[Dim], shape: PartialShape, axis: int) -> l
 
 
 def _pointer_after(value: Value, shape: PartialShape) -> Pointer | None:
-    """A pointer in one column stays one only if the columns stay on the last axis."""
+    """Returns the pointer of the result. One in a column needs that to stay on the last axis."""
     pointer = value.pointer
     if not pointer or pointer.axis is None:
         return pointer
