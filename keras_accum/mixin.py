@@ -151,11 +151,8 @@ class AccumulationMixin(backend.model_base):  # type: ignore[name-defined]
         if training is None or training.settings.split:
             return evaluate(*args, **kwargs)
         call = _Arguments(evaluate, args, kwargs)
-        call["x"], wants_dict, call["return_dict"] = (
-            feeding.copying(call["x"]),
-            call["return_dict"],
-            True,
-        )
+        call["x"] = feeding.copying(call["x"])
+        wants_dict, call["return_dict"] = call["return_dict"], True
         ours = epochs.Evaluating(training, call["steps"])
         with (
             epochs.within(training.phases["test"], ours),

@@ -106,10 +106,8 @@ class Trials:
                 if not is_wrapper(real):
                     updating += update.leaves(getattr(real, "inner_optimizer", real))
                     continue
-                old, inner = (
-                    accumulator_of(real),
-                    keras.optimizers.SGD(real.learning_rate.numpy().item()),
-                )
+                old = accumulator_of(real)
+                inner = keras.optimizers.SGD(real.learning_rate.numpy().item())
                 inner.iterations.assign(real.iterations.numpy())
                 options = Options(real.reduction, track_norm=real.track_norm)
                 new = backend.accumulator_type(backend.runtime(inner), inner, steps, options, None)
@@ -134,9 +132,8 @@ class Trials:
 
 def _step_of(model: keras.Model, settings: Settings | None) -> tuple[Step, Runner | None]:
     if settings is None:
-        return backend.compiled(
-            model, "train", methods.as_written(model, "train", model.train_step)
-        ), None
+        step = methods.as_written(model, "train", model.train_step)
+        return backend.compiled(model, "train", step), None
     compiling.start_accumulating(model, settings)
     runner = Training(model, settings, is_silent=True).runner("train", model.train_step)
     runner.begin()

@@ -81,10 +81,8 @@ class Paths:
             with uses.noting(self._model), model_state.keeping_pythons_generators():
                 piece = backend.pieces(self._model, data)[0]
                 self._sketch = backend.sketch(self._model, self._step, piece)
-            self._reason_in_step, self.applied = (
-                uses.reason_to_stream(),
-                list(uses.applies) or self.applied,
-            )
+            self._reason_in_step = uses.reason_to_stream()
+            self.applied = list(uses.applies) or self.applied
         return self._sketch
 
     def _reason_to_stream(self, data: Data) -> str | None:

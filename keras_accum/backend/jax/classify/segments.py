@@ -20,11 +20,8 @@ def reshape(op: Op, position: int, form: Along) -> Iterator[Cut]:
     # It may transpose its input first.
     order = list(op.params["dimensions"] or range(len(op.ins[0].shape)))
     shapes = [op.ins[0].shape[axis] for axis in order], op.outs[0].shape
-    known, other, at = (
-        shapes[position],
-        shapes[1 - position],
-        form.axis if position else order.index(form.axis),
-    )
+    known, other = shapes[position], shapes[1 - position]
+    at = form.axis if position else order.index(form.axis)
     before, behind = math.prod(known[:at]), math.prod(known[at + 1 :])
     for axis in range(len(other)) if op.outs[0].size else ():
         repeats, stride = math.prod(other[:axis]), math.prod(other[axis + 1 :])

@@ -105,10 +105,8 @@ class Call(TracedOp):
     def only_result(self, output: int) -> Iterator[None]:
         """Within the block, the call acts as if the op had just this one result."""
         copy, outputs = self.copy, self.outputs
-        self.copy, self.outputs = (
-            Substitute(lambda *inputs: copy(*inputs)[output]),
-            [outputs[output]],
-        )
+        self.copy = Substitute(lambda *inputs: copy(*inputs)[output])
+        self.outputs = [outputs[output]]
         try:
             yield
         finally:

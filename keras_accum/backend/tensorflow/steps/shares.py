@@ -115,21 +115,15 @@ class Reader:
     def shape_of(self, pieces: Sequence[Data], **fields: bool) -> BatchShape:
         """Returns the shape of a batch, given its pieces in this process and as `BatchShape.of`."""
         everyone = self._with_other_workers(pieces)
-        key: tuple[object, ...] = (
-            *((type(t), t.dtype, t.shape) for share in everyone for t in tensors_of(share)),
-        )
-        key += tuple(fields.items())
+        tensors = [(type(t), t.dtype, t.shape) for share in everyone for t in tensors_of(share)]
+        key = *tensors, *fields.items()
         known = self._known.get(key) if tf.executing_eagerly() else None
         if known is None or not _is_alike(known.signature.structure, pieces[0]):
             # In a short last batch, a small group may have a single row in each piece.
-            latest = self._latest
-            had_groups = (
-                latest and latest.group_count > 1 and _is_alike(latest.structure, pieces[0])
-            )
-            cut = (
-                [i for i, has in enumerate(latest.has_rows) if has] if latest and had_groups else []
-            )
-            known = BatchShape.of(everyone, cut, swapped=self.swapped, **fields)
+            latest, with_rows = self._latest, []
+            if latest and latest.group_count > 1 and _is_alike(latest.structure, pieces[0]):
+                with_rows = [i for i, has_rows in enumerate(latest.has_rows) if has_rows]
+            known = BatchShape.of(everyone, with_rows, swapped=self.swapped, **fields)
             self._latest = known.signature
             if len(self._known) >= _MOST_SHAPES:
                 self._known.clear()

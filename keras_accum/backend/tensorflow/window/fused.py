@@ -38,10 +38,7 @@ def update(
     def slot(name: str) -> tf.Tensor:
         return keras_on_tf.slot(optimizer, name, variable).handle
 
-    handle, gradient = (
-        keras_on_tf.tf_variable(variable).handle,
-        tf.cast(gradient, variable.dtype),
-    )
+    handle, gradient = keras_on_tf.tf_variable(variable).handle, tf.cast(gradient, variable.dtype)
     if isinstance(gradient, tf.IndexedSlices):
         gradient = tf.IndexedSlices(gradient.values, gradient.indices, tuple(variable.shape))
     return kernel(optimizer, number, slot, var=handle, grad=gradient, lr=number(rate))

@@ -48,10 +48,7 @@ def look_up(call: Call) -> list[Value]:
         raise Unproven
     if not (indices.has_rows or call.counting.varies(*indices.dims)):
         raise Unproven
-    call.inputs = [
-        call.state.read(handle, variable.dtype, tuple(variable.shape)),
-        indices,
-    ]
+    call.inputs = [call.state.read(handle, variable.dtype, tuple(variable.shape)), indices]
     call.type, call.copy = "Gather", Substitute(tf.gather)
     return indexing.gather(call)
 

@@ -41,9 +41,7 @@ def _list(call: Call, items: Items, port: Port | None = None) -> Value:
 def _items(call: Call) -> Items:
     """Returns what the first input holds, provided that the op has anything to do with rows."""
     is_in_block = call.is_local and not call.builder.is_dry_run
-    if is_in_block or not call.depends_on_rows:
-        raise Unproven
-    if call.has_constant_rows:
+    if is_in_block or not call.depends_on_rows or call.has_constant_rows:
         raise Unproven
     first = call.inputs[0]
     # What a list holds that was filled whole is not known. A `while` looks at its own first.
@@ -186,9 +184,8 @@ def set_item(call: Call) -> list[Value]:
     port = call.builder.row(call.copy, call.views.part_as_batch(handle), call.views.part(item))
     rows = single_rows.counted_rows(index.entries.item())  # type: ignore[union-attr]
     result = _list(call, Items(rows, item, along_rows=True), port)
-    return [
-        result.with_facts(OneRow() if handle.made_by("TensorListReserve", "ZerosLike") else None)
-    ]
+    was_zeros = handle.made_by("TensorListReserve", "ZerosLike")
+    return [result.with_facts(OneRow() if was_zeros else None)]
 
 
 def push(call: Call) -> list[Value]:
