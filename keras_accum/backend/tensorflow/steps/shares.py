@@ -116,7 +116,7 @@ class Reader:
         """Returns the shape of a batch, given its pieces in this process and as `BatchShape.of`."""
         everyone = self._with_other_workers(pieces)
         tensors = [(type(t), t.dtype, t.shape) for share in everyone for t in tensors_of(share)]
-        key = *tensors, *fields.items()
+        key: tuple[object, ...] = *tensors, *fields.items()
         known = self._known.get(key) if tf.executing_eagerly() else None
         if known is None or not _is_alike(known.signature.structure, pieces[0]):
             # In a short last batch, a small group may have a single row in each piece.
